@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstddef>
+
+namespace remat::internal {
+
+// The tensor with the lowest score is evicted first.
+constexpr double dtr_score(double cost_ns, size_t bytes, double staleness_ns) {
+  return cost_ns / (static_cast<double>(bytes) * staleness_ns);
+}
+
+// A copy within a GPU's memory: a launch, then about 0.5 ms a GiB.
+constexpr double move_cost_ns(size_t bytes) { return 2000.0 + static_cast<double>(bytes) / 2000.0; }
+
+}  // namespace remat::internal

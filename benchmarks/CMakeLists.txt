@@ -1,0 +1,2 @@
+add_executable(bench_resnet_step resnet_step.cc)
+target_link_libraries(bench_resnet_step PRIVATE remat_example_support nlohmann_json::nlohmann_json)

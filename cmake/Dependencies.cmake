@@ -1,0 +1,22 @@
+function(remat_require found what package)
+  if(NOT ${found})
+    message(FATAL_ERROR "remat needs ${what} (Debian and Ubuntu: ${package}). scripts/install-deps installs it.")
+  endif()
+endfunction()
+
+find_package(Threads REQUIRED)
+find_package(absl CONFIG QUIET)
+remat_require(absl_FOUND Abseil libabsl-dev)
+find_package(nlohmann_json 3.10 CONFIG QUIET)
+remat_require(nlohmann_json_FOUND nlohmann-json nlohmann-json3-dev)
+find_package(ZLIB QUIET)
+remat_require(ZLIB_FOUND zlib zlib1g-dev)
+find_library(OPENBLAS_LIBRARY openblas)
+find_path(OPENBLAS_INCLUDE_DIR openblas_config.h PATH_SUFFIXES openblas)
+remat_require(OPENBLAS_LIBRARY OpenBLAS libopenblas-dev)
+remat_require(OPENBLAS_INCLUDE_DIR "OpenBLAS's headers" libopenblas-dev)
+
+# Without OpenMP the CPU kernels run on one thread, and give the same bits. ThreadSanitizer cannot see into it.
+if(NOT REMAT_SANITIZE MATCHES thread)
+  find_package(OpenMP QUIET COMPONENTS CXX)
+endif()

@@ -1,0 +1,63 @@
+# Each folder is an object library that sees only its own headers and those of the folders that it USES, so an upward
+# include does not compile. Together they make the one library, remat::remat.
+
+add_library(remat_options INTERFACE)
+# Contraction into fused multiply-adds could differ between a loop's vector body and its tail.
+set(host_flags -Wall -Wextra -ffp-contract=off -fno-math-errno -fwrapv)
+if(OpenMP_CXX_FOUND)
+  list(APPEND host_flags ${OpenMP_CXX_FLAGS})
+else()
+  list(APPEND host_flags -Wno-unknown-pragmas)
+endif()
+if(REMAT_WERROR)
+  list(APPEND host_flags -Werror)
+  target_compile_options(remat_options INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>")
+endif()
+list(JOIN host_flags "," flags_for_nvcc)
+target_compile_options(remat_options INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:${host_flags}>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${flags_for_nvcc}>")
+target_compile_definitions(remat_options INTERFACE REMAT_WITH_CUDA=$<BOOL:${REMAT_WITH_CUDA}>)
+if(REMAT_SANITIZE)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${REMAT_SANITIZE};-fno-sanitize-recover=all>")
+  add_link_options(-fsanitize=${REMAT_SANITIZE})
+endif()
+
+# Makes `source` reachable as <remat/name> under the returned include root.
+function(remat_include_root root name source)
+  set(folder ${PROJECT_BINARY_DIR}/include/${name})
+  file(MAKE_DIRECTORY ${folder}/remat)
+  file(CREATE_LINK ${source} ${folder}/remat/${name} SYMBOLIC)
+  set(${root} ${folder} PARENT_SCOPE)
+endfunction()
+
+# CUDA_SOURCES are built only with CUDA. PORTABLE_SOURCES hold kernels for both devices: nvcc compiles them if it is there.
+function(remat_add_layer name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;CUDA_SOURCES;PORTABLE_SOURCES;USES;LIBRARIES")
+  add_library(remat_${name} OBJECT ${arg_SOURCES} ${arg_PORTABLE_SOURCES})
+  remat_include_root(root ${name} ${CMAKE_CURRENT_SOURCE_DIR})
+  target_include_directories(remat_${name} PUBLIC ${root})
+  list(TRANSFORM arg_USES PREPEND remat_)
+  target_link_libraries(remat_${name} PUBLIC remat_options ${arg_USES} ${arg_LIBRARIES})
+  if(REMAT_WITH_CUDA AND arg_CUDA_SOURCES)
+    target_sources(remat_${name} PRIVATE ${arg_CUDA_SOURCES})
+    target_link_libraries(remat_${name} PRIVATE remat_cuda_libraries)
+    set_source_files_properties(${arg_PORTABLE_SOURCES} PROPERTIES LANGUAGE CUDA)
+  endif()
+  set_property(GLOBAL APPEND PROPERTY REMAT_LAYERS ${name})
+endfunction()
+
+function(remat_add_library)
+  get_property(layers GLOBAL PROPERTY REMAT_LAYERS)
+  add_library(remat STATIC)
+  add_library(remat::remat ALIAS remat)
+  foreach(layer ${layers})
+    target_link_libraries(remat PRIVATE remat_${layer})
+    target_include_directories(remat INTERFACE ${PROJECT_BINARY_DIR}/include/${layer})
+  endforeach()
+  remat_include_root(root remat.h ${PROJECT_SOURCE_DIR}/api/remat.h)
+  target_include_directories(remat INTERFACE ${root})
+  target_compile_features(remat INTERFACE cxx_std_20)
+  target_link_libraries(remat PRIVATE Threads::Threads $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+  set_target_properties(remat PROPERTIES LINKER_LANGUAGE CXX)
+endfunction()

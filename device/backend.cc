@@ -1,0 +1,36 @@
+#include <remat/device/backend.h>
+
+#include <remat/device/check.h>
+
+#include <utility>
+
+namespace remat {
+
+int cuda::device_count() {
+  if constexpr (internal::kWithCuda) return internal::count_cuda_devices();
+  return 0;
+}
+
+namespace internal {
+
+void Backend::raise_fault() {
+  if (fault_report()->fault == Fault::kNone) return;
+  const FaultReport report = std::exchange(*fault_report(), {});
+  if (report.fault == Fault::kLabelOutOfRange) {
+    fail("cross_entropy: the label ", report.value, " is out of range for ", report.limit, " classes");
+  }
+  fail("a kernel wrote past the end of its block, at guard byte ", report.value);
+}
+
+std::unique_ptr<Backend> make_backend(Device device) {
+  if (device.is_cpu()) {
+    require(device.index() == 0, "there is no device ", device, ": the only CPU index is 0");
+    return make_cpu_backend();
+  }
+  if constexpr (kWithCuda) return make_cuda_backend(device.index());
+  fail("cannot use ", device, ": this build of remat has no CUDA support; rebuild with the CUDA toolkit and cuDNN, ",
+       "or use cpu+remat");
+}
+
+}  // namespace internal
+}  // namespace remat

@@ -1,0 +1,83 @@
+// What a context needs from hardware: one range of addresses, one ordered stream of work, and timers.
+#pragma once
+
+#include <remat/device/device.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+namespace remat::internal {
+
+inline constexpr bool kWithCuda = REMAT_WITH_CUDA != 0;
+
+// Rough rates, for an op's cost until it has been timed.
+struct Throughput {
+  double launch_ns;
+  double bytes_per_ns;
+  double flops_per_ns;
+};
+
+// A mistake that only a kernel can see. A GPU reports it at the next synchronization, and stays usable.
+enum class Fault : int32_t { kNone, kLabelOutOfRange, kGuardOverwritten };
+
+struct FaultReport {
+  Fault fault = Fault::kNone;
+  int64_t value = 0;
+  int64_t limit = 0;
+};
+
+struct Timing {
+  uint64_t tag;
+  double ns;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::string name() const = 0;
+  virtual Throughput throughput() const = 0;
+  // Makes this the calling thread's device.
+  virtual void activate() {}
+
+  // The arena's addresses are base() + offset, and never change. Memory stands behind them once committed.
+  virtual std::byte* base() const = 0;
+  virtual size_t default_capacity() const = 0;
+  // The arena's size for a budget. Throws if the device cannot give that much.
+  virtual size_t capacity_for(size_t budget) const = 0;
+  virtual void commit(size_t offset, size_t bytes) = 0;
+  // Hands back the whole pages within the range.
+  virtual void decommit(size_t offset, size_t bytes) = 0;
+  virtual size_t committed_bytes() const = 0;
+
+  // The ranges may overlap.
+  virtual void move(std::byte* to, const std::byte* from, size_t bytes) = 0;
+  virtual void fill(std::byte* to, uint8_t value, size_t bytes) = 0;
+  // Reports kGuardOverwritten unless every byte equals `value`.
+  virtual void check_guard(const std::byte* at, uint8_t value, size_t bytes) = 0;
+  // The host's bytes may be reused on return.
+  virtual void upload(std::byte* to, const std::byte* host, size_t bytes) = 0;
+  // Synchronizes.
+  virtual void download(std::byte* host, const std::byte* from, size_t bytes) = 0;
+  virtual void synchronize() = 0;
+
+  // Where kernels write a fault. It is readable and writable from both the host and the device.
+  virtual FaultReport* fault_report() = 0;
+  // Throws the reported fault, if any, and clears it.
+  void raise_fault();
+
+  virtual void start_timer() = 0;
+  virtual void stop_timer(uint64_t tag) = 0;
+  // The oldest stopped timer, if its work has finished. Never waits.
+  virtual std::optional<Timing> finished_timer() = 0;
+};
+
+std::unique_ptr<Backend> make_backend(Device device);
+std::unique_ptr<Backend> make_cpu_backend();
+std::unique_ptr<Backend> make_cuda_backend(int index);
+int count_cuda_devices();
+
+}  // namespace remat::internal

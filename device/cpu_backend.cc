@@ -1,0 +1,85 @@
+#include <remat/device/backend.h>
+#include <remat/device/check.h>
+#include <remat/device/page_table.h>
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <utility>
+
+namespace remat::internal {
+namespace {
+
+constexpr size_t kPageBytes = size_t{2} << 20U;
+
+size_t physical_bytes() { return static_cast<size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)); }
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend() : pages_(reserve(), kPageBytes) {}
+  CpuBackend(const CpuBackend&) = delete;
+  CpuBackend& operator=(const CpuBackend&) = delete;
+  ~CpuBackend() override { munmap(base_, pages_.reserved_bytes()); }
+
+  std::string name() const override { return "CPU"; }
+  Throughput throughput() const override { return {.launch_ns = 300, .bytes_per_ns = 10, .flops_per_ns = 50}; }
+
+  std::byte* base() const override { return base_; }
+  size_t default_capacity() const override { return pages_.reserved_bytes(); }
+  size_t capacity_for(size_t budget) const override { return std::min(budget, pages_.reserved_bytes()); }
+  // The kernel supplies a page when it is first touched.
+  void commit(size_t offset, size_t bytes) override {
+    pages_.commit(offset, bytes, [](size_t) {});
+  }
+  void decommit(size_t offset, size_t bytes) override {
+    pages_.decommit(offset, bytes, [&](size_t page) { madvise(base_ + page, kPageBytes, MADV_DONTNEED); });
+  }
+  size_t committed_bytes() const override { return pages_.committed_bytes(); }
+
+  void move(std::byte* to, const std::byte* from, size_t bytes) override { std::memmove(to, from, bytes); }
+  void fill(std::byte* to, uint8_t value, size_t bytes) override { std::memset(to, value, bytes); }
+  void check_guard(const std::byte* at, uint8_t value, size_t bytes) override {
+    const std::byte* found = std::find_if(at, at + bytes, [&](std::byte byte) { return byte != std::byte{value}; });
+    if (found != at + bytes) fault_ = {.fault = Fault::kGuardOverwritten, .value = found - at};
+  }
+  void upload(std::byte* to, const std::byte* host, size_t bytes) override { move(to, host, bytes); }
+  void download(std::byte* host, const std::byte* from, size_t bytes) override { move(host, from, bytes); }
+  void synchronize() override {}
+  FaultReport* fault_report() override { return &fault_; }
+
+  void start_timer() override { started_ = Clock::now(); }
+  void stop_timer(uint64_t tag) override {
+    stopped_ = Timing{tag, std::chrono::duration<double, std::nano>(Clock::now() - started_).count()};
+  }
+  std::optional<Timing> finished_timer() override { return std::exchange(stopped_, std::nullopt); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  // As many addresses as there is memory, or as the process may have.
+  size_t reserve() {
+    for (size_t bytes = align_down(physical_bytes(), kPageBytes); bytes > 0;
+         bytes = align_down(bytes / 2, kPageBytes)) {
+      void* range = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+      if (range == MAP_FAILED) continue;
+      base_ = static_cast<std::byte*>(range);
+      return bytes;
+    }
+    fail("cannot reserve addresses for the CPU arena: mmap failed");
+  }
+
+  std::byte* base_ = nullptr;
+  PageTable pages_;
+  FaultReport fault_;
+  Clock::time_point started_;
+  std::optional<Timing> stopped_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_cpu_backend() { return std::make_unique<CpuBackend>(); }
+
+}  // namespace remat::internal

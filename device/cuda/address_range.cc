@@ -1,0 +1,94 @@
+#include <remat/device/cuda/address_range.h>
+
+#include <remat/device/bytes.h>
+#include <remat/device/check.h>
+#include <remat/device/cuda/status.h>
+
+#include <cuda.h>
+
+#include <bit>
+
+namespace remat::internal {
+namespace {
+
+// The driver's functions are looked up at run time, so that a program starts on a machine with no driver.
+template <class Function>
+Function* driver_function(const char* name) {
+  constexpr unsigned kApiVersion = 12000;
+  void* address = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &address, kApiVersion, cudaEnableDefault), name);
+  require(address != nullptr, "CUDA: the driver has no ", name);
+  return reinterpret_cast<Function*>(address);
+}
+
+struct Driver {
+  decltype(&cuGetErrorString) error_string = driver_function<decltype(cuGetErrorString)>("cuGetErrorString");
+  decltype(&cuMemAddressReserve) reserve = driver_function<decltype(cuMemAddressReserve)>("cuMemAddressReserve");
+  decltype(&cuMemAddressFree) free = driver_function<decltype(cuMemAddressFree)>("cuMemAddressFree");
+  decltype(&cuMemCreate) create = driver_function<decltype(cuMemCreate)>("cuMemCreate");
+  decltype(&cuMemRelease) release = driver_function<decltype(cuMemRelease)>("cuMemRelease");
+  decltype(&cuMemMap) map = driver_function<decltype(cuMemMap)>("cuMemMap");
+  decltype(&cuMemUnmap) unmap = driver_function<decltype(cuMemUnmap)>("cuMemUnmap");
+  decltype(&cuMemSetAccess) set_access = driver_function<decltype(cuMemSetAccess)>("cuMemSetAccess");
+};
+
+const Driver& driver() {
+  static const Driver functions;
+  return functions;
+}
+
+void check_driver(CUresult status, const char* call) {
+  if (status == CUDA_SUCCESS) return;
+  const char* reason = nullptr;
+  driver().error_string(status, &reason);
+  fail("CUDA: ", call, " failed: ", reason == nullptr ? "unknown error" : reason);
+}
+
+CUdeviceptr device_pointer(std::byte* address) { return std::bit_cast<CUdeviceptr>(address); }
+
+}  // namespace
+
+AddressRange::AddressRange(int device_index, size_t bytes) : device_index_(device_index), pages_(bytes, kPageBytes) {
+  CUdeviceptr base = 0;
+  check_driver(driver().reserve(&base, pages_.reserved_bytes(), 0, 0, 0), "cuMemAddressReserve");
+  base_ = std::bit_cast<std::byte*>(base);
+}
+
+AddressRange::~AddressRange() {
+  decommit(0, pages_.reserved_bytes());
+  driver().free(device_pointer(base_), pages_.reserved_bytes());
+}
+
+void AddressRange::commit(size_t offset, size_t bytes) {
+  pages_.commit(offset, bytes, [&](size_t page) { map_page(page, bytes); });
+}
+
+void AddressRange::decommit(size_t offset, size_t bytes) {
+  pages_.decommit(offset, bytes, [&](size_t page) { driver().unmap(device_pointer(base_ + page), kPageBytes); });
+}
+
+void AddressRange::map_page(size_t offset, size_t requested_bytes) {
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  properties.location.id = device_index_;
+  CUmemGenericAllocationHandle memory = 0;
+  const CUresult created = driver().create(&memory, kPageBytes, &properties, 0);
+  if (created == CUDA_ERROR_OUT_OF_MEMORY) {
+    throw OutOfMemory(concat("GPU ", device_index_, " has no memory left for a request of ",
+                             format_bytes(requested_bytes), ": this arena holds ", format_bytes(committed_bytes()),
+                             ", and other arenas or processes hold the rest; set a budget that fits"),
+                      requested_bytes, committed_bytes(), 0);
+  }
+  check_driver(created, "cuMemCreate");
+  const CUdeviceptr address = device_pointer(base_ + offset);
+  const CUresult mapped = driver().map(address, kPageBytes, 0, memory, 0);
+  driver().release(memory);  // the mapping keeps the memory
+  check_driver(mapped, "cuMemMap");
+  const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  const CUresult opened = driver().set_access(address, kPageBytes, &access, 1);
+  if (opened != CUDA_SUCCESS) driver().unmap(address, kPageBytes);
+  check_driver(opened, "cuMemSetAccess");
+}
+
+}  // namespace remat::internal

@@ -1,0 +1,161 @@
+#include <remat/device/cuda/cuda_backend.h>
+
+#include <remat/device/bytes.h>
+#include <remat/device/check.h>
+#include <remat/device/cuda/memory_kernels.h>
+#include <remat/device/cuda/stream.h>
+
+#include <algorithm>
+
+namespace remat::internal {
+namespace {
+
+// Left free when no budget is set: the libraries load their kernels on first use.
+constexpr size_t kMarginBytes = size_t{768} << 20U;
+
+cudaDeviceProp open_device(int index) {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorInsufficientDriver || status == cudaErrorStubLibrary) {
+    fail("cannot use CUDA: no NVIDIA driver is installed, or it is too old for CUDA ", CUDART_VERSION / 1000, " (",
+         cudaGetErrorName(status), "); cpu+remat needs no GPU");
+  }
+  require(status != cudaErrorNoDevice, "cannot use CUDA: the driver sees no GPU (cudaErrorNoDevice); check ",
+          "nvidia-smi and CUDA_VISIBLE_DEVICES, or use cpu+remat");
+  check(status, "cudaGetDeviceCount");
+  require(index < count, "there is no GPU with index ", index, ": this machine has ", count, ", numbered from 0");
+  check(cudaSetDevice(index), "cudaSetDevice");
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
+  return properties;
+}
+
+}  // namespace
+
+int count_cuda_devices() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
+
+cudaStream_t stream_of(Backend& backend) { return as_cuda(backend).stream(); }
+
+void check_launch() { check(cudaGetLastError(), "launching a kernel"); }
+
+std::unique_ptr<Backend> make_cuda_backend(int index) { return std::make_unique<CudaBackend>(index); }
+
+CudaBackend::CudaBackend(int index)
+    : index_(index),
+      properties_(open_device(index)),
+      range_(index, properties_.totalGlobalMem),
+      stream_(create_owned<decltype(stream_)>("cudaStreamCreate", cudaStreamCreateWithFlags,
+                                              unsigned{cudaStreamNonBlocking})),
+      fault_(create_owned<PinnedMemory>("cudaHostAlloc", cudaHostAlloc, sizeof(FaultReport),
+                                        unsigned{cudaHostAllocMapped})) {
+  new (fault_.get()) FaultReport();
+}
+
+CudaBackend::~CudaBackend() { cudaStreamSynchronize(stream()); }
+
+cudnnHandle_t CudaBackend::cudnn() {
+  if (!cudnn_) {
+    auto handle = create_owned<decltype(cudnn_)>("cudnnCreate", cudnnCreate);
+    check(cudnnSetStream(handle.get(), stream()), "cudnnSetStream");
+    cudnn_ = std::move(handle);
+  }
+  return cudnn_.get();
+}
+
+cublasLtHandle_t CudaBackend::cublas() {
+  if (!cublas_) cublas_ = create_owned<decltype(cublas_)>("cublasLtCreate", cublasLtCreate);
+  return cublas_.get();
+}
+
+Throughput CudaBackend::throughput() const {
+  const double multiprocessors = properties_.multiProcessorCount;
+  return {.launch_ns = 3000, .bytes_per_ns = 20 * multiprocessors, .flops_per_ns = 3000 * multiprocessors};
+}
+
+void CudaBackend::activate() { check(cudaSetDevice(index_), "cudaSetDevice"); }
+
+size_t CudaBackend::obtainable_bytes() const {
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+  return align_down(free, AddressRange::kPageBytes) + committed_bytes();
+}
+
+size_t CudaBackend::default_capacity() const {
+  const size_t obtainable = obtainable_bytes();
+  return align_down(obtainable - std::min(kMarginBytes, obtainable / 2), AddressRange::kPageBytes);
+}
+
+size_t CudaBackend::capacity_for(size_t budget) const {
+  const size_t obtainable = obtainable_bytes();
+  require(budget <= obtainable, "the budget of ", format_bytes(budget), " is more than the ", format_bytes(obtainable),
+          " free on GPU ", index_, " (", name(), ")");
+  return budget;
+}
+
+void CudaBackend::decommit(size_t offset, size_t bytes) {
+  check(cudaStreamSynchronize(stream()), "cudaStreamSynchronize");
+  range_.decommit(offset, bytes);
+}
+
+void CudaBackend::move(std::byte* to, const std::byte* from, size_t bytes) {
+  if (to + bytes <= from || from + bytes <= to) {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream()), "copying on the GPU");
+  } else {
+    move_overlapping(to, from, bytes, properties_.multiProcessorCount, stream());
+  }
+}
+
+void CudaBackend::fill(std::byte* to, uint8_t value, size_t bytes) {
+  check(cudaMemsetAsync(to, value, bytes, stream()), "cudaMemsetAsync");
+}
+
+void CudaBackend::check_guard(const std::byte* at, uint8_t value, size_t bytes) {
+  check_guard_bytes(at, value, bytes, fault_report(), stream());
+}
+
+void CudaBackend::upload(std::byte* to, const std::byte* host, size_t bytes) {
+  staging_.upload(to, host, bytes, stream());
+}
+
+void CudaBackend::download(std::byte* host, const std::byte* from, size_t bytes) {
+  check(cudaMemcpyAsync(host, from, bytes, cudaMemcpyDeviceToHost, stream()), "copying from the GPU");
+  synchronize();
+}
+
+void CudaBackend::synchronize() {
+  check(cudaStreamSynchronize(stream()), "cudaStreamSynchronize");
+  raise_fault();
+}
+
+void CudaBackend::start_timer() {
+  if (idle_timers_.empty()) idle_timers_.emplace_back();
+  check(cudaEventRecord(idle_timers_.back().start.get(), stream()), "cudaEventRecord");
+}
+
+void CudaBackend::stop_timer(uint64_t tag) {
+  Timer& timer = idle_timers_.back();
+  check(cudaEventRecord(timer.stop.get(), stream()), "cudaEventRecord");
+  timer.tag = tag;
+  stopped_timers_.push_back(std::move(timer));
+  idle_timers_.pop_back();
+}
+
+std::optional<Timing> CudaBackend::finished_timer() {
+  if (stopped_timers_.empty()) return std::nullopt;
+  Timer& timer = stopped_timers_.front();
+  const cudaError_t status = cudaEventQuery(timer.stop.get());
+  if (status == cudaErrorNotReady) return std::nullopt;
+  check(status, "cudaEventQuery");
+  float milliseconds = 0;
+  check(cudaEventElapsedTime(&milliseconds, timer.start.get(), timer.stop.get()), "cudaEventElapsedTime");
+  const Timing timing{timer.tag, milliseconds * 1e6};
+  idle_timers_.push_back(std::move(timer));
+  stopped_timers_.pop_front();
+  return timing;
+}
+
+}  // namespace remat::internal

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <remat/device/backend.h>
+#include <remat/device/cuda/address_range.h>
+#include <remat/device/cuda/owned.h>
+#include <remat/device/cuda/staging.h>
+
+#include <deque>
+#include <vector>
+
+namespace remat::internal {
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int index);
+  CudaBackend(const CudaBackend&) = delete;
+  CudaBackend& operator=(const CudaBackend&) = delete;
+  ~CudaBackend() override;
+
+  int index() const { return index_; }
+  cudaStream_t stream() const { return stream_.get(); }
+  cudnnHandle_t cudnn();
+  cublasLtHandle_t cublas();
+
+  std::string name() const override { return properties_.name; }
+  Throughput throughput() const override;
+  void activate() override;
+
+  std::byte* base() const override { return range_.base(); }
+  size_t default_capacity() const override;
+  size_t capacity_for(size_t budget) const override;
+  void commit(size_t offset, size_t bytes) override { range_.commit(offset, bytes); }
+  void decommit(size_t offset, size_t bytes) override;
+  size_t committed_bytes() const override { return range_.committed_bytes(); }
+
+  void move(std::byte* to, const std::byte* from, size_t bytes) override;
+  void fill(std::byte* to, uint8_t value, size_t bytes) override;
+  void check_guard(const std::byte* at, uint8_t value, size_t bytes) override;
+  void upload(std::byte* to, const std::byte* host, size_t bytes) override;
+  void download(std::byte* host, const std::byte* from, size_t bytes) override;
+  void synchronize() override;
+  FaultReport* fault_report() override { return static_cast<FaultReport*>(fault_.get()); }
+
+  void start_timer() override;
+  void stop_timer(uint64_t tag) override;
+  std::optional<Timing> finished_timer() override;
+
+ private:
+  struct Timer {
+    Event start = make_event(cudaEventDefault);
+    Event stop = make_event(cudaEventDefault);
+    uint64_t tag = 0;
+  };
+
+  size_t obtainable_bytes() const;
+
+  int index_;
+  cudaDeviceProp properties_;
+  AddressRange range_;
+  Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  Owned<cudnnHandle_t, cudnnDestroy> cudnn_;
+  Owned<cublasLtHandle_t, cublasLtDestroy> cublas_;
+  PinnedMemory fault_;
+  Staging staging_;
+  std::vector<Timer> idle_timers_;  // the last one is the running one
+  std::deque<Timer> stopped_timers_;
+};
+
+inline CudaBackend& as_cuda(Backend& backend) { return static_cast<CudaBackend&>(backend); }
+
+}  // namespace remat::internal

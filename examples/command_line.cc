@@ -1,0 +1,72 @@
+#include "command_line.h"
+
+#include <remat/nn/atomic_file.h>
+
+#include <absl/flags/parse.h>
+#include <absl/flags/reflection.h>
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_replace.h>
+
+#include <algorithm>
+#include <csignal>
+#include <filesystem>
+#include <iostream>
+#include <map>
+
+namespace examples {
+namespace {
+
+void print_help(const Usage& usage) {
+  const auto file_name = [](const std::string& path) { return std::filesystem::path(path).filename(); };
+  std::map<std::string, std::string> lines;
+  for (const auto& [name, flag] : absl::GetAllFlags()) {
+    if (file_name(flag->Filename()) != file_name(usage.source_file)) continue;
+    const std::string fallback = flag->DefaultValue();
+    const bool shown = !fallback.empty() && fallback != "false";
+    lines[absl::StrReplaceAll(name, {{"_", "-"}})] = flag->Help() + (shown ? " (default: " + fallback + ")" : "");
+  }
+  lines["help"] = "show this text";
+  std::cout << usage.synopsis << "\n\n";
+  for (const auto& [name, help] : lines) std::cout << absl::StrFormat("  --%-18s%s\n", name, help);
+}
+
+}  // namespace
+
+int run_program(int argc, char** argv, const Usage& usage,
+                const std::function<int(const std::vector<std::string>&)>& body) {
+  std::signal(SIGXFSZ, SIG_IGN);  // a file size limit then fails the write, like a full disk
+  std::vector<char*> arguments(argv, argv + argc);
+  for (char* argument : arguments) {
+    const std::string_view text = argument;
+    if (text == "--help" || text == "-h") {
+      print_help(usage);
+      return 0;
+    }
+    if (text.starts_with("--")) std::replace(argument + 2, argument + std::min(text.find('='), text.size()), '-', '_');
+  }
+  const std::vector<char*> rest = absl::ParseCommandLine(argc, arguments.data());
+  try {
+    if (rest.size() - 1 > usage.positional_arguments) {
+      throw std::runtime_error(std::string("unexpected argument \"") + rest.back() + "\"; see --help");
+    }
+    if (rest.size() - 1 < usage.positional_arguments) throw std::runtime_error("an argument is missing; see --help");
+    return body({rest.begin() + 1, rest.end()});
+  } catch (const std::exception& error) {
+    std::cout.flush();
+    std::cerr << "error: " << error.what() << '\n';
+    return 1;
+  }
+}
+
+void require_writable(const std::string& path) {
+  // Opening a pipe would wait for its reader, and closing it would end the reader's input.
+  if (!path.empty() && !std::filesystem::is_fifo(path)) remat::internal::AtomicFile{path};
+}
+
+void write_file(const std::string& path, const std::string& text) {
+  remat::internal::AtomicFile file(path);
+  file.write(text);
+  file.commit();
+}
+
+}  // namespace examples

@@ -1,0 +1,28 @@
+// What every program's main() does. Flags are declared with ABSL_FLAG.
+#pragma once
+
+#include <absl/flags/flag.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace examples {
+
+struct Usage {
+  const char* synopsis;
+  const char* source_file;  // the one whose flags --help lists
+  size_t positional_arguments = 0;
+};
+
+// Parses the flags, then calls `body` with the other arguments. An exception becomes a message and exit code 1.
+// Flags may be spelled with hyphens or underscores.
+int run_program(int argc, char** argv, const Usage& usage,
+                const std::function<int(const std::vector<std::string>&)>& body);
+
+// Throws now, not after hours of work, if a file could not be written later. An empty path is fine.
+void require_writable(const std::string& path);
+// Atomic, like the library's own writes.
+void write_file(const std::string& path, const std::string& text);
+
+}  // namespace examples

@@ -1,0 +1,25 @@
+#include "training/progress_line.h"
+
+#include <absl/strings/str_format.h>
+
+#include <iostream>
+
+namespace examples {
+
+void ProgressLine::update(int64_t step, const remat::Tensor& loss) {
+  if (step != first_step_ + 1 && step != last_step_ && Clock::now() - shown_at_ < std::chrono::seconds(1)) return;
+  const auto value = loss.item<float>();
+  const Clock::time_point now = Clock::now();
+  const double seconds = std::chrono::duration<double>(now - shown_at_).count();
+  const remat::Stats stats = remat::stats(device_);
+  std::cout << absl::StrFormat("step %*d/%d  loss %.4f  %8.1f images/s  peak memory %s of %s  %d evictions\n",
+                               std::to_string(last_step_).size(), step, last_step_, value,
+                               static_cast<double>((step - shown_step_) * batch_size_) / seconds,
+                               remat::format_bytes(stats.peak_bytes), remat::format_bytes(stats.budget_bytes),
+                               stats.evictions)
+            << std::flush;
+  shown_step_ = step;
+  shown_at_ = now;
+}
+
+}  // namespace examples

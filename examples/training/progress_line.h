@@ -1,0 +1,34 @@
+#pragma once
+
+#include <remat/remat.h>
+
+#include <chrono>
+
+namespace examples {
+
+// Prints the loss, the speed and the memory about once a second, and at the first and last step. Reading the loss
+// waits for the device, so the other steps do not.
+class ProgressLine {
+ public:
+  ProgressLine(remat::Device device, int64_t first_step, int64_t last_step, int64_t batch_size)
+      : device_(device),
+        first_step_(first_step),
+        last_step_(last_step),
+        batch_size_(batch_size),
+        shown_step_(first_step) {}
+
+  // `step` counts the steps that are done.
+  void update(int64_t step, const remat::Tensor& loss);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  remat::Device device_;
+  int64_t first_step_;
+  int64_t last_step_;
+  int64_t batch_size_;
+  int64_t shown_step_;
+  Clock::time_point shown_at_ = Clock::now();
+};
+
+}  // namespace examples

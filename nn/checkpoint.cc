@@ -1,0 +1,113 @@
+#include <remat/device/check.h>
+#include <remat/nn/serialize.h>
+#include <remat/runtime/modes.h>
+
+#include <charconv>
+
+namespace remat {
+namespace {
+
+using internal::fail;
+using internal::require;
+
+constexpr const char* kFormat = "remat-checkpoint";
+constexpr int kVersion = 1;
+constexpr std::string_view kModelPrefix = "model.";
+constexpr std::string_view kOptimizerPrefix = "optimizer.";
+constexpr std::string_view kSettingPrefix = "setting.";
+
+std::string prefixed(std::string_view prefix, const std::string& name) { return std::string(prefix) + name; }
+
+NamedTensors under(std::string_view prefix, const NamedTensors& tensors) {
+  NamedTensors found;
+  for (const auto& [name, tensor] : tensors) {
+    if (name.starts_with(prefix)) found.insert(name.substr(prefix.size()), tensor);
+  }
+  return found;
+}
+
+std::string text_at(const Metadata& metadata, const std::string& key) {
+  const auto found = metadata.find(key);
+  return found == metadata.end() ? "" : found->second;
+}
+
+template <class Integer>
+Integer number_at(const Metadata& metadata, const std::string& key) {
+  const std::string text = text_at(metadata, key);
+  Integer number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  require(error == std::errc{} && end == text.data() + text.size(), "its ", key, " is missing or is not a number");
+  return number;
+}
+
+bool is_checkpoint(const TensorFile& file) { return text_at(file.metadata, "format") == kFormat; }
+
+template <class Load>
+auto naming_file(const std::string& path, Load load) {
+  const TensorFile file = load_safetensors(path);
+  try {
+    return load(file);
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const Error& error) {
+    fail("cannot load ", path, ": ", error.what());
+  }
+}
+
+}  // namespace
+
+void save(const nn::Module& module, const std::string& path) {
+  save_safetensors({module.state_dict(), {{"format", "pt"}}}, path);
+}
+
+void load(nn::Module& module, const std::string& path) {
+  naming_file(path, [&](const TensorFile& file) {
+    module.load_state_dict(is_checkpoint(file) ? under(kModelPrefix, file.tensors) : file.tensors);
+  });
+}
+
+void save_checkpoint(const std::string& path, const nn::Module& model, const optim::Optimizer& optimizer,
+                     const Progress& progress) {
+  const RngState rng = get_rng_state();
+  TensorFile file{{},
+                  {{"format", kFormat},
+                   {"version", std::to_string(kVersion)},
+                   {"position", std::to_string(progress.position)},
+                   {"rng_seed", std::to_string(rng.seed)},
+                   {"rng_counter", std::to_string(rng.counter)}}};
+  for (const auto& [name, value] : progress.settings) file.metadata[prefixed(kSettingPrefix, name)] = value;
+  for (const auto& [name, tensor] : model.state_dict()) file.tensors.insert(prefixed(kModelPrefix, name), tensor);
+  for (const auto& [name, tensor] : optimizer.state_dict()) {
+    file.tensors.insert(prefixed(kOptimizerPrefix, name), tensor);
+  }
+  save_safetensors(file, path);
+}
+
+int64_t load_checkpoint(const std::string& path, nn::Module& model, optim::Optimizer& optimizer,
+                        const Metadata& settings) {
+  return naming_file(path, [&](const TensorFile& file) {
+    require(is_checkpoint(file), "it holds tensors, but is not a checkpoint");
+    const int version = number_at<int>(file.metadata, "version");
+    require(version == kVersion, "it has checkpoint version ", version, ", and this release reads version ", kVersion);
+    for (const auto& [name, value] : settings) {
+      const std::string saved = text_at(file.metadata, prefixed(kSettingPrefix, name));
+      require(saved == value, "it was saved with ", name, " \"", saved, "\", but this run has \"", value, "\"");
+    }
+    const auto position = number_at<int64_t>(file.metadata, "position");
+    const RngState rng{number_at<uint64_t>(file.metadata, "rng_seed"),
+                       number_at<uint64_t>(file.metadata, "rng_counter")};
+
+    const NamedTensors previous = optimizer.state_dict();
+    optimizer.load_state_dict(under(kOptimizerPrefix, file.tensors));
+    try {
+      model.load_state_dict(under(kModelPrefix, file.tensors));
+    } catch (...) {
+      optimizer.load_state_dict(previous);
+      throw;
+    }
+    set_rng_state(rng);
+    return position;
+  });
+}
+
+}  // namespace remat

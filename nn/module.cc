@@ -1,0 +1,164 @@
+#include <remat/nn/module.h>
+
+#include <remat/ops/common.h>
+#include <remat/runtime/transfer.h>
+
+#include <absl/container/flat_hash_set.h>
+#include <absl/strings/str_join.h>
+
+namespace remat::nn {
+namespace {
+
+using namespace internal;
+
+NamedTensors without_repeats(const NamedTensors& tensors) {
+  absl::flat_hash_set<const TensorImpl*> seen;
+  NamedTensors unique;
+  for (const auto& [name, tensor] : tensors) {
+    if (seen.insert(&impl_of(tensor)).second) unique.insert(name, tensor);
+  }
+  return unique;
+}
+
+// All the copies are made before any tensor changes.
+class Conversion {
+ public:
+  template <class Convert>
+  void add(const Tensor& tensor, const char* holder, Convert convert) {
+    const NoGradGuard no_grad;
+    const Tensor converted = convert(tensor);
+    if (converted.is_same(tensor)) return;
+    end_lineage(converted, holder);
+    changes_.emplace_back(tensor, converted);
+  }
+
+  template <class Convert>
+  void add_parameters(const Tensors& parameters, Convert convert) {
+    for (const Tensor& parameter : parameters) {
+      add(parameter, "parameters", convert);
+      if (parameter.grad().defined()) add(parameter.grad(), "gradients", convert);
+    }
+  }
+
+  void apply() const {
+    for (const auto& [tensor, converted] : changes_) set_data(tensor, converted);
+  }
+
+ private:
+  std::vector<std::pair<Tensor, Tensor>> changes_;
+};
+
+std::string keys_missing_from(const NamedTensors& others, const NamedTensors& tensors, const char* heading) {
+  constexpr size_t kListed = 5;
+  std::vector<std::string> keys;
+  for (const auto& item : tensors) {
+    if (!others.contains(item.key())) keys.push_back(item.key());
+  }
+  if (keys.empty()) return "";
+  const size_t unlisted = keys.size() - std::min(keys.size(), kListed);
+  keys.resize(keys.size() - unlisted);
+  return concat("; ", heading, ": ", absl::StrJoin(keys, ", "), unlisted > 0 ? concat(" and ", unlisted, " more") : "");
+}
+
+}  // namespace
+
+Tensor Module::forward(const Tensor& /*input*/) { fail("this module does not override forward(const Tensor&)"); }
+
+void Module::gather(const std::string& prefix, bool parameters, bool buffers, NamedTensors& into) const {
+  for (const auto& [name, tensor] : parameters_) {
+    if (parameters) into.insert(prefix + name, tensor);
+  }
+  for (const auto& [name, tensor] : buffers_) {
+    if (buffers) into.insert(prefix + name, tensor);
+  }
+  for (const auto& [name, child] : children_) child->gather(prefix + name + ".", parameters, buffers, into);
+}
+
+NamedTensors Module::named_parameters() const {
+  NamedTensors all;
+  gather("", true, false, all);
+  return without_repeats(all);
+}
+
+NamedTensors Module::named_buffers() const {
+  NamedTensors all;
+  gather("", false, true, all);
+  return without_repeats(all);
+}
+
+NamedTensors Module::state_dict() const {
+  NamedTensors all;
+  gather("", true, true, all);
+  return all;
+}
+
+void Module::load_state_dict(const NamedTensors& state) {
+  const NamedTensors own = state_dict();
+  const std::string mismatches =
+      keys_missing_from(state, own, "missing keys") + keys_missing_from(own, state, "unexpected keys");
+  require(mismatches.empty(), "the weights do not fit the model", mismatches);
+  const NoGradGuard no_grad;
+  Tensors sources;
+  for (const auto& [name, target] : own) {
+    const Tensor& source = state[name];
+    require(source.sizes() == target.sizes(), "the weights do not fit the model: ", name, " has shape ", source.sizes(),
+            ", but the model's has ", target.sizes());
+    require(spec_of(target).is_dense(), "cannot load into ", name, ", which is a strided view");
+    sources.push_back(with_spec(source.to(kCPU), dense_like(spec_of(target), target.dtype())));
+  }
+  overwrite_all(own.values(), sources);
+}
+
+void Module::to(Device device) {
+  const auto move = [&](const Tensor& tensor) { return tensor.to(device); };
+  Conversion conversion;
+  conversion.add_parameters(parameters(), move);
+  for (const Tensor& buffer : buffers()) conversion.add(buffer, "buffers", move);
+  conversion.apply();
+}
+
+void Module::to(DType dtype) {
+  require(is_floating_point(dtype), "Module::to: parameters can only become a floating dtype, got ", dtype);
+  Conversion conversion;
+  conversion.add_parameters(
+      parameters(), [&](const Tensor& tensor) { return tensor.is_floating_point() ? tensor.to(dtype) : tensor; });
+  conversion.apply();
+}
+
+void Module::train(bool on) {
+  training_ = on;
+  for (const auto& child : children_) child.value()->train(on);
+}
+
+void Module::zero_grad() const {
+  for (const Tensor& parameter : parameters()) parameter.mutable_grad() = {};
+}
+
+Tensor Module::register_parameter(const std::string& name, const Tensor& tensor, bool requires_grad) {
+  require_new_name(name);
+  if (!tensor.defined()) return tensor;
+  require(tensor.is_leaf(), "the parameter \"", name, "\" must be a leaf tensor; use detach()");
+  end_lineage(tensor, "parameters");
+  return parameters_.insert(name, tensor.requires_grad_(requires_grad));
+}
+
+Tensor Module::register_buffer(const std::string& name, const Tensor& tensor) {
+  require_new_name(name);
+  if (!tensor.defined()) return tensor;
+  end_lineage(tensor, "buffers");
+  return buffers_.insert(name, tensor);
+}
+
+void Module::add_child(const std::string& name, std::shared_ptr<Module> child) {
+  require_new_name(name);
+  require(child != nullptr && child.get() != this, "the module \"", name, "\" is null, or is its own parent");
+  children_.insert(name, std::move(child));
+}
+
+void Module::require_new_name(const std::string& name) const {
+  require(!name.empty() && name.find('.') == std::string::npos, "the name \"", name, "\" is empty or has a dot");
+  require(!parameters_.contains(name) && !buffers_.contains(name) && !children_.contains(name), "the name \"", name,
+          "\" is taken already in this module");
+}
+
+}  // namespace remat::nn

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <remat/nn/ordered_dict.h>
+#include <remat/runtime/tensor.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace remat {
+
+using NamedTensors = OrderedDict<Tensor>;
+
+namespace nn {
+
+// A shared handle to a module, as in libtorch: `nn::Linear fc(4, 2); fc->forward(x);`.
+template <class Impl>
+class ModuleHolder {
+ public:
+  ModuleHolder() requires std::is_default_constructible_v<Impl> : impl_(std::make_shared<Impl>()) {}
+  ModuleHolder(std::nullptr_t) {}
+  ModuleHolder(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+  template <class First, class... Rest>
+  requires std::is_constructible_v<Impl, const First&, const Rest&...>
+  explicit ModuleHolder(const First& first, const Rest&... rest) : impl_(std::make_shared<Impl>(first, rest...)) {}
+
+  bool is_empty() const { return impl_ == nullptr; }
+  const std::shared_ptr<Impl>& ptr() const {
+    if (is_empty()) throw Error("the module holder is empty: it was made from nullptr and never assigned");
+    return impl_;
+  }
+  Impl* operator->() const { return ptr().get(); }
+  Impl& operator*() const { return *ptr(); }
+  template <class... Arguments>
+  auto operator()(const Arguments&... arguments) const {
+    return ptr()->forward(arguments...);
+  }
+
+ private:
+  std::shared_ptr<Impl> impl_;
+};
+
+class Module {
+ public:
+  Module() = default;
+  Module(const Module&) = delete;
+  Module& operator=(const Module&) = delete;
+  virtual ~Module() = default;
+
+  // A module with other arguments declares its own forward() instead.
+  virtual Tensor forward(const Tensor& input);
+
+  // Names are dotted paths, as in PyTorch. A tensor that is shared appears once, but in state_dict() under each name.
+  std::vector<Tensor> parameters() const { return named_parameters().values(); }
+  std::vector<Tensor> buffers() const { return named_buffers().values(); }
+  NamedTensors named_parameters() const;
+  NamedTensors named_buffers() const;
+  NamedTensors state_dict() const;
+  // Copies the values in, converting dtypes. A missing key, an extra key or a wrong shape is an error, and any error
+  // leaves the module as it was.
+  void load_state_dict(const NamedTensors& state);
+
+  // Both keep the tensors' identity, so an optimizer made earlier still works. If either throws, nothing has moved.
+  void to(Device device);
+  // Converts the parameters. Buffers keep their dtype.
+  void to(DType dtype);
+
+  virtual void train(bool on = true);
+  void eval() { train(false); }
+  bool is_training() const { return training_; }
+  void zero_grad() const;
+
+  Tensor register_parameter(const std::string& name, const Tensor& tensor, bool requires_grad = true);
+  Tensor register_buffer(const std::string& name, const Tensor& tensor);
+  template <class Impl>
+  std::shared_ptr<Impl> register_module(const std::string& name, std::shared_ptr<Impl> module) {
+    add_child(name, module);
+    return module;
+  }
+  template <class Impl>
+  std::shared_ptr<Impl> register_module(const std::string& name, const ModuleHolder<Impl>& holder) {
+    return register_module(name, holder.ptr());
+  }
+
+ private:
+  void add_child(const std::string& name, std::shared_ptr<Module> child);
+  void require_new_name(const std::string& name) const;
+  void gather(const std::string& prefix, bool parameters, bool buffers, NamedTensors& into) const;
+
+  NamedTensors parameters_;
+  NamedTensors buffers_;
+  OrderedDict<std::shared_ptr<Module>> children_;
+  bool training_ = true;
+};
+
+}  // namespace nn
+}  // namespace remat

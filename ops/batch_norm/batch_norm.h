@@ -1,0 +1,18 @@
+#pragma once
+
+#include <remat/runtime/tensor.h>
+
+namespace remat::internal {
+
+// Any tensor but the input may be undefined.
+struct BatchNormCall {
+  Tensor input{}, residual{}, weight{}, bias{}, running_mean{}, running_var{}, num_batches_tracked{};
+  bool training = true;
+  double momentum = 0.1;
+  double eps = 1e-5;
+  bool relu = false;  // a residual needs it
+};
+
+Tensor run_batch_norm(const BatchNormCall& call);
+
+}  // namespace remat::internal

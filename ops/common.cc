@@ -1,0 +1,46 @@
+#include <remat/ops/common.h>
+
+namespace remat::internal {
+
+Tensor autocast(const Tensor& tensor, DType dtype) {
+  return is_autocast_enabled() && tensor.defined() && tensor.is_floating_point() ? tensor.to(dtype) : tensor;
+}
+
+Tensor cast_if_defined(const Tensor& tensor, DType dtype) { return tensor.defined() ? tensor.to(dtype) : tensor; }
+
+void require_floating(const char* op, const Tensor& tensor) {
+  require(tensor.is_floating_point(), op, ": needs float32 or bfloat16, got ", tensor.dtype(), " of shape ",
+          tensor.sizes());
+}
+
+void require_same_dtype(const char* op, const Tensor& first, TensorList others) {
+  for (const Tensor& other : others) {
+    if (!other.defined()) continue;
+    require(other.dtype() == first.dtype(), op, ": expected one dtype, but got ", first.dtype(), " and ", other.dtype(),
+            "; convert one with .to(), or use AutocastGuard");
+  }
+}
+
+Tensor with_spec(const Tensor& tensor, const Spec& spec) {
+  constexpr size_t kVectorBytes = 16;
+  const Spec& has = spec_of(tensor);
+  const bool aligned = static_cast<size_t>(has.offset) * element_size(has.dtype) % kVectorBytes == 0;
+  return has.dtype == spec.dtype && aligned && same_layout(has, spec) ? tensor : copy_with_spec(tensor, spec);
+}
+
+Tensor unaliased(const Tensor& input, const Tensor& target) {
+  const bool shares = &storage_of(input) == &storage_of(target);
+  return shares && spec_of(input) != spec_of(target) ? input.clone() : input;
+}
+
+Extent2d extent_2d(const char* op, const char* argument, const Dims& values, int64_t least) {
+  constexpr int64_t kLargest = int64_t{1} << 20U;
+  require(values.size() == 1 || values.size() == 2, op, ": ", argument, " takes one number or two, got ", values);
+  for (const int64_t value : values) {
+    require(value >= least && value <= kLargest, op, ": ", argument, " must be from ", least, " to ", kLargest,
+            ", got ", values);
+  }
+  return {values[0], values.back()};
+}
+
+}  // namespace remat::internal

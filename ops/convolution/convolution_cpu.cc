@@ -1,0 +1,163 @@
+// Convolution through GEMM, a tile of output pixels at a time. Each thread has a slot of the workspace. The tiles and
+// the order of all sums depend on the shape alone, so the number of slots changes the speed but never the bits.
+#include <remat/allocator/arena.h>
+#include <remat/ops/convolution/convolution.h>
+#include <remat/ops/kernel/numeric.h>
+#include <remat/ops/matmul/gemm.h>
+
+#include <algorithm>
+#include <thread>
+
+namespace remat::internal {
+namespace {
+
+constexpr int64_t kTileFloats = 1 << 15;
+constexpr int64_t kMostWeightPartials = 16;
+
+class Tiling {
+ public:
+  explicit Tiling(const Convolution& conv)
+      : c(conv),
+        group_in(conv.in_channels / conv.groups),
+        group_out(conv.out_channels / conv.groups),
+        taps(group_in * conv.kernel.h * conv.kernel.w),
+        image_pixels(conv.output.h * conv.output.w),
+        pixels(conv.batch * image_pixels),
+        rows(std::min(std::max<int64_t>(kTileFloats / taps, 32), by_image() ? image_pixels : pixels)),
+        tiles(ceil_div(pixels, rows)),
+        weight_floats(conv.out_channels * taps),
+        tasks(by_image()                        ? conv.batch
+              : conv.pass == ConvPass::kForward ? tiles
+                                                : std::clamp<int64_t>(tiles / 8, 1, kMostWeightPartials)) {}
+
+  // Patches overlap, so one thread makes all of an image's gradient.
+  bool by_image() const { return c.pass == ConvPass::kInputGradient; }
+  bool has_partials() const { return c.pass == ConvPass::kWeightGradient && tasks > 1; }
+  size_t slot_bytes() const {
+    return align_up(static_cast<size_t>(rows * taps + (has_partials() ? weight_floats : 0)) * sizeof(float));
+  }
+
+  // Calls visit(offset in the patch matrix, offset in the input or -1 for padding, floats) over the patches.
+  template <class Visit>
+  void for_each_run(int64_t first_pixel, int64_t count, int64_t group, Visit visit) const {
+    const bool rows_are_contiguous = c.groups == 1 && c.dilation.w == 1;
+    int64_t at = 0;
+    for (int64_t pixel = first_pixel; pixel < first_pixel + count; ++pixel) {
+      const int64_t image = pixel / image_pixels;
+      const int64_t top = pixel % image_pixels / c.output.w * c.stride.h - c.padding.h;
+      const int64_t left = pixel % c.output.w * c.stride.w - c.padding.w;
+      const int64_t step = rows_are_contiguous && left >= 0 && left + c.kernel.w <= c.input.w ? c.kernel.w : 1;
+      for (int64_t r = 0; r < c.kernel.h; ++r) {
+        const int64_t y = top + r * c.dilation.h;
+        for (int64_t s = 0; s < c.kernel.w; s += step, at += step * group_in) {
+          const int64_t x = left + s * c.dilation.w;
+          const bool inside = y >= 0 && y < c.input.h && x >= 0 && x < c.input.w;
+          visit(at, inside ? ((image * c.input.h + y) * c.input.w + x) * c.in_channels + group * group_in : -1,
+                step * group_in);
+        }
+      }
+    }
+  }
+
+  void gather(const float* input, int64_t first_pixel, int64_t count, int64_t group, float* patches) const {
+    for_each_run(first_pixel, count, group, [&](int64_t at, int64_t from, int64_t floats) {
+      from < 0 ? std::fill_n(patches + at, floats, 0.F) : std::copy_n(input + from, floats, patches + at);
+    });
+  }
+
+  void scatter_add(const float* patches, int64_t first_pixel, int64_t count, int64_t group, float* input) const {
+    for_each_run(first_pixel, count, group, [&](int64_t at, int64_t to, int64_t floats) {
+      for (int64_t i = 0; to >= 0 && i < floats; ++i) input[to + i] += patches[at + i];
+    });
+  }
+
+  const Convolution& c;
+  const int64_t group_in, group_out, taps, image_pixels, pixels, rows, tiles, weight_floats, tasks;
+};
+
+struct Floats {
+  float* input;
+  float* weight;
+  float* output;
+};
+
+void forward_tile(const Tiling& t, const Floats& data, int64_t tile, float* patches) {
+  const int64_t first = tile * t.rows;
+  const int64_t count = std::min(t.rows, t.pixels - first);
+  for (int64_t group = 0; group < t.c.groups; ++group) {
+    t.gather(data.input, first, count, group, patches);
+    cpu_gemm(count, t.group_out, t.taps, patches, {false, t.taps}, data.weight + group * t.group_out * t.taps,
+             {true, t.taps}, 0, data.output + first * t.c.out_channels + group * t.group_out, t.c.out_channels);
+  }
+}
+
+void input_gradient_of_image(const Tiling& t, const Floats& data, int64_t image, float* patches) {
+  const int64_t image_floats = t.c.input.h * t.c.input.w * t.c.in_channels;
+  std::fill_n(data.input + image * image_floats, image_floats, 0.F);
+  const int64_t end = (image + 1) * t.image_pixels;
+  for (int64_t first = image * t.image_pixels; first < end; first += t.rows) {
+    const int64_t count = std::min(t.rows, end - first);
+    for (int64_t group = 0; group < t.c.groups; ++group) {
+      cpu_gemm(count, t.taps, t.group_out, data.output + first * t.c.out_channels + group * t.group_out,
+               {false, t.c.out_channels}, data.weight + group * t.group_out * t.taps, {false, t.taps}, 0, patches,
+               t.taps);
+      t.scatter_add(patches, first, count, group, data.input);
+    }
+  }
+}
+
+void weight_gradient_part(const Tiling& t, const Floats& data, int64_t task, float* patches) {
+  float* partial = t.has_partials() ? patches + t.rows * t.taps : data.weight;
+  const int64_t first_tile = task * t.tiles / t.tasks;
+  for (int64_t tile = first_tile; tile < (task + 1) * t.tiles / t.tasks; ++tile) {
+    const int64_t first = tile * t.rows;
+    const int64_t count = std::min(t.rows, t.pixels - first);
+    for (int64_t group = 0; group < t.c.groups; ++group) {
+      t.gather(data.input, first, count, group, patches);
+      cpu_gemm(t.group_out, t.taps, count, data.output + first * t.c.out_channels + group * t.group_out,
+               {true, t.c.out_channels}, patches, {false, t.taps}, tile == first_tile ? 0 : 1,
+               partial + group * t.group_out * t.taps, t.taps);
+    }
+  }
+}
+
+}  // namespace
+
+Preparation prepare_cpu_convolution(const Problem& problem, const Convolution& conv) {
+  static const size_t threads = std::max(1U, std::thread::hardware_concurrency());
+  const Tiling tiling(conv);
+  // Extra slots are a luxury: they may take only a small share of the budget.
+  const size_t affordable = problem.capacity_bytes() / 32 / tiling.slot_bytes();
+  const size_t slots = std::max<size_t>(1, std::min({threads, static_cast<size_t>(tiling.tasks), affordable}));
+  return {slots * tiling.slot_bytes()};
+}
+
+void run_cpu_convolution(const Launch& launch, const Convolution& conv) {
+  const Tiling t(conv);
+  const ConvPointers bytes = conv_pointers(launch, conv.pass);
+  const Floats data{reinterpret_cast<float*>(bytes.input), reinterpret_cast<float*>(bytes.weight),
+                    reinterpret_cast<float*>(bytes.output)};
+  const auto slots = static_cast<int64_t>(launch.preparation.workspace_bytes / t.slot_bytes());
+  const auto slot_at = [&](int64_t slot) {
+    return reinterpret_cast<float*>(launch.workspace + static_cast<size_t>(slot) * t.slot_bytes());
+  };
+  const auto run_task = conv.pass == ConvPass::kForward ? forward_tile
+                        : t.by_image()                  ? input_gradient_of_image
+                                                        : weight_gradient_part;
+  if (t.has_partials()) std::fill_n(data.weight, t.weight_floats, 0.F);
+  // Partial weight gradients are made a slot each, and added in order before the next wave.
+  const int64_t wave = t.has_partials() ? slots : t.tasks;
+  for (int64_t begin = 0; begin < t.tasks; begin += wave) {
+    const int64_t count = std::min(wave, t.tasks - begin);
+#pragma omp parallel for if (slots > 1)
+    for (int64_t slot = 0; slot < slots; ++slot) {
+      for (int64_t task = slot; task < count; task += slots) run_task(t, data, begin + task, slot_at(slot));
+    }
+    for (int64_t slot = 0; t.has_partials() && slot < count; ++slot) {
+      const float* partial = slot_at(slot) + t.rows * t.taps;
+      for (int64_t i = 0; i < t.weight_floats; ++i) data.weight[i] += partial[i];
+    }
+  }
+}
+
+}  // namespace remat::internal

@@ -1,0 +1,85 @@
+#include <remat/ops/convolution/cudnn_graph.h>
+
+#include <cudnn_frontend.h>
+
+namespace remat::internal {
+namespace {
+
+namespace fe = cudnn_frontend;
+
+enum Uid : int64_t { kInput = 1, kWeight, kOutput };
+
+void check_frontend(fe::error_t status, const char* step) {
+  if (status.is_bad()) fail("cuDNN: ", step, " a convolution failed: ", status.get_message());
+}
+
+fe::graph::Tensor_attributes& describe(fe::graph::Tensor_attributes& tensor, Uid uid, const Dims& sizes) {
+  return tensor.set_uid(uid).set_dim(sizes).set_stride(channels_last_spec(sizes, kFloat32).strides);
+}
+
+template <class Attributes>
+Attributes attributes_of(const Convolution& conv) {
+  return Attributes()
+      .set_padding({conv.padding.h, conv.padding.w})
+      .set_stride({conv.stride.h, conv.stride.w})
+      .set_dilation({conv.dilation.h, conv.dilation.w});
+}
+
+void add_operation(fe::graph::Graph& graph, const Convolution& conv) {
+  const auto given = [&](Uid uid, const Dims& sizes) {
+    fe::graph::Tensor_attributes tensor;
+    return graph.tensor(describe(tensor, uid, sizes));
+  };
+  if (conv.pass == ConvPass::kForward) {
+    describe(*graph.conv_fprop(given(kInput, conv.input_sizes()), given(kWeight, conv.weight_sizes()),
+                               attributes_of<fe::graph::Conv_fprop_attributes>(conv)),
+             kOutput, conv.output_sizes())
+        .set_output(true);
+  } else if (conv.pass == ConvPass::kInputGradient) {
+    describe(*graph.conv_dgrad(given(kOutput, conv.output_sizes()), given(kWeight, conv.weight_sizes()),
+                               attributes_of<fe::graph::Conv_dgrad_attributes>(conv)),
+             kInput, conv.input_sizes())
+        .set_output(true);
+  } else {
+    describe(*graph.conv_wgrad(given(kOutput, conv.output_sizes()), given(kInput, conv.input_sizes()),
+                               attributes_of<fe::graph::Conv_wgrad_attributes>(conv)),
+             kWeight, conv.weight_sizes())
+        .set_output(true);
+  }
+}
+
+}  // namespace
+
+CudnnConvolution::CudnnConvolution(cudnnHandle_t handle, const Convolution& conv, DType dtype)
+    : graph_(std::make_shared<fe::graph::Graph>()) {
+  graph_->set_io_data_type(dtype == kFloat32 ? fe::DataType_t::FLOAT : fe::DataType_t::BFLOAT16)
+      .set_intermediate_data_type(fe::DataType_t::FLOAT)
+      .set_compute_data_type(fe::DataType_t::FLOAT);
+  add_operation(*graph_, conv);
+  check_frontend(graph_->validate(), "validating");
+  check_frontend(graph_->build_operation_graph(handle), "describing");
+  check_frontend(graph_->create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}), "planning");
+
+  graph_->deselect_numeric_notes({fe::NumericalNote_t::NONDETERMINISTIC, fe::NumericalNote_t::DOWN_CONVERT_INPUTS});
+  if (dtype == kFloat32 && !conv.tf32) graph_->deselect_numeric_notes({fe::NumericalNote_t::TENSOR_CORE});
+  // Those compile for about a second each.
+  graph_->deselect_behavior_notes({fe::BehaviorNote_t::RUNTIME_COMPILATION});
+}
+
+int64_t CudnnConvolution::engine_count() const { return graph_->get_execution_plan_count(); }
+
+std::optional<size_t> CudnnConvolution::build(int64_t engine) {
+  int64_t bytes = 0;
+  if (graph_->build_plan_at_index(engine).is_bad()) return std::nullopt;
+  check_frontend(graph_->get_workspace_size_plan_at_index(engine, bytes), "sizing the workspace of");
+  return static_cast<size_t>(bytes);
+}
+
+void CudnnConvolution::execute(cudnnHandle_t handle, int64_t engine, const ConvPointers& pointers,
+                               std::byte* workspace) const {
+  std::unordered_map<int64_t, void*> addresses{
+      {kInput, pointers.input}, {kWeight, pointers.weight}, {kOutput, pointers.output}};
+  check_frontend(graph_->execute_plan_at_index(handle, addresses, workspace, engine), "running");
+}
+
+}  // namespace remat::internal

@@ -1,0 +1,31 @@
+#include <remat/ops/copy/copy_kernel.h>
+
+#include <remat/ops/kernel/map.h>
+
+namespace remat::internal {
+namespace {
+
+struct Identity {
+  template <class T>
+  REMAT_KERNEL T operator()(T value) const {
+    return value;
+  }
+};
+
+void convert(const Launch& launch, const Operand& to, DType from_dtype, const MapInput& from) {
+  visit_any(to->dtype, [&](auto out) {
+    visit_any(from_dtype, [&](auto in) { map<decltype(out), decltype(in), 1>(launch, to, {from}, Identity{}); });
+  });
+}
+
+}  // namespace
+
+void copy_elements(const Launch& launch, const Operand& to, const Operand& from) {
+  convert(launch, to, from->dtype, {from});
+}
+
+void fill_elements(const Launch& launch, const Operand& to, const Scalar& value) {
+  convert(launch, to, value.dtype(), {{}, value});
+}
+
+}  // namespace remat::internal

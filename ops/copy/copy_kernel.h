@@ -1,0 +1,11 @@
+#pragma once
+
+#include <remat/runtime/op.h>
+
+namespace remat::internal {
+
+// Each handles any dtypes and strides. The source broadcasts.
+void copy_elements(const Launch& launch, const Operand& to, const Operand& from);
+void fill_elements(const Launch& launch, const Operand& to, const Scalar& value);
+
+}  // namespace remat::internal

@@ -1,0 +1,49 @@
+#include <remat/ops/elementwise/binary_op.h>
+
+namespace remat {
+namespace internal {
+namespace {
+
+// A comparison is the set of outcomes for which it holds.
+enum Outcome : unsigned { kLess = 1, kEqual = 2, kGreater = 4, kUnordered = 8 };
+
+struct Compare {
+  static constexpr bool kTakesIntegers = true;
+  unsigned outcomes;
+  template <class T>
+  REMAT_KERNEL bool operator()(T a, T b) const {
+    return (outcomes & (a < b ? kLess : a == b ? kEqual : a > b ? kGreater : kUnordered)) != 0;
+  }
+};
+
+Tensor compare(const Side& a, Side b, unsigned outcomes) {
+  const DType dtype = promote(a, b);
+  // As in PyTorch, a bfloat16 0.1 equals the number 0.1.
+  if (dtype == kBFloat16) b.scalar = widen(round_to_bfloat16(b.scalar.to<float>()));
+  return run_binary(std::make_shared<Binary<Compare>>("compare", Compare{outcomes}, a, b), a, b, dtype);
+}
+
+}  // namespace
+}  // namespace internal
+
+using namespace internal;
+
+Tensor operator==(const Tensor& a, const Tensor& b) { return compare(a, b, kEqual); }
+Tensor operator==(const Tensor& a, const Scalar& b) { return compare(a, b, kEqual); }
+Tensor operator!=(const Tensor& a, const Tensor& b) { return compare(a, b, ~kEqual); }
+Tensor operator!=(const Tensor& a, const Scalar& b) { return compare(a, b, ~kEqual); }
+Tensor operator<(const Tensor& a, const Tensor& b) { return compare(a, b, kLess); }
+Tensor operator<(const Tensor& a, const Scalar& b) { return compare(a, b, kLess); }
+Tensor operator<=(const Tensor& a, const Tensor& b) { return compare(a, b, kLess | kEqual); }
+Tensor operator<=(const Tensor& a, const Scalar& b) { return compare(a, b, kLess | kEqual); }
+Tensor operator>(const Tensor& a, const Tensor& b) { return compare(a, b, kGreater); }
+Tensor operator>(const Tensor& a, const Scalar& b) { return compare(a, b, kGreater); }
+Tensor operator>=(const Tensor& a, const Tensor& b) { return compare(a, b, kGreater | kEqual); }
+Tensor operator>=(const Tensor& a, const Scalar& b) { return compare(a, b, kGreater | kEqual); }
+
+bool equal(const Tensor& a, const Tensor& b) {
+  require_same_device("equal", {a, b});
+  return a.sizes() == b.sizes() && (a != b).sum().item<int64_t>() == 0;
+}
+
+}  // namespace remat

@@ -1,0 +1,172 @@
+// Element types, for kernels that compile for both the CPU and CUDA.
+#pragma once
+
+#include <remat/runtime/dtype.h>
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#define REMAT_KERNEL __host__ __device__ __forceinline__
+#else
+#define REMAT_KERNEL inline
+#endif
+
+#ifdef __CUDA_ARCH__
+#define REMAT_UNROLL _Pragma("unroll")
+#else
+#define REMAT_UNROLL
+#endif
+
+namespace remat::internal {
+
+struct BFloat16 {
+  uint16_t bits;
+};
+
+// What arithmetic on T is done in.
+template <class T>
+using Compute = std::conditional_t<std::is_integral_v<T>, int64_t, float>;
+
+template <class T>
+REMAT_KERNEL Compute<T> widen(T value) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const uint32_t bits = uint32_t{value.bits} << 16U;
+    float wide = 0;
+    memcpy(&wide, &bits, sizeof wide);
+    return wide;
+  } else {
+    return value;
+  }
+}
+
+// To nearest, ties to even.
+REMAT_KERNEL BFloat16 round_to_bfloat16(float value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  BFloat16 rounded;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(value));
+  return rounded;
+#else
+  constexpr uint32_t kNan = 0x7FFF;
+  uint32_t bits = 0;
+  memcpy(&bits, &value, sizeof bits);
+  return {static_cast<uint16_t>(std::isnan(value) ? kNan : (bits + 0x7FFFU + ((bits >> 16U) & 1U)) >> 16U)};
+#endif
+}
+
+template <class T, class Wide>
+REMAT_KERNEL T narrow(Wide value) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return round_to_bfloat16(static_cast<float>(value));
+  } else if constexpr (std::is_same_v<T, uint8_t>) {
+    return static_cast<uint8_t>(static_cast<int64_t>(value));
+  } else {
+    return static_cast<T>(value);
+  }
+}
+
+template <class T>
+REMAT_KERNEL bool is_nan(T value) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return std::isnan(value);
+  } else {
+    return false;
+  }
+}
+
+template <class T>
+REMAT_KERNEL T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+REMAT_KERNEL T greater(T a, T b) {
+  return a < b ? b : a;
+}
+REMAT_KERNEL int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// A fixed array that device code can index.
+template <class T, int N>
+struct Array {
+  T items[N];  // NOLINT(modernize-avoid-c-arrays)
+
+  REMAT_KERNEL T& operator[](int i) { return items[i]; }
+  REMAT_KERNEL const T& operator[](int i) const { return items[i]; }
+};
+
+// Neighbouring elements that are loaded or stored as one.
+template <class T, int N>
+struct alignas(sizeof(T) * N) Pack : Array<T, N> {};
+
+template <class T>
+inline constexpr int kPackWidth = 16 / sizeof(T);
+
+template <int N, class T>
+REMAT_KERNEL Pack<T, N> load_pack(const T* at) {
+  Pack<T, N> pack;
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof pack == sizeof(uint4)) {
+    const uint4 words = *reinterpret_cast<const uint4*>(at);
+    memcpy(&pack, &words, sizeof pack);
+  } else {
+    pack = *reinterpret_cast<const Pack<T, N>*>(at);
+  }
+#else
+  memcpy(&pack, at, sizeof pack);
+#endif
+  return pack;
+}
+
+template <int N, class T>
+REMAT_KERNEL void store_pack(T* at, const Pack<T, N>& pack) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof pack == sizeof(uint4)) {
+    uint4 words;
+    memcpy(&words, &pack, sizeof pack);
+    *reinterpret_cast<uint4*>(at) = words;
+  } else {
+    *reinterpret_cast<Pack<T, N>*>(at) = pack;
+  }
+#else
+  memcpy(at, &pack, sizeof pack);
+#endif
+}
+
+// Each calls `visit` with a value of the dtype's C++ type. The dtype must be one of those that it serves.
+template <class Visit>
+void visit_floating(DType dtype, Visit visit) {
+  dtype == kFloat32 ? visit(float{}) : visit(BFloat16{});
+}
+template <class Visit>
+void visit_arithmetic(DType dtype, Visit visit) {
+  dtype == kInt64 ? visit(int64_t{}) : visit_floating(dtype, visit);
+}
+template <class Visit>
+void visit_any(DType dtype, Visit visit) {
+  dtype == kBool ? visit(bool{}) : dtype == kUInt8 ? visit(uint8_t{}) : visit_arithmetic(dtype, visit);
+}
+
+// How many channels a kernel takes at once: a full vector where the channels divide evenly, else one.
+inline int channel_pack_width(DType dtype, int64_t channels) {
+  const int width = dtype == kFloat32 ? kPackWidth<float> : kPackWidth<BFloat16>;
+  return channels % width == 0 ? width : 1;
+}
+
+template <class T, int N>
+struct PackKind {
+  using Element = T;
+  static constexpr int kWidth = N;
+};
+
+template <class Visit>
+void visit_channel_packs(DType dtype, int64_t channels, Visit visit) {
+  const bool packed = channel_pack_width(dtype, channels) > 1;
+  if (dtype == kFloat32) {
+    packed ? visit(PackKind<float, kPackWidth<float>>{}) : visit(PackKind<float, 1>{});
+  } else {
+    packed ? visit(PackKind<BFloat16, kPackWidth<BFloat16>>{}) : visit(PackKind<BFloat16, 1>{});
+  }
+}
+
+}  // namespace remat::internal

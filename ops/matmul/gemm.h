@@ -1,0 +1,29 @@
+#pragma once
+
+#include <remat/runtime/op.h>
+
+namespace remat::internal {
+
+// A row-major matrix, or the transpose of one.
+struct MatrixLayout {
+  bool transposed = false;
+  int64_t leading = 0;       // elements from one stored row to the next
+  int64_t batch_stride = 0;  // 0 shares one matrix among the batch
+};
+
+// c[batch, m, n] = a[batch, m, k] x b[batch, k, n] (+ bias[n]), with c contiguous and no size 0.
+struct GemmShape {
+  int64_t batch, m, n, k;
+  MatrixLayout a, b;
+};
+
+// c = a x b + beta * c on one thread, whatever the process's BLAS settings, so that the bits do not depend on them.
+void cpu_gemm(int64_t m, int64_t n, int64_t k, const float* a, MatrixLayout a_layout, const float* b,
+              MatrixLayout b_layout, float beta, float* c, int64_t c_leading);
+
+// The inputs are a, b and the optional bias. The CPU's are float32.
+void run_cpu_matmul(const Launch& launch, const GemmShape& shape);
+Preparation prepare_cuda_matmul(const Problem& problem, const GemmShape& shape, bool has_bias, bool tf32);
+void run_cuda_matmul(const Launch& launch, const GemmShape& shape, bool tf32);
+
+}  // namespace remat::internal

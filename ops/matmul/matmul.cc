@@ -1,0 +1,175 @@
+#include <remat/ops/common.h>
+#include <remat/ops/copy/copy_kernel.h>
+#include <remat/ops/matmul/gemm.h>
+
+#include <climits>
+
+namespace remat {
+namespace internal {
+namespace {
+
+// Nothing if BLAS cannot take the last two dimensions as they lie.
+std::optional<MatrixLayout> matrix_layout(const Spec& spec) {
+  const size_t rank = spec.rank();
+  const int64_t batch_stride = rank == 3 && spec.sizes[0] > 1 ? spec.strides[0] : 0;
+  for (const bool transposed : {false, true}) {
+    const size_t outer = rank - (transposed ? 1 : 2);
+    const size_t inner = rank - (transposed ? 2 : 1);
+    const int64_t leading = spec.sizes[outer] == 1 ? spec.sizes[inner] : spec.strides[outer];
+    if ((spec.sizes[inner] == 1 || spec.strides[inner] == 1) && leading >= spec.sizes[inner] && leading <= INT_MAX) {
+      return MatrixLayout{transposed, leading, batch_stride};
+    }
+  }
+  return std::nullopt;
+}
+
+// Both operands have rank 2, or both rank 3.
+class Matmul final : public Op {
+ public:
+  Matmul(const Spec& a, const Spec& b, bool has_bias, bool tf32)
+      : shape_{a.rank() == 3 ? a.sizes[0] : 1,
+               a.sizes[a.rank() - 2],
+               b.sizes.back(),
+               a.sizes.back(),
+               matrix_layout(a).value_or(MatrixLayout{}),
+               matrix_layout(b).value_or(MatrixLayout{})},
+        has_bias_(has_bias),
+        tf32_(tf32) {}
+
+  const char* name() const override { return "matmul"; }
+  uint64_t variant() const override { return tf32_ ? 1 : 0; }
+
+  Specs outputs(std::span<const Spec> inputs) const override {
+    require(std::max({shape_.batch, shape_.m, shape_.n, shape_.k}) <= INT_MAX, "matmul: a size of ", inputs[0].sizes,
+            " x ", inputs[1].sizes, " is above the limit of 2^31 - 1");
+    Dims sizes = inputs[0].sizes;
+    sizes[sizes.size() - 1] = shape_.n;
+    return {contiguous_spec(sizes, inputs[0].dtype)};
+  }
+
+  double flops(const Problem& problem) const override {
+    return 2 * static_cast<double>(problem.outputs[0].numel()) * static_cast<double>(shape_.k);
+  }
+
+  Preparation prepare(const Problem& problem) const override {
+    if constexpr (kWithCuda) {
+      if (problem.on_cuda && shape_.k > 0) return prepare_cuda_matmul(problem, shape_, has_bias_, tf32_);
+    }
+    return {};
+  }
+
+  void run(const Launch& launch) const override {
+    if (shape_.k == 0) {
+      return has_bias_ ? copy_elements(launch, launch.outputs[0], launch.inputs[2])
+                       : fill_elements(launch, launch.outputs[0], 0);
+    }
+    if constexpr (kWithCuda) {
+      if (launch.on_cuda) return run_cuda_matmul(launch, shape_, tf32_);
+    }
+    run_cpu_matmul(launch, shape_);
+  }
+
+ private:
+  GemmShape shape_;
+  bool has_bias_;
+  bool tf32_;
+};
+
+Tensor multiply(const Tensor& a, const Tensor& b, const Tensor& bias, bool tf32) {
+  const NoGradGuard no_grad;
+  // OpenBLAS has no bfloat16, so the CPU widens the operands and rounds the result.
+  const DType dtype = a.device().is_cpu() ? kFloat32 : a.dtype();
+  const auto operand = [&](const Tensor& tensor) {
+    const Tensor converted = tensor.to(dtype);
+    return matrix_layout(spec_of(converted)) ? converted : converted.contiguous();
+  };
+  const Tensor left = operand(a);
+  const Tensor right = operand(b);
+  // cuBLASLt assumes that a bias is as aligned as a block.
+  const Tensor row = !bias.defined() ? bias : covers_storage(bias) ? bias.to(dtype) : bias.clone().to(dtype);
+  const OpPtr op = std::make_shared<Matmul>(spec_of(left), spec_of(right), bias.defined(), tf32);
+  return execute(op, {left, right, row})[0].to(a.dtype());
+}
+
+Tensor transposed(const Tensor& matrices) { return matrices.transpose(-2, -1); }
+
+Tensor product(const Tensor& a, const Tensor& b, const Tensor& bias) {
+  const bool tf32 = allow_tf32();
+  Tensor result = multiply(a, b, bias, tf32);
+  if (!wants_gradient({a, b, bias})) return result;
+  // A linear layer's weight arrives transposed; its gradient is made in that layout, to save a copy.
+  const bool b_transposed = matrix_layout(spec_of(b)).value_or(MatrixLayout{}).transposed;
+  attach_gradient(result, "matmul", {a, b, bias}, {b.requires_grad() ? a : Tensor(), a.requires_grad() ? b : Tensor()},
+                  [=](const Backward& back) {
+                    Tensors grads{{}, {}, back.grad};
+                    if (back.needs(0)) grads[0] = multiply(back.grad, transposed(back.saved[1]), {}, tf32);
+                    if (back.needs(1)) {
+                      grads[1] = b_transposed ? transposed(multiply(transposed(back.grad), back.saved[0], {}, tf32))
+                                              : multiply(transposed(back.saved[0]), back.grad, {}, tf32);
+                    }
+                    return grads;
+                  });
+  return result;
+}
+
+// All of a's leading dimensions count as rows.
+Tensor product_by_rows(const Tensor& a, const Tensor& b, const Tensor& bias) {
+  if (a.dim() == 2) return product(a, b, bias);
+  Dims sizes = a.sizes();
+  sizes[sizes.size() - 1] = b.size(1);
+  return product(a.dim() == 1 ? a.unsqueeze(0) : a.flatten(0, -2), b, bias).view(sizes);
+}
+
+Dims batch_sizes(const Tensor& matrices) {
+  const Dims& sizes = matrices.sizes();
+  return without(without(sizes, sizes.size() - 1), sizes.size() - 2);
+}
+
+Dims with_matrix(Dims batch, int64_t rows, int64_t columns) {
+  batch.push_back(rows);
+  batch.push_back(columns);
+  return batch;
+}
+
+}  // namespace
+}  // namespace internal
+
+using namespace internal;
+
+Tensor Tensor::matmul(const Tensor& other) const {
+  require_same_device("matmul", {*this, other});
+  require(dim() > 0 && other.dim() > 0 && size(-1) == other.size(other.dim() == 1 ? 0 : -2),
+          "matmul: cannot multiply shapes ", sizes(), " and ", other.sizes());
+  const Tensor a = autocast(*this, kBFloat16);
+  const Tensor b = autocast(other, kBFloat16);
+  require_floating("matmul", a);
+  require_same_dtype("matmul", a, {b});
+  if (b.dim() == 1) return product_by_rows(a, b.unsqueeze(1), {}).squeeze(-1);
+  if (b.dim() == 2) return product_by_rows(a, b, {});
+  if (a.dim() == 1) return a.unsqueeze(0).matmul(b).squeeze(-2);
+
+  const std::optional<Dims> batch = broadcast_sizes(batch_sizes(a), batch_sizes(b));
+  require(batch.has_value(), "matmul: the batches of shapes ", sizes(), " and ", other.sizes(), " do not broadcast");
+  const auto batched = [&](const Tensor& side) {
+    return side.expand(with_matrix(*batch, side.size(-2), side.size(-1))).flatten(0, -3);
+  };
+  return product(batched(a), batched(b), {}).view(with_matrix(*batch, a.size(-2), b.size(-1)));
+}
+
+Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias) {
+  require_same_device("linear", {input, weight, bias});
+  require(input.dim() > 0 && weight.dim() == 2 && input.size(-1) == weight.size(1), "linear: an input of shape ",
+          input.sizes(), " does not go with a weight of shape ", weight.sizes());
+  if (bias.defined()) {
+    require(bias.sizes() == weight.size(0), "linear: a bias of shape ", bias.sizes(),
+            " does not go with a weight of shape ", weight.sizes());
+  }
+  const Tensor x = autocast(input, kBFloat16);
+  const Tensor w = autocast(weight, kBFloat16);
+  const Tensor b = autocast(bias, kBFloat16);
+  require_floating("linear", x);
+  require_same_dtype("linear", x, {w, b});
+  return product_by_rows(x, w.t(), b);
+}
+
+}  // namespace remat

@@ -1,0 +1,144 @@
+#include <remat/ops/optimizer/update.h>
+
+#include <remat/ops/common.h>
+#include <remat/ops/kernel/launch.h>
+
+namespace remat::internal {
+namespace {
+
+// A rule turns a step's number into two constants, and updates one element with them.
+using StepConstants = Array<float, 2>;
+
+struct Sgd {
+  static constexpr const char* kName = "sgd";
+  SgdRule rule;
+
+  // The first step starts the momentum as the gradient itself.
+  StepConstants constants(int64_t step) const {
+    return {{step == 1 ? 0 : rule.momentum, step == 1 ? 1 : 1 - rule.dampening}};
+  }
+
+  REMAT_KERNEL void operator()(StepConstants step, float& weight, float grad, float& momentum,
+                               float& /*unused*/) const {
+    if (rule.weight_decay != 0) grad += rule.weight_decay * weight;
+    if (rule.momentum != 0) {
+      momentum = step[0] * momentum + step[1] * grad;
+      grad = rule.nesterov ? grad + rule.momentum * momentum : momentum;
+    }
+    weight -= rule.lr * grad;
+  }
+};
+
+struct Adam {
+  static constexpr const char* kName = "adam";
+  AdamRule rule;
+  float rate1 = static_cast<float>(1 - rule.beta1);
+  float beta2 = static_cast<float>(rule.beta2);
+  float rate2 = static_cast<float>(1 - rule.beta2);
+  float eps = static_cast<float>(rule.eps);
+  float coupled_decay = static_cast<float>(rule.decoupled ? 0 : rule.weight_decay);
+  float shrink = static_cast<float>(rule.decoupled ? 1 - rule.lr * rule.weight_decay : 1);
+
+  StepConstants constants(int64_t step) const {
+    return {{static_cast<float>(rule.lr / (1 - std::pow(rule.beta1, step))),
+             static_cast<float>(std::sqrt(1 - std::pow(rule.beta2, step)))}};
+  }
+
+  REMAT_KERNEL void operator()(StepConstants step, float& weight, float grad, float& mean, float& square) const {
+    if (coupled_decay != 0) grad += coupled_decay * weight;
+    mean += rate1 * (grad - mean);
+    square = beta2 * square + rate2 * grad * grad;
+    weight = weight * shrink - step[0] * mean / (sqrtf(square) / step[1] + eps);
+  }
+};
+
+// Many tensors for each launch: the table travels as the kernel's argument, which may be up to 4 KiB.
+template <class Rule>
+struct UpdateKernel {
+  static constexpr int kMostTensors = 64;
+  static constexpr int64_t kChunk = 256;
+
+  struct Entry {
+    float* weight;
+    const float* grad;
+    float* first;
+    float* second;
+    int64_t count;
+    int64_t first_chunk;
+    StepConstants step;
+  };
+
+  Rule rule;
+  int size = 0;
+  Array<Entry, kMostTensors> entries{};
+
+  REMAT_KERNEL void operator()(int64_t chunk) const {
+    int low = 0;
+    for (int width = kMostTensors / 2; width > 0; width /= 2) {
+      if (low + width < size && entries[low + width].first_chunk <= chunk) low += width;
+    }
+    const Entry entry = entries[low];
+    const int64_t begin = (chunk - entry.first_chunk) * kChunk;
+    const int64_t end = lesser(begin + kChunk, entry.count);
+    for (int64_t i = begin + Team::lane(); i < end; i += Team::size()) {
+      float weight = entry.weight[i];
+      float first = entry.first != nullptr ? entry.first[i] : 0.F;
+      float second = entry.second != nullptr ? entry.second[i] : 0.F;
+      rule(entry.step, weight, entry.grad[i], first, second);
+      entry.weight[i] = weight;
+      if (entry.first != nullptr) entry.first[i] = first;
+      if (entry.second != nullptr) entry.second[i] = second;
+    }
+  }
+};
+
+// Its inputs are the gradients; its state is the parameter and two moments for each.
+template <class Rule>
+class Update final : public Op {
+ public:
+  Update(const Rule& rule, std::span<const UpdateItem> items) : rule_(rule) {
+    for (const UpdateItem& item : items) steps_.push_back(item.step);
+  }
+  const char* name() const override { return Rule::kName; }
+  Specs outputs(std::span<const Spec> /*inputs*/) const override { return {}; }
+
+  void run(const Launch& launch) const override {
+    using Kernel = UpdateKernel<Rule>;
+    for (size_t i = 0; i < steps_.size();) {
+      Kernel kernel{rule_};
+      int64_t chunks = 0;
+      for (; i < steps_.size() && kernel.size < Kernel::kMostTensors; ++i) {
+        const std::span<const Operand> state = launch.state.subspan(3 * i, 3);
+        kernel.entries[kernel.size++] = {state[0].as<float>(),      launch.inputs[i].as<float>(),
+                                         state[1].as<float>(),      state[2].as<float>(),
+                                         state[0]->numel(),         chunks,
+                                         rule_.constants(steps_[i])};
+        chunks += ceil_div(state[0]->numel(), Kernel::kChunk);
+      }
+      for_each_row(launch, chunks, Kernel::kChunk, kernel);
+    }
+  }
+
+ private:
+  Rule rule_;
+  std::vector<int64_t> steps_;
+};
+
+template <class Rule>
+void update(std::span<const UpdateItem> items, const Rule& rule) {
+  if (items.empty()) return;
+  Tensors grads;
+  Tensors state;
+  for (const UpdateItem& item : items) {
+    grads.push_back(item.grad);
+    state.insert(state.end(), {item.parameter, item.first_moment, item.second_moment});
+  }
+  execute(std::make_shared<Update<Rule>>(rule, items), grads, state);
+}
+
+}  // namespace
+
+void sgd_update(std::span<const UpdateItem> items, const SgdRule& rule) { update(items, Sgd{rule}); }
+void adam_update(std::span<const UpdateItem> items, const AdamRule& rule) { update(items, Adam{rule}); }
+
+}  // namespace remat::internal

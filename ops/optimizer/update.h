@@ -1,0 +1,32 @@
+// Fused optimizer updates. One call is one op, so it changes all its tensors or, if memory runs out, none.
+#pragma once
+
+#include <remat/runtime/tensor.h>
+
+#include <span>
+
+namespace remat::internal {
+
+// Dense float32 tensors on one device, each with its parameter's layout.
+struct UpdateItem {
+  Tensor parameter;
+  Tensor grad;
+  Tensor first_moment;   // SGD's momentum; undefined without one
+  Tensor second_moment;  // Adam's alone
+  int64_t step;          // counts from 1
+};
+
+struct SgdRule {
+  float lr, momentum, dampening, weight_decay;
+  bool nesterov;
+};
+
+struct AdamRule {
+  double lr, beta1, beta2, eps, weight_decay;
+  bool decoupled;  // AdamW
+};
+
+void sgd_update(std::span<const UpdateItem> items, const SgdRule& rule);
+void adam_update(std::span<const UpdateItem> items, const AdamRule& rule);
+
+}  // namespace remat::internal

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+namespace remat::internal {
+
+// Library plans by problem, shared by all devices. When it is full, the half that was used longest ago goes; a recipe
+// keeps its own plan alive.
+template <class Plan>
+class PlanCache {
+ public:
+  static constexpr size_t kLargest = 2048;
+  using Key = std::vector<int64_t>;
+
+  // `choose` gets the cached plan or null, and returns the one to use.
+  template <class Choose>
+  std::shared_ptr<Plan> get(const Key& key, Choose choose) {
+    const std::lock_guard lock(mutex_);
+    const auto found = entries_.find(key);
+    std::shared_ptr<Plan> plan = choose(found == entries_.end() ? nullptr : found->second.plan);
+    if (found == entries_.end() && entries_.size() >= kLargest) forget_older_half();
+    entries_[key] = {plan, ++uses_};
+    return plan;
+  }
+
+  size_t size() const { return entries_.size(); }
+
+ private:
+  struct Entry {
+    std::shared_ptr<Plan> plan;
+    uint64_t last_use = 0;
+  };
+
+  void forget_older_half() {
+    std::vector<uint64_t> uses;
+    for (const auto& [key, entry] : entries_) uses.push_back(entry.last_use);
+    std::sort(uses.begin(), uses.end());
+    absl::erase_if(entries_, [&](const auto& entry) { return entry.second.last_use < uses[uses.size() / 2]; });
+  }
+
+  std::mutex mutex_;
+  absl::flat_hash_map<Key, Entry> entries_;
+  uint64_t uses_ = 0;
+};
+
+}  // namespace remat::internal

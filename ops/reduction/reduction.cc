@@ -1,0 +1,240 @@
+#include <remat/ops/common.h>
+#include <remat/ops/reduction/reduce_kernel.h>
+
+#include <bitset>
+
+namespace remat {
+namespace internal {
+namespace {
+
+using DimSet = std::bitset<Dims::kCapacity>;
+
+// A tensor whose reduced dimensions are next to each other in memory, with the shape of its reduction.
+struct Arranged {
+  Tensor input;
+  ReduceShape shape;
+  Spec result;  // the reduced dimensions have size 1
+};
+
+std::optional<ReduceShape> shape_in_memory(const Spec& spec, DimSet reduced) {
+  if (!spec.is_dense()) return std::nullopt;
+  ReduceShape shape{1, 1, 1};
+  bool reached = false;
+  bool passed = false;
+  for (const int64_t signed_dim : memory_order(spec)) {
+    const auto dim = static_cast<size_t>(signed_dim);
+    if (spec.sizes[dim] == 1) continue;
+    if (reduced[dim] && passed && spec.numel() > 0) return std::nullopt;
+    passed = passed || (reached && !reduced[dim]);
+    reached = reached || reduced[dim];
+    (reduced[dim] ? shape.length : reached ? shape.inner : shape.outer) *= spec.sizes[dim];
+  }
+  return shape;
+}
+
+Arranged arrange(const Tensor& tensor, DimSet reduced) {
+  const NoGradGuard no_grad;
+  Tensor input = tensor;
+  if (!shape_in_memory(spec_of(input), reduced)) {
+    Spec order = spec_of(input);
+    for (size_t dim = 0; dim < order.rank(); ++dim) order.strides[dim] = reduced[dim] ? 1 : 2;
+    input = copy_with_spec(input, dense_like(order, order.dtype));
+  }
+  Spec result = spec_of(input);
+  for (size_t dim = 0; dim < result.rank(); ++dim) {
+    if (reduced[dim]) result.sizes[dim] = 1;
+  }
+  return {input, *shape_in_memory(spec_of(input), reduced), result};
+}
+
+Dims result_sizes(const Dims& sizes, DimSet reduced, bool keepdim) {
+  Dims result;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (!reduced[dim] || keepdim) result.push_back(reduced[dim] ? 1 : sizes[dim]);
+  }
+  return result;
+}
+
+// Drops the reduced dimensions without making a view, whose history autograd would follow.
+Tensor finish(const Tensor& result, DimSet reduced, bool keepdim) {
+  const NoGradGuard no_grad;
+  return result.view(result_sizes(result.sizes(), reduced, keepdim)).detach();
+}
+
+template <class T>
+struct SumReducer {
+  using Accumulator = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
+  const T* in;
+  T* out;
+  Accumulator divisor;
+
+  REMAT_KERNEL static Accumulator identity() { return 0; }
+  REMAT_KERNEL Accumulator load(int64_t index, int64_t /*position*/) const { return widen(in[index]); }
+  REMAT_KERNEL static Accumulator combine(Accumulator a, Accumulator b) { return a + b; }
+  REMAT_KERNEL void store(int64_t index, Accumulator total) const { out[index] = narrow<T>(total / divisor); }
+};
+
+class Sum final : public Op {
+ public:
+  Sum(const Arranged& arranged, bool averages)
+      : shape_(arranged.shape), result_(dense_like(arranged.result, arranged.result.dtype)), averages_(averages) {}
+  const char* name() const override { return averages_ ? "mean" : "sum"; }
+  Specs outputs(std::span<const Spec> /*inputs*/) const override { return {result_}; }
+  Preparation prepare(const Problem& /*problem*/) const override { return {shape_.workspace_bytes(sizeof(double))}; }
+  void run(const Launch& launch) const override {
+    visit_arithmetic(result_.dtype, [&](auto type) {
+      using T = decltype(type);
+      const auto divisor = static_cast<typename SumReducer<T>::Accumulator>(averages_ ? shape_.length : 1);
+      reduce(launch, SumReducer<T>{launch.inputs[0].as<T>(), launch.outputs[0].as<T>(), divisor}, shape_);
+    });
+  }
+
+ private:
+  ReduceShape shape_;
+  Spec result_;
+  bool averages_;
+};
+
+// NaN beats every number, and the first of equals wins.
+template <class T>
+struct ExtremeReducer {
+  struct Accumulator {
+    Compute<T> value;
+    int64_t position;  // negative for the identity
+  };
+  const T* in;
+  T* values;
+  int64_t* positions;
+  bool largest;
+
+  REMAT_KERNEL static Accumulator identity() { return {0, -1}; }
+  REMAT_KERNEL Accumulator load(int64_t index, int64_t position) const { return {widen(in[index]), position}; }
+  REMAT_KERNEL bool beats(Compute<T> a, Compute<T> b) const {
+    return !is_nan(b) && (is_nan(a) || (largest ? a > b : a < b));
+  }
+  REMAT_KERNEL Accumulator combine(Accumulator a, Accumulator b) const {
+    if (a.position < 0 || b.position < 0) return a.position < 0 ? b : a;
+    return beats(a.value, b.value) || (!beats(b.value, a.value) && a.position < b.position) ? a : b;
+  }
+  REMAT_KERNEL void store(int64_t index, Accumulator best) const {
+    values[index] = narrow<T>(best.value);
+    positions[index] = best.position;
+  }
+};
+
+class Extremum final : public Op {
+ public:
+  Extremum(const Arranged& arranged, bool largest)
+      : shape_(arranged.shape), result_(arranged.result), largest_(largest) {}
+  const char* name() const override { return largest_ ? "max" : "min"; }
+  Specs outputs(std::span<const Spec> /*inputs*/) const override {
+    return {dense_like(result_, result_.dtype), dense_like(result_, kInt64)};
+  }
+  Preparation prepare(const Problem& /*problem*/) const override {
+    return {shape_.workspace_bytes(sizeof(ExtremeReducer<int64_t>::Accumulator))};
+  }
+  void run(const Launch& launch) const override {
+    visit_arithmetic(result_.dtype, [&](auto type) {
+      using T = decltype(type);
+      reduce(launch,
+             ExtremeReducer<T>{launch.inputs[0].as<T>(), launch.outputs[0].as<T>(), launch.outputs[1].as<int64_t>(),
+                               largest_},
+             shape_);
+    });
+  }
+
+ private:
+  ReduceShape shape_;
+  Spec result_;
+  bool largest_;
+};
+
+Tensor widened(const Tensor& tensor) { return tensor.to(std::max(tensor.dtype(), kInt64)); }
+
+Tensor total(const Tensor& input, const Dims& dims, bool keepdim, bool averages) {
+  const char* name = averages ? "mean" : "sum";
+  DimSet reduced;
+  for (const int64_t dim : dims) {
+    const size_t axis = wrap_dim(name, dim, input.sizes());
+    require(!reduced[axis], name, ": ", dims, " repeats a dimension of ", input.sizes());
+    reduced.set(axis);
+  }
+  if (dims.empty()) reduced.set();
+  const Arranged arranged = arrange(widened(input), reduced);
+  Tensor result = finish(execute(std::make_shared<Sum>(arranged, averages), {arranged.input})[0], reduced, keepdim);
+  if (wants_gradient({input})) {
+    const int64_t divisor = averages ? arranged.shape.length : 1;
+    attach_gradient(result, name, {input}, {}, [reduced, divisor](const Backward& b) {
+      const Tensor grad = divisor == 1 ? b.grad : b.grad / divisor;
+      return Tensors{grad.reshape(result_sizes(b.sizes(0), reduced, true)).expand(b.sizes(0))};
+    });
+  }
+  return result;
+}
+
+std::tuple<Tensor, Tensor> extremum(const Tensor& input, int64_t dim, bool keepdim, bool largest) {
+  const char* name = largest ? "max" : "min";
+  const size_t axis = wrap_dim(name, dim, input.sizes());
+  const DimSet reduced = DimSet().set(axis);
+  const Arranged arranged = arrange(widened(input), reduced);
+  require(arranged.shape.length > 0, name, ": dimension ", dim, " of ", input.sizes(), " is empty");
+  const Results results = execute(std::make_shared<Extremum>(arranged, largest), {arranged.input});
+  const Tensor values = finish(results[0].to(input.dtype()), reduced, keepdim);
+  const Tensor indices = finish(results[1], reduced, keepdim);
+  if (wants_gradient({input})) {
+    attach_gradient(values, name, {input}, {indices}, [reduced, axis](const Backward& b) {
+      if (b.sizes(0).empty()) return Tensors{b.grad};
+      const Dims kept = result_sizes(b.sizes(0), reduced, true);
+      const Tensor positions =
+          arange(b.sizes(0)[axis], {.device = b.grad.device()}).view(result_sizes(b.sizes(0), ~reduced, true));
+      return Tensors{b.grad.reshape(kept) * (positions == b.saved[0].reshape(kept))};
+    });
+  }
+  return {values, indices};
+}
+
+// Equal extremes share the gradient.
+Tensor overall_extremum(const Tensor& input, bool largest) {
+  Tensor result = std::get<0>(extremum(input.detach().flatten(), 0, false, largest));
+  if (wants_gradient({input})) {
+    attach_gradient(result, largest ? "max" : "min", {input}, {input, result}, [](const Backward& b) {
+      const Tensor winners = b.saved[0] == b.saved[1];
+      return Tensors{winners * (b.grad / winners.sum())};
+    });
+  }
+  return result;
+}
+
+Tensor position_of_extremum(const Tensor& input, std::optional<int64_t> dim, bool keepdim, bool largest) {
+  if (dim) return std::get<1>(extremum(input.detach(), *dim, keepdim, largest));
+  const Tensor position = std::get<1>(extremum(input.detach().flatten(), 0, false, largest));
+  return keepdim ? position.view(filled(input.sizes().size(), 1)) : position;
+}
+
+}  // namespace
+}  // namespace internal
+
+using namespace internal;
+
+Tensor Tensor::sum(const Dims& dims, bool keepdim) const {
+  return total(autocast(*this, kFloat32), dims, keepdim, false);
+}
+
+Tensor Tensor::mean(const Dims& dims, bool keepdim) const {
+  require_floating("mean", *this);
+  return total(*this, dims, keepdim, true);
+}
+
+Tensor Tensor::max() const { return overall_extremum(*this, true); }
+Tensor Tensor::min() const { return overall_extremum(*this, false); }
+std::tuple<Tensor, Tensor> Tensor::max(int64_t dim, bool keepdim) const { return extremum(*this, dim, keepdim, true); }
+std::tuple<Tensor, Tensor> Tensor::min(int64_t dim, bool keepdim) const { return extremum(*this, dim, keepdim, false); }
+
+Tensor Tensor::argmax(std::optional<int64_t> dim, bool keepdim) const {
+  return position_of_extremum(*this, dim, keepdim, true);
+}
+Tensor Tensor::argmin(std::optional<int64_t> dim, bool keepdim) const {
+  return position_of_extremum(*this, dim, keepdim, false);
+}
+
+}  // namespace remat

@@ -1,0 +1,141 @@
+#include <remat/ops/softmax/row_statistics.h>
+
+namespace remat {
+namespace internal {
+namespace {
+
+// What both directions read.
+template <class T>
+struct LabelledRows {
+  const T* logits;
+  const int64_t* labels;
+  int64_t classes;
+  int64_t ignore_index;
+  float smoothing;
+};
+
+template <class T>
+struct CrossEntropyKernel : LabelledRows<T> {
+  float* losses;
+  RowStatistics* statistics;
+  FaultReport* fault;
+
+  REMAT_KERNEL void operator()(int64_t row) const {
+    const int64_t columns = this->classes;
+    const T* x = this->logits + row * columns;
+    const RowStatistics stats = row_statistics(x, columns);
+    const float spread =
+        this->smoothing == 0 ? 0 : row_sum(columns, [&](int64_t i) { return stats.log_probability(widen(x[i])); });
+    if (Team::lane() != 0) return;
+    statistics[row] = stats;
+    const int64_t label = this->labels[row];
+    if (label == this->ignore_index) {
+      losses[row] = 0;
+    } else if (label < 0 || label >= columns) {
+      losses[row] = NAN;
+      *fault = {Fault::kLabelOutOfRange, label, columns};
+    } else {
+      losses[row] = -(1 - this->smoothing) * stats.log_probability(widen(x[label])) -
+                    this->smoothing * spread / static_cast<float>(columns);
+    }
+  }
+};
+
+template <class T>
+struct CrossEntropyBackwardKernel : LabelledRows<T> {
+  const RowStatistics* statistics;
+  const float* grad;
+  T* out;
+
+  REMAT_KERNEL void operator()(int64_t row) const {
+    const int64_t columns = this->classes;
+    const int64_t label = this->labels[row];
+    const float floor = this->smoothing / static_cast<float>(columns);
+    for (int64_t i = Team::lane(); i < columns; i += Team::size()) {
+      const float probability = expf(statistics[row].log_probability(widen(this->logits[row * columns + i])));
+      const float wanted = floor + (i == label ? 1 - this->smoothing : 0.F);
+      out[row * columns + i] = narrow<T>(label == this->ignore_index ? 0.F : grad[row] * (probability - wanted));
+    }
+  }
+};
+
+// Forward: logits and labels give a float32 loss and the statistics of each row.
+// Backward: those inputs, the statistics and the losses' gradient give the logits' gradient.
+class CrossEntropy final : public Op {
+ public:
+  CrossEntropy(int64_t classes, const CrossEntropyOptions& options, bool backward)
+      : classes_(classes), options_(options), backward_(backward) {}
+
+  const char* name() const override { return backward_ ? "cross_entropy_backward" : "cross_entropy"; }
+
+  Specs outputs(std::span<const Spec> inputs) const override {
+    if (backward_) return {dense_like(inputs[0], inputs[0].dtype)};
+    return {contiguous_spec(inputs[1].sizes, kFloat32), contiguous_spec({inputs[1].numel(), 2}, kFloat32)};
+  }
+
+  void run(const Launch& launch) const override {
+    const int64_t rows = launch.inputs[1]->numel();
+    visit_floating(launch.inputs[0]->dtype, [&](auto type) {
+      using T = decltype(type);
+      const LabelledRows<T> in{launch.inputs[0].as<T>(), launch.inputs[1].as<int64_t>(), classes_,
+                               options_.ignore_index, static_cast<float>(options_.label_smoothing)};
+      if (backward_) {
+        for_each_row(launch, rows, classes_,
+                     CrossEntropyBackwardKernel<T>{in, launch.inputs[2].as<RowStatistics>(),
+                                                   launch.inputs[3].as<float>(), launch.outputs[0].as<T>()});
+      } else {
+        // One CPU thread, since rows may race to report a label.
+        for_each_row(launch, rows, 0,
+                     CrossEntropyKernel<T>{in, launch.outputs[0].as<float>(), launch.outputs[1].as<RowStatistics>(),
+                                           launch.backend.fault_report()});
+      }
+    });
+  }
+
+ private:
+  int64_t classes_;
+  CrossEntropyOptions options_;
+  bool backward_;
+};
+
+}  // namespace
+}  // namespace internal
+
+using namespace internal;
+
+Tensor cross_entropy(const Tensor& input, const Tensor& target, const CrossEntropyOptions& options) {
+  require_same_device("cross_entropy", {input, target});
+  require_floating("cross_entropy", input);
+  require(target.dtype() == kInt64, "cross_entropy: the target must hold int64 class indices, got ", target.dtype());
+  const size_t axis = input.dim() > 1 ? 1 : 0;
+  require(input.dim() > 0 && without(input.sizes(), axis) == target.sizes(), "cross_entropy: logits of shape ",
+          input.sizes(), " do not go with a target of shape ", target.sizes());
+  require(options.label_smoothing >= 0 && options.label_smoothing <= 1,
+          "cross_entropy: label_smoothing must be from 0 to 1, got ", options.label_smoothing);
+
+  const int64_t classes = input.sizes()[axis];
+  const Tensor logits = with_spec(input, rows_along(input.sizes(), axis, input.dtype()));
+  const Tensor labels = target.contiguous();
+  const Results results = execute(std::make_shared<CrossEntropy>(classes, options, false), {logits, labels});
+  Tensor loss = results[0];
+  if (wants_gradient({logits})) {
+    attach_gradient(loss, "cross_entropy", {logits}, {logits, labels, results[1]}, [=](const Backward& b) {
+      const OpPtr op = std::make_shared<CrossEntropy>(classes, options, true);
+      return Tensors{execute(op, {b.saved[0], b.saved[1], b.saved[2], b.grad.contiguous()})[0]};
+    });
+  }
+  if (options.reduction != Reduction::None) loss = loss.sum();
+  if (options.reduction == Reduction::Mean) loss = loss / (labels != options.ignore_index).to(kFloat32).sum();
+  return is_autocast_enabled() ? loss : loss.to(input.dtype());
+}
+
+Tensor mse_loss(const Tensor& input, const Tensor& target, Reduction reduction) {
+  require_same_device("mse_loss", {input, target});
+  require_floating("mse_loss", input);
+  require(broadcast_sizes(input.sizes(), target.sizes()).has_value(), "mse_loss: shapes ", input.sizes(), " and ",
+          target.sizes(), " do not broadcast");
+  const Tensor squares = (autocast(input, kFloat32) - autocast(target, kFloat32)).pow(2);
+  return reduction == Reduction::None ? squares : reduction == Reduction::Sum ? squares.sum() : squares.mean();
+}
+
+}  // namespace remat

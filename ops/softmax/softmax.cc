@@ -1,0 +1,100 @@
+#include <remat/ops/softmax/row_statistics.h>
+
+namespace remat {
+namespace internal {
+namespace {
+
+template <class T>
+struct SoftmaxKernel {
+  const T* in;
+  T* out;
+  int64_t columns;
+  bool logarithmic;
+
+  REMAT_KERNEL void operator()(int64_t row) const {
+    const T* x = in + row * columns;
+    const RowStatistics statistics = row_statistics(x, columns);
+    for (int64_t i = Team::lane(); i < columns; i += Team::size()) {
+      const float log_probability = statistics.log_probability(widen(x[i]));
+      out[row * columns + i] = narrow<T>(logarithmic ? log_probability : expf(log_probability));
+    }
+  }
+};
+
+template <class T>
+struct SoftmaxBackwardKernel {
+  const T* grad;
+  const T* result;
+  T* out;
+  int64_t columns;
+  bool logarithmic;
+
+  REMAT_KERNEL void operator()(int64_t row) const {
+    const T* g = grad + row * columns;
+    const T* y = result + row * columns;
+    const float total = row_sum(columns, [&](int64_t i) { return widen(g[i]) * (logarithmic ? 1.F : widen(y[i])); });
+    for (int64_t i = Team::lane(); i < columns; i += Team::size()) {
+      out[row * columns + i] =
+          narrow<T>(logarithmic ? widen(g[i]) - expf(widen(y[i])) * total : widen(y[i]) * (widen(g[i]) - total));
+    }
+  }
+};
+
+// Forward takes the logits; backward takes the gradient and the result.
+class Softmax final : public Op {
+ public:
+  Softmax(const Spec& layout, int64_t columns, bool logarithmic, bool backward)
+      : layout_(layout), columns_(columns), logarithmic_(logarithmic), backward_(backward) {}
+
+  const char* name() const override {
+    if (backward_) return logarithmic_ ? "log_softmax_backward" : "softmax_backward";
+    return logarithmic_ ? "log_softmax" : "softmax";
+  }
+  Specs outputs(std::span<const Spec> /*inputs*/) const override { return {layout_}; }
+
+  void run(const Launch& launch) const override {
+    const int64_t rows = layout_.numel() / columns_;
+    visit_floating(layout_.dtype, [&](auto type) {
+      using T = decltype(type);
+      const T* first = launch.inputs[0].as<T>();
+      T* out = launch.outputs[0].as<T>();
+      if (backward_) {
+        for_each_row(launch, rows, columns_,
+                     SoftmaxBackwardKernel<T>{first, launch.inputs[1].as<T>(), out, columns_, logarithmic_});
+      } else {
+        for_each_row(launch, rows, columns_, SoftmaxKernel<T>{first, out, columns_, logarithmic_});
+      }
+    });
+  }
+
+ private:
+  Spec layout_;
+  int64_t columns_;
+  bool logarithmic_;
+  bool backward_;
+};
+
+Tensor softmax_along(const Tensor& input, int64_t dim, bool logarithmic) {
+  const char* name = logarithmic ? "log_softmax" : "softmax";
+  require_floating(name, input);
+  const size_t axis = wrap_dim(name, dim, input.sizes());
+  const int64_t columns = input.dim() == 0 ? 1 : input.sizes()[axis];
+  const Spec layout = rows_along(input.sizes(), axis, is_autocast_enabled() ? kFloat32 : input.dtype());
+  Tensor result =
+      execute(std::make_shared<Softmax>(layout, columns, logarithmic, false), {with_spec(input, layout)})[0];
+  if (wants_gradient({input})) {
+    attach_gradient(result, name, {input}, {result}, [=](const Backward& b) {
+      const OpPtr op = std::make_shared<Softmax>(layout, columns, logarithmic, true);
+      return Tensors{execute(op, {with_spec(b.grad, layout), b.saved[0]})[0]};
+    });
+  }
+  return result;
+}
+
+}  // namespace
+}  // namespace internal
+
+Tensor Tensor::softmax(int64_t dim) const { return internal::softmax_along(*this, dim, false); }
+Tensor Tensor::log_softmax(int64_t dim) const { return internal::softmax_along(*this, dim, true); }
+
+}  // namespace remat

@@ -1,0 +1,148 @@
+#include <remat/runtime/autograd/graph.h>
+
+#include <remat/device/check.h>
+#include <remat/runtime/modes.h>
+
+#include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace remat {
+namespace internal {
+namespace {
+
+// Nobody else can see the tensor's bytes, so they may be kept or written.
+bool is_sole_owner(const Tensor& tensor) {
+  const std::shared_ptr<TensorImpl>& impl = TensorAccess::handle(tensor);
+  const bool through_base = impl->base && impl->base.use_count() == 1 && impl->base->storage == impl->storage;
+  return impl.use_count() == 1 && impl->storage.use_count() == (through_base ? 2 : 1) && covers_storage(tensor);
+}
+
+void add_to(Tensor& total, Tensor part) {
+  if (!total.defined()) {
+    total = std::move(part);
+  } else if (is_sole_owner(total)) {
+    total.add_(part);
+  } else {
+    total = total.add(part);
+  }
+}
+
+// A finished gradient has its parameter's layout, and no lineage.
+void accumulate(TensorImpl& leaf, const Tensor& grad) {
+  const std::lock_guard lock(leaf.grad_mutex);
+  if (leaf.grad.defined()) {
+    leaf.grad.add_(grad);
+  } else {
+    const Spec layout = dense_like(leaf.spec, grad.dtype());
+    const bool can_keep = is_sole_owner(grad) && same_layout(spec_of(grad), layout);
+    const Tensor finished = can_keep ? alias(grad, layout) : copy_with_spec(grad, layout);
+    end_lineage(finished, "gradients");
+    leaf.grad = finished;
+  }
+}
+
+void require_saved_intact(const Node& node) {
+  require(!node.saved_were_freed, "backward: the tensors saved by ", node.name,
+          " were freed by an earlier backward pass; give that one {.retain_graph = true}");
+  for (size_t i = 0; i < node.saved.size(); ++i) {
+    const Tensor& saved = node.saved[i];
+    if (!saved.defined()) continue;
+    require(storage_of(saved).version == node.saved_versions[i], "backward: a tensor of shape ", saved.sizes(),
+            " that ", node.name, " saved for its gradient has been modified by an in-place operation");
+  }
+}
+
+class BackwardPass {
+ public:
+  // Finds the graph's faults before any gradient changes.
+  explicit BackwardPass(const Edge& root) {
+    absl::flat_hash_set<const Node*> seen;
+    const auto reach = [&](const Edge& edge) {
+      if (edge.leaf) ++leaves_[edge.leaf.get()].missing;
+      if (edge.node && seen.insert(edge.node.get()).second) nodes_.push_back(edge.node.get());
+    };
+    reach(root);
+    for (size_t next = 0; next < nodes_.size(); ++next) {  // NOLINT(modernize-loop-convert): nodes_ grows
+      require_saved_intact(*nodes_[next]);
+      for (const Edge& edge : nodes_[next]->edges) reach(edge);
+    }
+    std::sort(nodes_.begin(), nodes_.end(), [](const Node* a, const Node* b) { return a->sequence > b->sequence; });
+  }
+
+  void run(const Edge& root, Tensor grad, bool retain_graph) {
+    send(root, std::move(grad));
+    for (Node* node : nodes_) {
+      Tensors grads = differentiate(*node);
+      if (!retain_graph && !node->saved.empty()) {
+        node->saved_were_freed = std::any_of(node->saved.begin(), node->saved.end(), std::mem_fn(&Tensor::defined));
+        if (node->saved_were_freed) node->saved.clear();
+      }
+      for (size_t i = 0; i < grads.size(); ++i) send(node->edges[i], std::move(grads[i]));
+    }
+  }
+
+ private:
+  struct Leaf {
+    size_t missing = 0;
+    Tensor grad;
+  };
+
+  Tensors differentiate(const Node& node) {
+    const auto pending = pending_.extract(&node);
+    if (pending.empty()) return Tensors(node.edges.size());
+    if (const std::shared_ptr<TensorImpl> retainer = node.retains_grad.lock()) {
+      accumulate(*retainer, pending.mapped().clone());
+    }
+    require_saved_intact(node);
+    return node.gradient({pending.mapped(), node.saved, node.edges});
+  }
+
+  void send(const Edge& edge, Tensor grad) {
+    if (!edge.is_connected()) return;
+    if (grad.defined()) {
+      grad = sum_to(grad, edge.sizes).to(edge.dtype);
+      add_to(edge.node ? pending_[edge.node.get()] : leaves_[edge.leaf.get()].grad, std::move(grad));
+    }
+    if (!edge.leaf) return;
+    Leaf& leaf = leaves_[edge.leaf.get()];
+    if (--leaf.missing > 0 || !leaf.grad.defined()) return;
+    const Tensor total = std::exchange(leaf.grad, {});
+    if (edge.leaf->is_trainable_leaf) accumulate(*edge.leaf, total);
+  }
+
+  std::vector<Node*> nodes_;
+  absl::flat_hash_map<const Node*, Tensor> pending_;
+  absl::flat_hash_map<const TensorImpl*, Leaf> leaves_;
+};
+
+}  // namespace
+}  // namespace internal
+
+void Tensor::backward(const BackwardOptions& options) const { backward(Tensor(), options); }
+
+void Tensor::backward(const Tensor& gradient, const BackwardOptions& options) const {
+  using internal::require;
+  require(!options.create_graph, "backward: create_graph is not supported: remat has no higher-order gradients");
+  require(requires_grad(), "backward: the tensor does not require grad: none of its inputs does, or it was made under ",
+          "NoGradGuard or detached");
+  if (gradient.defined()) {
+    require(gradient.sizes() == sizes(), "backward: the gradient has shape ", gradient.sizes(), ", the tensor ",
+            sizes());
+    internal::require_same_device("backward", {*this, gradient});
+  } else {
+    require(numel() == 1, "backward: needs a gradient for a tensor of shape ", sizes(), "; only a scalar implies one");
+  }
+  const internal::Edge root = internal::edge_to(*this);
+  internal::BackwardPass pass(root);
+  const NoGradGuard no_grad;
+  const AutocastGuard no_autocast(false);
+  pass.run(root,
+           gradient.defined() ? gradient.detach()
+                              : internal::full_with_spec(internal::contiguous_spec(sizes(), dtype()), device(), 1),
+           options.retain_graph);
+}
+
+}  // namespace remat

@@ -1,0 +1,79 @@
+// Recording gradients. An op's function computes its result, then attaches the gradient beside it:
+//
+//   if (wants_gradient({x})) {
+//     attach_gradient(y, "exp", {x}, {y}, [](const Backward& b) { return Tensors{b.grad * b.saved[0]}; });
+//   }
+//
+// Gradients are made of ordinary ops, so they are evicted and recomputed like any other tensor.
+#pragma once
+
+#include <remat/runtime/executor.h>
+
+#include <functional>
+
+namespace remat::internal {
+
+// Where one input's gradient goes: to a node, to a leaf, or nowhere.
+struct Edge {
+  std::shared_ptr<Node> node;
+  std::shared_ptr<TensorImpl> leaf;
+  Dims sizes;
+  DType dtype = kFloat32;
+
+  bool is_connected() const { return node != nullptr || leaf != nullptr; }
+};
+
+struct Backward {
+  const Tensor& grad;
+  std::span<const Tensor> saved;
+  std::span<const Edge> edges;
+
+  bool needs(size_t input) const { return edges[input].is_connected(); }
+  const Dims& sizes(size_t input) const { return edges[input].sizes; }
+};
+
+// One gradient for each input; undefined where none is needed. They are then summed over broadcast dimensions and
+// converted to the input's dtype. The function must hold no tensors of its own.
+using GradientFunction = std::function<Tensors(const Backward&)>;
+
+struct Node {
+  Node(const char* op, GradientFunction function);
+  Node(const Node&) = delete;
+  Node& operator=(const Node&) = delete;
+  ~Node();
+
+  const char* name;
+  uint64_t sequence;  // above that of every node that its edges reach
+  GradientFunction gradient;
+  std::vector<Edge> edges;
+  Tensors saved;
+  absl::InlinedVector<uint64_t, 4> saved_versions;
+  bool saved_were_freed = false;
+  std::weak_ptr<TensorImpl> retains_grad;
+};
+
+Edge edge_to(const Tensor& tensor);
+
+// Whether grad mode is on and some input requires a gradient.
+bool wants_gradient(TensorList inputs);
+// `saved` may hold the result and undefined tensors.
+void attach_gradient(const Tensor& result, const char* name, TensorList inputs, TensorList saved,
+                     GradientFunction gradient);
+
+// Another view of the tensor's storage, whose history follows later writes to any view of it.
+Tensor make_view(const Tensor& source, const Spec& spec, const char* name, GradientFunction gradient);
+
+// Throws if an in-place op may not write `target` in the current grad mode.
+void require_writable(const char* op, const Tensor& target, TensorList other_inputs);
+// Call after the write. Input 0 is the target as it was.
+void attach_gradient_in_place(const Tensor& target, const char* name, TensorList other_inputs, TensorList saved,
+                              GradientFunction gradient);
+
+// Sums a gradient over the dimensions that broadcasting added or stretched.
+Tensor sum_to(const Tensor& grad, const Dims& sizes);
+
+// Autograd needs these two beside Tensor's methods; like those, they are defined with the ops.
+Tensor full_with_spec(const Spec& spec, Device device, const Scalar& value);
+Tensor copy_with_spec(const Tensor& source, const Spec& spec);
+
+}  // namespace remat::internal

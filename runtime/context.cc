@@ -1,0 +1,133 @@
+#include <remat/runtime/context.h>
+
+#include <remat/device/check.h>
+
+#include <map>
+#include <utility>
+
+namespace remat::internal {
+namespace {
+
+constexpr uint8_t kPoison = 0xFF;  // NaN in every floating type
+constexpr uint8_t kGuard = 0xA5;
+
+struct Registry {
+  std::mutex mutex;
+  std::map<Device, std::shared_ptr<Context>> contexts;
+};
+
+// Never destroyed: tensors in statics may outlive it, and CUDA may have shut down by then.
+Registry& registry() {
+  static auto* const instance = new Registry;
+  return *instance;
+}
+
+}  // namespace
+
+Context::Context(Device device)
+    : device_(device), backend_(make_backend(device)), engine_(*this, backend_->default_capacity()) {}
+
+std::shared_ptr<Context> Context::of(Device device) {
+  const std::lock_guard lock(registry().mutex);
+  std::shared_ptr<Context>& context = registry().contexts[device];
+  if (!context) context = std::make_shared<Context>(device);
+  return context;
+}
+
+std::shared_ptr<Context> Context::exchange(Device device, std::shared_ptr<Context> context) {
+  const std::lock_guard lock(registry().mutex);
+  return std::exchange(registry().contexts[device], std::move(context));
+}
+
+std::unique_lock<std::mutex> Context::lock() {
+  std::unique_lock lock(mutex_);
+  backend_->activate();
+  return lock;
+}
+
+void Context::set_budget(std::optional<size_t> budget) {
+  engine_.set_capacity(budget ? backend_->capacity_for(*budget) : backend_->default_capacity());
+  budget_ = budget;
+  const size_t capacity = engine_.arena().capacity();
+  backend_->decommit(capacity, SIZE_MAX);
+  // A GPU's budget is claimed now, so that another process cannot take it in the middle of a run.
+  if (budget && device_.is_cuda()) backend_->commit(0, capacity);
+}
+
+void Context::release_free_pages() {
+  for (const Block* block = engine_.arena().lowest(); block != nullptr; block = block->above) {
+    if (block->is_hole()) backend_->decommit(block->offset, block->above == nullptr ? SIZE_MAX : block->bytes);
+  }
+}
+
+void Context::add_note(std::string note) {
+  constexpr size_t kMostNotes = 64;
+  if (notes_.size() < kMostNotes) notes_.push_back(std::move(note));
+}
+
+Stats Context::stats() {
+  ledger_.collect_timings(*backend_);
+  const Counters& counters = engine_.counters();
+  Stats stats{.device = device_.str(),
+              .budget_bytes = budget_.value_or(engine_.arena().capacity()),
+              .peak_bytes = counters.peak_bytes,
+              .resident_bytes = engine_.arena().used_bytes(),
+              .unevictable_bytes = engine_.residency().unevictable_bytes(),
+              .reserved_bytes = backend_->committed_bytes(),
+              .evictions = counters.evictions,
+              .evicted_bytes = counters.evicted_bytes,
+              .recomputations = counters.recomputations,
+              .moves = counters.moves,
+              .moved_bytes = counters.moved_bytes,
+              .preserved_bytes = counters.preserved_bytes,
+              .lineage_ops = engine_.lineage().recipe_count(),
+              .ops = ledger_.totals(),
+              .notes = notes_};
+  for (const OpStats& op : stats.ops) {
+    stats.compute_ns += op.compute_ns;
+    stats.recompute_ns += op.recompute_ns;
+  }
+  return stats;
+}
+
+void Context::reset_stats() {
+  engine_.residency().counters() = {.peak_bytes = engine_.arena().used_bytes()};
+  ledger_.reset_counts();
+}
+
+Value* Context::allocate(size_t bytes, const char* label) {
+  Value* value = engine_.allocate(bytes + debug_.guard_bytes, label);
+  write_guard(address(value->block->offset), bytes);
+  return value;
+}
+
+void Context::write_guard(std::byte* block, size_t used_bytes) {
+  if (debug_.guard_bytes > 0) backend_->fill(block + used_bytes, kGuard, debug_.guard_bytes);
+}
+
+void Context::check_guard(const std::byte* block, size_t used_bytes) {
+  if (debug_.guard_bytes > 0) backend_->check_guard(block + used_bytes, kGuard, debug_.guard_bytes);
+}
+
+void Context::commit(size_t offset, size_t bytes) { backend_->commit(offset, bytes); }
+
+void Context::copy(size_t to, size_t from, size_t bytes) { backend_->move(address(to), address(from), bytes); }
+
+void Context::discard(size_t offset, size_t bytes) {
+  if (!debug_.poison) return;
+  try {
+    backend_->fill(address(offset), kPoison, bytes);
+  } catch (const Error&) {
+    debug_.poison = false;  // this runs in destructors; the device's next call reports the failure
+  }
+}
+
+void rethrow_on_device(const OutOfMemory& error, Device device) {
+  const std::string advice =
+      device.is_remat() ? "Raise the budget, or use a smaller batch or model."
+                        : concat("This device evicts nothing: use ", Device(device.type(), device.index(), true), ".");
+  throw OutOfMemory(concat(device, " is out of memory: ", error.what(), ". ", advice), error.requested_bytes(),
+                    error.budget_bytes(), error.unevictable_bytes());
+}
+
+}  // namespace remat::internal

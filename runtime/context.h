@@ -1,0 +1,83 @@
+#pragma once
+
+#include <remat/device/backend.h>
+#include <remat/device/error.h>
+#include <remat/runtime/engine/engine.h>
+#include <remat/runtime/op_ledger.h>
+#include <remat/runtime/stats.h>
+
+#include <memory>
+#include <mutex>
+#include <optional>
+
+namespace remat::internal {
+
+// Switches that make faults show. Set them while the context holds no tensors.
+struct DebugOptions {
+  bool evict_after_each_op = false;
+  bool modelled_costs = false;  // times nothing, so that evictions repeat from run to run
+  bool poison = false;          // fills freed blocks with NaN
+  size_t guard_bytes = 0;       // follow each block, and are checked after each kernel
+};
+
+// All that one device owns. Hold lock() around every other call.
+class Context final : private Memory {
+ public:
+  explicit Context(Device device);
+
+  // The process's context for a device, made on first use.
+  static std::shared_ptr<Context> of(Device device);
+  // Makes `context` the one for its device, and returns the one that was, if any. Tests so get their own.
+  static std::shared_ptr<Context> exchange(Device device, std::shared_ptr<Context> context);
+
+  std::mutex& mutex() { return mutex_; }
+  // Also makes the device the calling thread's.
+  std::unique_lock<std::mutex> lock();
+
+  Device device() const { return device_; }
+  Backend& backend() { return *backend_; }
+  Engine& engine() { return engine_; }
+  OpLedger& ledger() { return ledger_; }
+  DebugOptions& debug() { return debug_; }
+  std::byte* address(size_t offset) const { return backend_->base() + offset; }
+
+  void set_budget(std::optional<size_t> budget);
+  void release_free_pages();
+  // Something that the statistics should tell the user. Only the first few are kept.
+  void add_note(std::string note);
+  Stats stats();
+  void reset_stats();
+
+  // A value without lineage, followed by its guard bytes.
+  Value* allocate(size_t bytes, const char* label);
+  void write_guard(std::byte* block, size_t used_bytes);
+  void check_guard(const std::byte* block, size_t used_bytes);
+
+ private:
+  void commit(size_t offset, size_t bytes) override;
+  void copy(size_t to, size_t from, size_t bytes) override;
+  void discard(size_t offset, size_t bytes) override;
+
+  std::mutex mutex_;
+  Device device_;
+  std::unique_ptr<Backend> backend_;
+  std::optional<size_t> budget_;
+  DebugOptions debug_;
+  OpLedger ledger_;
+  std::vector<std::string> notes_;
+  Engine engine_;
+};
+
+// Calls `action`, and adds the device and some advice to the message if it runs out of memory.
+[[noreturn]] void rethrow_on_device(const OutOfMemory& error, Device device);
+
+template <class Action>
+auto on_device(Device device, Action action) {
+  try {
+    return action();
+  } catch (const OutOfMemory& error) {
+    rethrow_on_device(error, device);
+  }
+}
+
+}  // namespace remat::internal

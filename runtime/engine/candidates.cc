@@ -1,0 +1,80 @@
+#include <remat/runtime/engine/candidates.h>
+
+#include <remat/allocator/score.h>
+
+#include <bit>
+#include <cmath>
+#include <limits>
+
+namespace remat::internal {
+namespace {
+
+constexpr size_t kExactUpTo = 512;
+constexpr double kSampleSize = 32;
+
+size_t size_class(const Value* value) { return static_cast<size_t>(std::bit_width(value->bytes)) - 1; }
+
+}  // namespace
+
+void Candidates::add(Value* value) {
+  std::vector<Value*>& peers = by_size_[size_class(value)];
+  value->candidate_slot = static_cast<uint32_t>(peers.size());
+  peers.push_back(value);
+  ++count_;
+}
+
+void Candidates::remove(Value* value) {
+  std::vector<Value*>& peers = by_size_[size_class(value)];
+  peers.back()->candidate_slot = value->candidate_slot;
+  peers[value->candidate_slot] = peers.back();
+  peers.pop_back();
+  --count_;
+}
+
+Value* Candidates::choose(double now_ns) {
+  Choice best;
+  if (count_ > kExactUpTo) consider_sample(now_ns, best);
+  if (best.value != nullptr && best.value->waits == 0) return best.value;
+  // Large values first: they tend to win, and a low score to beat cuts the others' neighbourhood walks short.
+  for (auto peers = by_size_.rbegin(); peers != by_size_.rend(); ++peers) {
+    for (Value* value : *peers) consider(value, now_ns, best);
+  }
+  return best.value;
+}
+
+std::vector<Value*> Candidates::all() const {
+  std::vector<Value*> values;
+  for (const std::vector<Value*>& peers : by_size_) values.insert(values.end(), peers.begin(), peers.end());
+  return values;
+}
+
+void Candidates::consider(Value* value, double now_ns, Choice& best) {
+  if (value->pins > 0) return;
+  const bool waited_for = value->waits > 0;
+  const bool contested = best.value != nullptr && waited_for == (best.value->waits > 0);
+  if (best.value != nullptr && !contested && waited_for) return;
+
+  const double score_per_ns = dtr_score(1, value->bytes, now_ns - value->last_use_ns + 1);
+  const double ceiling = contested ? best.score / score_per_ns : std::numeric_limits<double>::infinity();
+  const double cost = lineage_.neighbourhood_cost(*value, ceiling);
+  if (cost < ceiling) best = {value, cost * score_per_ns};
+}
+
+// Each size class is sampled by its share of the bytes, so that thousands of tiny values cannot hide the large ones.
+void Candidates::consider_sample(double now_ns, Choice& best) {
+  const auto weight = [&](size_t width) {
+    return static_cast<double>(by_size_[width].size()) * static_cast<double>(size_t{1} << width);
+  };
+  double total = 0;
+  for (size_t width = 0; width < by_size_.size(); ++width) total += weight(width);
+  for (size_t width = by_size_.size(); width-- > 0;) {
+    const std::vector<Value*>& peers = by_size_[width];
+    if (peers.empty()) continue;
+    const auto share = static_cast<size_t>(std::ceil(kSampleSize * weight(width) / total));
+    for (size_t i = 0; i < std::min(share, peers.size()); ++i) {
+      consider(peers[share >= peers.size() ? i : random_() % peers.size()], now_ns, best);
+    }
+  }
+}
+
+}  // namespace remat::internal

@@ -1,0 +1,163 @@
+#include <remat/runtime/engine/lineage.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace remat::internal {
+namespace {
+
+constexpr size_t kLargestNeighbourhood = 256;
+
+void link(Use& use, Value* value) {
+  use.value = value;
+  use.previous = nullptr;
+  use.next = std::exchange(value->readers, &use);
+  if (use.next != nullptr) use.next->previous = &use;
+}
+
+void unlink(Use& use) {
+  (use.previous == nullptr ? use.value->readers : use.previous->next) = use.next;
+  if (use.next != nullptr) use.next->previous = use.previous;
+}
+
+bool has_lineage(const Recipe::Output& output) { return output.value != nullptr && !output.value->fixed; }
+
+}  // namespace
+
+Value* Lineage::add_value(size_t bytes, const char* label) {
+  Value* value = values_.acquire();
+  value->bytes = align_up(std::max<size_t>(bytes, 1));
+  value->id = next_id_++;
+  value->label = label;
+  return value;
+}
+
+Recipe* Lineage::add_recipe(std::span<Value* const> inputs) {
+  Recipe* recipe = recipes_.acquire();
+  recipe->inputs.resize(inputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    recipe->inputs[i].recipe = recipe;
+    link(recipe->inputs[i], inputs[i]);
+  }
+  return recipe;
+}
+
+void Lineage::adopt_outputs(Recipe* recipe) {
+  uint32_t depth = 0;
+  for (const Use& input : recipe->inputs) depth = std::max(depth, input.value->depth);
+  for (const Recipe::Output& output : recipe->outputs) {
+    output.value->producer = recipe;
+    output.value->fixed = false;
+    output.value->depth = depth + 1;
+  }
+}
+
+void Lineage::collect(Value* value, OnDestroy on_destroy) {
+  unread_.push_back(value);
+  drain(on_destroy);
+}
+
+void Lineage::collect(Recipe* recipe, OnDestroy on_destroy) {
+  destroy_if_unneeded(recipe);
+  drain(on_destroy);
+}
+
+void Lineage::drain(OnDestroy on_destroy) {
+  while (!unread_.empty()) {
+    Value* value = unread_.back();
+    unread_.pop_back();
+    destroy_if_unneeded(value, on_destroy);
+  }
+}
+
+void Lineage::destroy_if_unneeded(Value* value, OnDestroy on_destroy) {
+  if (value->live || value->readers != nullptr) return;
+  on_destroy(value);
+  if (Recipe* producer = value->producer) {
+    for (Recipe::Output& output : producer->outputs) {
+      if (output.value == value) output.value = nullptr;
+    }
+    destroy_if_unneeded(producer);
+  }
+  values_.recycle(value);
+}
+
+void Lineage::destroy_if_unneeded(Recipe* recipe) {
+  if (std::any_of(recipe->outputs.begin(), recipe->outputs.end(), has_lineage)) return;
+  for (const Recipe::Output& output : recipe->outputs) {
+    if (output.value != nullptr) output.value->producer = nullptr;
+  }
+  for (Use& input : recipe->inputs) {
+    unlink(input);
+    if (!input.value->live && input.value->readers == nullptr) unread_.push_back(input.value);
+  }
+  recipes_.recycle(recipe);
+}
+
+void Lineage::transfer_readers(Value* from, Value* to) {
+  while (Use* use = from->readers) {
+    unlink(*use);
+    link(*use, to);
+  }
+}
+
+bool Lineage::first_visit(Recipe* recipe) const { return std::exchange(recipe->visit, visit_) != visit_; }
+
+std::optional<std::vector<Value*>> Lineage::nearest_live_dependents(std::span<Value* const> sources,
+                                                                    size_t byte_limit) {
+  ++visit_;
+  std::vector<Value*> found;
+  size_t bytes = 0;
+  walk_.assign(sources.begin(), sources.end());
+  while (!walk_.empty()) {
+    const Value* value = walk_.back();
+    walk_.pop_back();
+    for (const Use* use = value->readers; use != nullptr; use = use->next) {
+      if (!first_visit(use->recipe)) continue;
+      for (const Recipe::Output& output : use->recipe->outputs) {
+        if (!has_lineage(output)) continue;
+        if (!output.value->live) {
+          walk_.push_back(output.value);
+          continue;
+        }
+        found.push_back(output.value);
+        bytes += output.bytes;
+        if (bytes > byte_limit) return std::nullopt;
+      }
+    }
+  }
+  std::sort(found.begin(), found.end(), [](const Value* a, const Value* b) { return a->id < b->id; });
+  return found;
+}
+
+double Lineage::neighbourhood_cost(const Value& value, double ceiling) {
+  double cost = value.producer->cost_ns;
+  if (cost >= ceiling) return cost;
+  value.producer->visit = ++visit_;
+
+  walk_.assign(1, &value);
+  for (size_t next = 0; next < walk_.size() && next < kLargestNeighbourhood && cost < ceiling; ++next) {
+    for (const Use& input : walk_[next]->producer->inputs) {
+      if (input.value->resident || !first_visit(input.value->producer)) continue;
+      cost += input.value->producer->cost_ns;
+      walk_.push_back(input.value);
+    }
+  }
+
+  walk_.assign(1, &value);
+  size_t seen = 0;
+  for (size_t next = 0; next < walk_.size() && cost < ceiling; ++next) {
+    for (const Use* use = walk_[next]->readers; use != nullptr; use = use->next) {
+      if (++seen > kLargestNeighbourhood) return cost;
+      if (!first_visit(use->recipe)) continue;
+      const size_t known = walk_.size();
+      for (const Recipe::Output& output : use->recipe->outputs) {
+        if (output.value != nullptr && !output.value->resident) walk_.push_back(output.value);
+      }
+      if (walk_.size() > known) cost += use->recipe->cost_ns;
+    }
+  }
+  return cost;
+}
+
+}  // namespace remat::internal

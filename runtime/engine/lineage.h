@@ -1,0 +1,128 @@
+// The graph of values and of the recipes that can make them again.
+//
+// - A value is one version of a storage. It is live while the program holds it, and exists while it is live or some
+//   recipe reads it.
+// - A fixed value has no lineage: it is always resident, and recomputation stops there.
+// - A recipe exists while one of its outputs exists and is not fixed.
+#pragma once
+
+#include <absl/container/inlined_vector.h>
+#include <absl/functional/function_ref.h>
+
+#include <remat/allocator/arena.h>
+#include <remat/allocator/pool.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+namespace remat::internal {
+
+// Where a run's operands lie in the arena. The offsets hold only until Task::run returns.
+struct Placement {
+  std::span<const size_t> inputs;
+  std::span<const size_t> outputs;
+  std::span<const size_t> state;  // empty when recomputing
+  size_t workspace = 0;
+  bool first_run = true;
+};
+
+// The engine's whole view of an op.
+class Task {
+ public:
+  virtual ~Task() = default;
+  virtual void run(const Placement& placement) = 0;
+  virtual void on_output_evicted(size_t /*bytes*/) {}
+};
+
+struct Recipe;
+struct Value;
+
+// A recipe's reference to an input, linked into that value's list of readers.
+struct Use {
+  Value* value = nullptr;
+  Recipe* recipe = nullptr;
+  Use* previous = nullptr;
+  Use* next = nullptr;
+};
+
+struct Value {
+  size_t bytes = 0;
+  double last_use_ns = 0;
+  Recipe* producer = nullptr;  // a fixed value keeps it while a sibling needs the recipe
+  Use* readers = nullptr;
+  Block* block = nullptr;
+  bool resident = false;  // it has a block and the block holds its bytes
+  bool live = true;
+  bool fixed = true;
+  uint32_t pins = 0;   // not to be evicted
+  uint32_t waits = 0;  // a pending recomputation wants it: evicted last
+  uint32_t depth = 0;  // the longest chain of recipes behind it
+  uint32_t candidate_slot = 0;
+  uint64_t id = 0;
+  const char* label = "";  // who holds it, for reports
+};
+
+struct Recipe {
+  struct Output {
+    Value* value;  // null once it no longer exists
+    size_t bytes;
+    uint64_t id;
+  };
+
+  double cost_ns = 0;
+  uint64_t visit = 0;
+  absl::InlinedVector<Use, 4> inputs;
+  absl::InlinedVector<Output, 2> outputs;
+  std::unique_ptr<Task> task;
+  size_t workspace_bytes = 0;
+  int overwritten_input = -1;  // output 0 starts as this input's bytes
+};
+
+class Lineage {
+ public:
+  // `on_destroy` sees each value just before it ceases to exist.
+  using OnDestroy = absl::FunctionRef<void(Value*)>;
+
+  // A fixed, live value with no block yet.
+  Value* add_value(size_t bytes, const char* label);
+  // A recipe that reads `inputs` and has no outputs yet.
+  Recipe* add_recipe(std::span<Value* const> inputs);
+  // Gives the recipe's outputs their lineage.
+  static void adopt_outputs(Recipe* recipe);
+
+  // Each destroys what the change leaves unneeded.
+  void collect(Value* value, OnDestroy on_destroy);
+  void collect(Recipe* recipe, OnDestroy on_destroy);
+
+  // Every recipe that reads `from` reads `to` instead.
+  static void transfer_readers(Value* from, Value* to);
+
+  // The live values that are recomputed from `sources` with no live value in between, oldest first; nothing if they
+  // hold more than `byte_limit`. Once these are fixed, no recipe reads the sources.
+  std::optional<std::vector<Value*>> nearest_live_dependents(std::span<Value* const> sources, size_t byte_limit);
+
+  // What evicting `value` puts at stake: its own recipe, the absent values that it is made from, and the absent
+  // values that are made from it. It stops counting at `ceiling`, and far out in a large neighbourhood.
+  double neighbourhood_cost(const Value& value, double ceiling);
+
+  size_t value_count() const { return values_.in_use(); }
+  size_t recipe_count() const { return recipes_.in_use(); }
+
+ private:
+  void destroy_if_unneeded(Value* value, OnDestroy on_destroy);
+  void destroy_if_unneeded(Recipe* recipe);
+  void drain(OnDestroy on_destroy);
+  bool first_visit(Recipe* recipe) const;
+
+  Pool<Value> values_;
+  Pool<Recipe> recipes_;
+  uint64_t next_id_ = 0;
+  uint64_t visit_ = 0;
+  std::vector<Value*> unread_;
+  std::vector<const Value*> walk_;
+};
+
+}  // namespace remat::internal

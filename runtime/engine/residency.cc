@@ -1,0 +1,173 @@
+#include <remat/runtime/engine/residency.h>
+
+#include <remat/device/bytes.h>
+#include <remat/device/check.h>
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <utility>
+
+namespace remat::internal {
+namespace {
+
+Value* tenant(const Block* block) { return static_cast<Value*>(block->owner); }
+
+bool holds_unevictable(const Block* block) {
+  return !block->is_hole() && (tenant(block)->fixed || tenant(block)->pins > 0);
+}
+
+std::string exact_bytes(size_t bytes) {
+  return bytes < 1024 ? format_bytes(bytes) : concat(format_bytes(bytes), " (", bytes, " bytes)");
+}
+
+std::string describe_holders(const Arena& arena) {
+  constexpr size_t kNamed = 5;
+  struct Holder {
+    size_t bytes = 0;
+    size_t count = 0;
+  };
+  std::map<std::string, Holder> by_name;
+  for (const Block* block = arena.lowest(); block != nullptr; block = block->above) {
+    if (!holds_unevictable(block)) continue;
+    const Value* value = tenant(block);
+    Holder& holder = by_name[!value->fixed ? "operands in use"
+                             : value->live ? value->label
+                                           : "released inputs that live tensors are recomputed from"];
+    holder.bytes += block->bytes;
+    ++holder.count;
+  }
+  std::vector<std::pair<std::string, Holder>> holders(by_name.begin(), by_name.end());
+  std::sort(holders.begin(), holders.end(), [](auto& a, auto& b) { return a.second.bytes > b.second.bytes; });
+  std::string text;
+  for (size_t i = 0; i < holders.size() && i < kNamed; ++i) {
+    const auto& [name, holder] = holders[i];
+    text += concat(i == 0 ? ", held by: " : "; ", name, ", ", format_bytes(holder.bytes), " in ", holder.count,
+                   holder.count == 1 ? " tensor" : " tensors");
+  }
+  return text;
+}
+
+}  // namespace
+
+Residency::Residency(Lineage& lineage, Memory& memory, size_t capacity)
+    : lineage_(lineage), memory_(memory), arena_(capacity), candidates_(lineage) {}
+
+void Residency::make_room(size_t bytes, const char* purpose) {
+  failure_was_planted_ = false;
+  while (arena_.free_bytes() < bytes) {
+    Value* victim = bytes > arena_.capacity() ? nullptr : candidates_.choose(now_ns_);
+    if (victim == nullptr) {
+      throw_out_of_memory(concat("a request of ", exact_bytes(bytes), " for ", purpose, " does not fit"), bytes,
+                          arena_.capacity());
+    }
+    evict(victim);
+  }
+}
+
+void Residency::place(Value* value, Lifetime lifetime) {
+  if (placements_until_failure_ > 0 && --placements_until_failure_ == 0) {
+    failure_was_planted_ = true;
+    throw_out_of_memory("a test made this request fail", value->bytes, arena_.capacity());
+  }
+  make_room(value->bytes, value->label);
+  value->block = arena_.allocate(value->bytes, lifetime, value);
+  if (value->block == nullptr) {
+    open_hole(arena_, value->bytes, *this);
+    value->block = arena_.allocate(value->bytes, lifetime, value);
+  }
+  try {
+    memory_.commit(value->block->offset, value->bytes);
+  } catch (...) {
+    arena_.release(std::exchange(value->block, nullptr));
+    throw;
+  }
+  counters_.peak_bytes = std::max(counters_.peak_bytes, arena_.used_bytes());
+}
+
+void Residency::mark_filled(Value* value) {
+  touch(value);
+  if (std::exchange(value->resident, true)) return;
+  if (!value->fixed) candidates_.add(value);
+}
+
+void Residency::drop(Value* value) {
+  if (value->block == nullptr) return;
+  if (std::exchange(value->resident, false) && !value->fixed) candidates_.remove(value);
+  memory_.discard(value->block->offset, value->bytes);
+  arena_.release(std::exchange(value->block, nullptr));
+}
+
+void Residency::evict(Value* value) {
+  if (value->live) {
+    ++counters_.evictions;
+    counters_.evicted_bytes += value->bytes;
+    value->producer->task->on_output_evicted(value->bytes);
+  }
+  drop(value);
+}
+
+void Residency::hand_over(Value* from, Value* to) {
+  candidates_.remove(from);
+  from->resident = false;
+  to->block = std::exchange(from->block, nullptr);
+  to->block->owner = to;
+}
+
+void Residency::resize(size_t capacity) {
+  capacity = align_down(capacity);
+  if (const size_t unevictable = unevictable_bytes(); unevictable > capacity) {
+    throw_out_of_memory("the tensors that are alive do not fit", unevictable, capacity);
+  }
+  if (capacity != arena_.capacity()) {
+    while (arena_.used_bytes() > capacity) evict(candidates_.choose(now_ns_));
+    compact(arena_, *this);
+    arena_.resize(capacity);
+  }
+  counters_.peak_bytes = arena_.used_bytes();
+}
+
+size_t Residency::unevictable_bytes() const {
+  size_t bytes = 0;
+  for (const Block* block = arena_.lowest(); block != nullptr; block = block->above) {
+    if (holds_unevictable(block)) bytes += block->bytes;
+  }
+  return bytes;
+}
+
+void Residency::throw_out_of_memory(const std::string& problem, size_t requested, size_t budget) const {
+  const size_t unevictable = unevictable_bytes();
+  throw OutOfMemory(concat(problem, " in the budget of ", exact_bytes(budget), "; ", exact_bytes(unevictable),
+                           " cannot be evicted", describe_holders(arena_)),
+                    requested, budget, unevictable);
+}
+
+double Residency::eviction_price(const Block& block, double ceiling) {
+  const Value& value = *tenant(&block);
+  if (value.fixed || value.pins > 0 || value.waits > 0) return std::numeric_limits<double>::infinity();
+  return lineage_.neighbourhood_cost(value, ceiling);
+}
+
+void Residency::evict(Block* block) { evict(tenant(block)); }
+
+void Residency::move(Block* block, Block* hole, size_t offset) {
+  Value* value = tenant(block);
+  const size_t from = block->offset;
+  const size_t bytes = block->bytes;
+  memory_.commit(offset, bytes);
+  if (value->resident) {
+    memory_.copy(offset, from, bytes);
+    ++counters_.moves;
+    counters_.moved_bytes += bytes;
+  }
+  const size_t vacated = std::min(bytes, offset < from ? from - offset : offset - from);
+  memory_.discard(offset < from ? from + bytes - vacated : from, vacated);
+  if (hole == nullptr) {
+    value->block = arena_.carve(arena_.release(block), offset, bytes, value);
+  } else {
+    value->block = arena_.carve(hole, offset, bytes, value);
+    arena_.release(block);
+  }
+}
+
+}  // namespace remat::internal

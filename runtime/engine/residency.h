@@ -1,0 +1,87 @@
+#pragma once
+
+#include <remat/allocator/arena.h>
+#include <remat/allocator/window.h>
+#include <remat/runtime/engine/candidates.h>
+#include <remat/runtime/engine/lineage.h>
+
+#include <cstdint>
+#include <string>
+
+namespace remat::internal {
+
+// The bytes behind an arena. The defaults stand for a device with no bytes at all.
+class Memory {
+ public:
+  virtual ~Memory() = default;
+  // The range is about to be written. May throw.
+  virtual void commit(size_t /*offset*/, size_t /*bytes*/) {}
+  // The ranges may overlap.
+  virtual void copy(size_t /*to*/, size_t /*from*/, size_t /*bytes*/) {}
+  // Nothing will read the range before it is written again. Must not throw.
+  virtual void discard(size_t /*offset*/, size_t /*bytes*/) {}
+};
+
+struct Counters {
+  size_t peak_bytes = 0;
+  uint64_t evictions = 0;
+  uint64_t evicted_bytes = 0;
+  uint64_t moves = 0;
+  uint64_t moved_bytes = 0;
+  uint64_t recomputations = 0;
+  uint64_t preserved_bytes = 0;  // copied because a write would have changed a recipe's input
+};
+
+// Decides which values hold bytes, and where.
+class Residency final : private Tenants {
+ public:
+  Residency(Lineage& lineage, Memory& memory, size_t capacity);
+
+  // Evicts until `bytes` are free in total. Throws OutOfMemory, naming `purpose`.
+  void make_room(size_t bytes, const char* purpose);
+  // Gives the value a block. It is not resident until it has been filled.
+  void place(Value* value, Lifetime lifetime);
+  void mark_filled(Value* value);
+  // Frees the value's block, if it has one.
+  void drop(Value* value);
+  void evict(Value* value);
+  // `to` takes over the block of `from`, which becomes absent.
+  void hand_over(Value* from, Value* to);
+  // Call before a resident value loses its lineage.
+  void exempt(Value* value) { candidates_.remove(value); }
+
+  // Evicts and moves to fit, or throws OutOfMemory and changes nothing.
+  void resize(size_t capacity);
+
+  void advance_clock(double ns) { now_ns_ += ns; }
+  void touch(Value* value) const { value->last_use_ns = now_ns_; }
+
+  // Makes the n-th placement from now throw OutOfMemory; 0 for none.
+  void fail_placement(uint64_t n) { placements_until_failure_ = n; }
+  // Whether the last attempt to make room was that one. Such a failure is never retried.
+  bool failure_was_planted() const { return failure_was_planted_; }
+
+  size_t unevictable_bytes() const;
+  std::vector<Value*> evictable_values() const { return candidates_.all(); }
+  const Arena& arena() const { return arena_; }
+  Counters& counters() { return counters_; }
+  const Counters& counters() const { return counters_; }
+
+  [[noreturn]] void throw_out_of_memory(const std::string& problem, size_t requested, size_t budget) const;
+
+ private:
+  double eviction_price(const Block& block, double ceiling) override;
+  void evict(Block* block) override;
+  void move(Block* block, Block* hole, size_t offset) override;
+
+  Lineage& lineage_;
+  Memory& memory_;
+  Arena arena_;
+  Candidates candidates_;
+  Counters counters_;
+  double now_ns_ = 0;
+  uint64_t placements_until_failure_ = 0;
+  bool failure_was_planted_ = false;
+};
+
+}  // namespace remat::internal

@@ -1,0 +1,194 @@
+#include <remat/runtime/engine/runner.h>
+
+#include <remat/device/check.h>
+
+#include <absl/cleanup/cleanup.h>
+
+#include <algorithm>
+
+namespace remat::internal {
+namespace {
+
+// A healthy run recomputes a value a few times at most for one op. Far more means that the cost is exponential.
+constexpr uint64_t kRecomputationsPerRecipe = 64;
+constexpr uint64_t kSmallestRecomputeLimit = 10'000;
+
+// Small values (statistics, losses) sit with the lasting ones, where they split no large hole.
+Lifetime lifetime_of(const Value& value, const Arena& arena) {
+  const bool small = value.bytes <= std::min(arena.capacity() / 8192, size_t{256} << 10U);
+  return small ? Lifetime::kLasting : Lifetime::kTransient;
+}
+
+}  // namespace
+
+class Runner::Cleanup {
+ public:
+  explicit Cleanup(Runner& runner) : runner_(runner) {}
+  Cleanup(const Cleanup&) = delete;
+  Cleanup& operator=(const Cleanup&) = delete;
+  ~Cleanup() {
+    while (!runner_.frames_.empty()) runner_.pop_frame();
+    runner_.drop_revived();
+  }
+
+ private:
+  Runner& runner_;
+};
+
+void Runner::materialize(std::span<Value* const> values) {
+  const Cleanup cleanup(*this);
+  frames_.push_back({nullptr, 0});
+  for (Value* value : values) want(value);
+  rebuild_inputs();
+  for (Value* value : values) residency_.touch(value);
+}
+
+void Runner::run_first(Recipe* recipe, std::span<Value* const> state) {
+  const Cleanup cleanup(*this);
+  push_frame(recipe);
+  rebuild_inputs();
+  run(recipe, state, true);
+}
+
+void Runner::push_frame(Recipe* recipe) {
+  frames_.push_back({recipe, wanted_.size()});
+  for (const Use& input : recipe->inputs) want(input.value);
+}
+
+void Runner::want(Value* value) {
+  wanted_.push_back({value});
+  ++value->waits;
+}
+
+void Runner::pin_resident_inputs() {
+  for (Wanted& input : std::span(wanted_).subspan(frames_.back().begin)) {
+    if (input.pinned || !input.value->resident) continue;
+    input.pinned = true;
+    ++input.value->pins;
+  }
+}
+
+void Runner::pop_frame() {
+  for (; wanted_.size() > frames_.back().begin; wanted_.pop_back()) {
+    --wanted_.back().value->waits;
+    if (wanted_.back().pinned) --wanted_.back().value->pins;
+  }
+  frames_.pop_back();
+}
+
+// The deep input goes first: the shallow one is often rebuilt on its way, and need not be held meanwhile.
+Value* Runner::deepest_absent_input() const {
+  Value* deepest = nullptr;
+  for (const Wanted& input : std::span(wanted_).subspan(frames_.back().begin)) {
+    if (!input.value->resident && (deepest == nullptr || input.value->depth > deepest->depth)) deepest = input.value;
+  }
+  return deepest;
+}
+
+// Ends when the bottom frame's inputs are all resident.
+void Runner::rebuild_inputs() {
+  const uint64_t limit = recompute_limit_ != 0
+                             ? recompute_limit_
+                             : std::max(kSmallestRecomputeLimit, kRecomputationsPerRecipe * lineage_.recipe_count());
+  uint64_t recomputations = 0;
+  while (true) {
+    if (const Value* absent = deepest_absent_input()) {
+      // Inputs that keep evicting each other are pinned, which ends in success or in OutOfMemory.
+      Frame& frame = frames_.back();
+      if (++frame.rebuilds > 2 * (wanted_.size() - frame.begin)) pin_resident_inputs();
+      push_frame(absent->producer);
+    } else if (frames_.size() == 1) {
+      return;
+    } else {
+      Recipe* recipe = frames_.back().recipe;
+      if (++recomputations > limit) {
+        residency_.throw_out_of_memory(
+            concat("one op needs more than ", limit, " recomputations (see set_recompute_limit)"),
+            recipe->outputs[0].bytes, residency_.arena().capacity());
+      }
+      run(recipe, {}, false);
+      ++residency_.counters().recomputations;
+      pop_frame();
+    }
+  }
+}
+
+bool Runner::can_overwrite(const Recipe& recipe, bool first_run) const {
+  if (recipe.overwritten_input < 0) return false;
+  const Value* old = recipe.inputs[static_cast<size_t>(recipe.overwritten_input)].value;
+  const auto own_waits =
+      std::count_if(recipe.inputs.begin(), recipe.inputs.end(), [&](const Use& input) { return input.value == old; });
+  return !old->fixed && (first_run || !old->live) && old->waits == own_waits;
+}
+
+// The recipe is the top frame's, and its inputs are resident.
+void Runner::run(Recipe* recipe, std::span<Value* const> state, bool first_run) {
+  pin_resident_inputs();
+  const bool in_place = can_overwrite(*recipe, first_run);
+
+  // A kernel writes all its outputs, so one that no longer exists gets a scratch block, like the workspace.
+  absl::InlinedVector<Value, 2> scratch;
+  scratch.reserve(static_cast<size_t>(std::count_if(recipe->outputs.begin(), recipe->outputs.end(),
+                                                    [](const Recipe::Output& o) { return o.value == nullptr; })) +
+                  1);
+  absl::InlinedVector<Value*, 4> written;
+  for (const Recipe::Output& output : recipe->outputs) {
+    if (output.value == nullptr) scratch.push_back({.bytes = output.bytes, .id = output.id, .label = "workspace"});
+    written.push_back(output.value != nullptr ? output.value : &scratch.back());
+  }
+  if (recipe->workspace_bytes > 0) {
+    written.push_back(&scratch.emplace_back(Value{.bytes = align_up(recipe->workspace_bytes), .label = "workspace"}));
+  }
+  for (Value* value : written) ++value->pins;
+  const absl::Cleanup unpin = [&] {
+    for (Value* value : written) {
+      --value->pins;
+      if (!value->resident) residency_.drop(value);
+    }
+  };
+
+  const std::span<Value*> to_place = std::span(written).subspan(in_place ? 1 : 0);
+  size_t bytes = 0;
+  for (const Value* value : to_place) bytes += value->resident ? 0 : value->bytes;
+  if (bytes > 0) residency_.make_room(bytes, written[0]->label);
+  for (Value* value : to_place) {
+    if (!value->resident) residency_.place(value, lifetime_of(*value, residency_.arena()));
+  }
+
+  // Blocks could move until here.
+  absl::InlinedVector<size_t, 16> offsets;
+  for (const Use& input : recipe->inputs) offsets.push_back(input.value->block->offset);
+  if (recipe->overwritten_input >= 0) {
+    Value* old = recipe->inputs[static_cast<size_t>(recipe->overwritten_input)].value;
+    if (in_place) {
+      residency_.hand_over(old, written[0]);
+    } else {
+      memory_.copy(written[0]->block->offset, old->block->offset, old->bytes);
+    }
+  }
+  for (const Value* value : written) offsets.push_back(value->block->offset);
+  for (const Value* value : state) offsets.push_back(value->block->offset);
+  const std::span<const size_t> all(offsets);
+  recipe->task->run({.inputs = all.first(recipe->inputs.size()),
+                     .outputs = all.subspan(recipe->inputs.size(), recipe->outputs.size()),
+                     .state = all.last(state.size()),
+                     .workspace = recipe->workspace_bytes > 0 ? written.back()->block->offset : 0,
+                     .first_run = first_run});
+
+  residency_.advance_clock(recipe->cost_ns);
+  for (const Use& input : recipe->inputs) residency_.touch(input.value);
+  for (const Recipe::Output& output : recipe->outputs) {
+    if (output.value == nullptr) continue;
+    residency_.mark_filled(output.value);
+    if (!output.value->live) revived_.push_back(output.value);
+  }
+}
+
+void Runner::drop_revived() {
+  for (Value* value : revived_) {
+    if (!value->fixed) residency_.drop(value);
+  }
+  revived_.clear();
+}
+
+}  // namespace remat::internal

@@ -1,0 +1,59 @@
+// Switches that change what the next op records or computes. An op keeps the settings of its first run.
+#pragma once
+
+#include <cstdint>
+
+namespace remat {
+
+// Whether this thread records ops for autograd.
+struct GradMode {
+  static bool is_enabled();
+  static void set_enabled(bool enabled);
+};
+
+class AutoGradMode {
+ public:
+  explicit AutoGradMode(bool enabled) : previous_(GradMode::is_enabled()) { GradMode::set_enabled(enabled); }
+  AutoGradMode(const AutoGradMode&) = delete;
+  AutoGradMode& operator=(const AutoGradMode&) = delete;
+  ~AutoGradMode() { GradMode::set_enabled(previous_); }
+
+ private:
+  bool previous_;
+};
+
+class NoGradGuard : public AutoGradMode {
+ public:
+  NoGradGuard() : AutoGradMode(false) {}
+};
+
+// While one is alive on a thread, convolutions and matrix products run in bfloat16, and losses, softmax, sums, exp, log
+// and pow in float32. Weights and their gradients stay float32.
+class AutocastGuard {
+ public:
+  explicit AutocastGuard(bool enabled = true);
+  AutocastGuard(const AutocastGuard&) = delete;
+  AutocastGuard& operator=(const AutocastGuard&) = delete;
+  ~AutocastGuard();
+
+ private:
+  bool previous_;
+};
+bool is_autocast_enabled();
+
+// Lets float32 convolutions and matrix products on a GPU round their operands to TF32. Off by default; process-wide.
+void set_allow_tf32(bool allow);
+bool allow_tf32();
+
+// The process has one generator, for all devices. Each random op takes the next counter.
+struct RngState {
+  uint64_t seed = 0;
+  uint64_t counter = 0;
+
+  friend bool operator==(const RngState&, const RngState&) = default;
+};
+void manual_seed(uint64_t seed);
+RngState get_rng_state();
+void set_rng_state(RngState state);
+
+}  // namespace remat

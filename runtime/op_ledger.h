@@ -1,0 +1,73 @@
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+
+#include <remat/device/backend.h>
+#include <remat/runtime/stats.h>
+
+#include <array>
+#include <map>
+#include <memory>
+#include <vector>
+
+namespace remat::internal {
+
+// What is known of one op on one set of shapes.
+class OpRecord {
+ public:
+  OpRecord(const char* name, uint64_t signature, double modelled_ns)
+      : name_(name), signature_(signature), cost_ns_(modelled_ns) {}
+
+  uint64_t signature() const { return signature_; }
+  // The model's figure until a run has been timed, then the median of the latest timings.
+  double cost_ns() const { return cost_ns_; }
+
+  // Counts a run, and says whether to time it: timers cost about as much as a launch.
+  bool count_run(bool first_run);
+  void count_eviction(size_t bytes);
+  void add_timing(double ns);
+
+  void add_to(std::map<std::string, OpStats>& totals) const;
+  void reset_counts() { counts_ = {}; }
+
+ private:
+  static constexpr size_t kTimings = 5;
+
+  struct Counts {
+    uint64_t runs = 0;
+    uint64_t recomputations = 0;
+    uint64_t evictions = 0;
+    uint64_t evicted_bytes = 0;
+  };
+
+  const char* name_;
+  uint64_t signature_;
+  double cost_ns_;
+  Counts counts_;
+  uint64_t launches_ = 0;
+  std::array<double, kTimings> timings_{};
+  size_t timing_count_ = 0;
+};
+
+// A device's op records. It stays bounded when shapes keep changing.
+class OpLedger {
+ public:
+  static constexpr size_t kLargest = 8192;
+
+  // Null for a new signature.
+  std::shared_ptr<OpRecord> find(uint64_t signature) const;
+  std::shared_ptr<OpRecord> add(const char* name, uint64_t signature, double modelled_ns);
+  // Takes in the timers that have finished.
+  void collect_timings(Backend& backend);
+
+  std::vector<OpStats> totals() const;
+  void reset_counts();
+  size_t size() const { return records_.size(); }
+
+ private:
+  absl::flat_hash_map<uint64_t, std::shared_ptr<OpRecord>> records_;
+  std::map<std::string, OpStats> retired_;
+  size_t retire_at_ = kLargest;
+};
+
+}  // namespace remat::internal

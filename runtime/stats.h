@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <iosfwd>
+#include <string>
+#include <vector>
+
+namespace remat {
+
+struct OpStats {
+  std::string name;
+  uint64_t runs = 0;  // first runs
+  uint64_t compute_ns = 0;
+  uint64_t evictions = 0;  // of its outputs
+  uint64_t evicted_bytes = 0;
+  uint64_t recomputations = 0;
+  uint64_t recompute_ns = 0;
+};
+
+// One device's account. Counts run from its first use or from reset_stats(); times are estimates from sampled runs.
+struct Stats {
+  std::string device;
+  uint64_t budget_bytes = 0;  // with no budget set, the most that the device can give
+  uint64_t peak_bytes = 0;    // since the budget was last set, workspaces included
+  uint64_t resident_bytes = 0;
+  uint64_t unevictable_bytes = 0;  // the part of resident_bytes that has no lineage
+  uint64_t reserved_bytes = 0;     // pages taken from the driver or the system
+  uint64_t evictions = 0;
+  uint64_t evicted_bytes = 0;
+  uint64_t recomputations = 0;
+  uint64_t recompute_ns = 0;
+  uint64_t compute_ns = 0;  // first runs alone
+  uint64_t moves = 0;
+  uint64_t moved_bytes = 0;
+  uint64_t preserved_bytes = 0;    // copied before a write, because live tensors are recomputed from the old value
+  uint64_t lineage_ops = 0;        // recorded ops that are being kept
+  std::vector<OpStats> ops;        // by falling recompute_ns
+  std::vector<std::string> notes;  // where the budget changed a convolution's plan
+
+  std::string to_json() const;
+};
+
+// A table for people to read.
+std::ostream& operator<<(std::ostream& out, const Stats& stats);
+
+}  // namespace remat

@@ -1,0 +1,90 @@
+#include <remat/runtime/transfer.h>
+
+#include <remat/runtime/context.h>
+
+#include <cstring>
+#include <map>
+
+namespace remat::internal {
+namespace {
+
+// The storage's context is locked.
+std::byte* first_element(const Tensor& tensor) {
+  const Storage& storage = storage_of(tensor);
+  const size_t block = on_device(storage.device, [&] { return storage.context->engine().locate(storage.value); });
+  return storage.context->address(block + static_cast<size_t>(spec_of(tensor).offset) * element_size(tensor.dtype()));
+}
+
+Tensor allocate(Device device, const Spec& layout) {
+  const std::shared_ptr<Context> context = Context::of(device);
+  Tensor tensor = make_tensor(std::make_shared<Storage>(context, device, layout.bytes()),
+                              {layout.dtype, layout.sizes, layout.strides});
+  const auto lock = context->lock();
+  storage_of(tensor).value =
+      on_device(device, [&] { return context->allocate(layout.bytes(), "tensors copied to the device"); });
+  return tensor;
+}
+
+// The target has no lineage, and no recipe reads it.
+void copy_bytes(const Tensor& target, const Tensor& source) {
+  const size_t bytes = source.nbytes();
+  if (bytes == 0) return;
+  Context& to = *storage_of(target).context;
+  Context& from = *storage_of(source).context;
+  std::unique_lock to_lock(to.mutex(), std::defer_lock);
+  std::unique_lock from_lock(from.mutex(), std::defer_lock);
+  &to == &from ? to_lock.lock() : std::lock(to_lock, from_lock);
+
+  from.backend().activate();
+  const std::byte* read = first_element(source);
+  std::byte* written = first_element(target);
+  if (to.device().is_cpu()) return from.backend().download(written, read, bytes);
+  from.backend().synchronize();
+  to.backend().activate();
+  if (from.device().is_cpu()) return to.backend().upload(written, read, bytes);
+  // Two streams: the source's block may be reused as soon as its lock is gone.
+  to.backend().move(written, read, bytes);
+  to.backend().synchronize();
+}
+
+}  // namespace
+
+Tensor upload(Device device, const Spec& spec, const void* host) {
+  Tensor tensor = allocate(device, spec);
+  if (spec.bytes() == 0) return tensor;
+  Context& context = *storage_of(tensor).context;
+  const auto lock = context.lock();
+  context.backend().upload(first_element(tensor), static_cast<const std::byte*>(host), spec.bytes());
+  return tensor;
+}
+
+void download(const Tensor& tensor, void* host) {
+  if (tensor.numel() == 0) return;
+  Context& context = *storage_of(tensor).context;
+  const auto lock = context.lock();
+  context.backend().download(static_cast<std::byte*>(host), first_element(tensor), tensor.nbytes());
+}
+
+Tensor transfer(const Tensor& source, Device device) {
+  Tensor target = allocate(device, spec_of(source));
+  copy_bytes(target, source);
+  return target;
+}
+
+void overwrite_all(TensorList targets, TensorList sources) {
+  std::map<Context*, std::vector<const Storage*>> by_context;
+  for (const Tensor& target : targets) by_context[storage_of(target).context.get()].push_back(&storage_of(target));
+  for (const auto& group : by_context) {
+    Context& context = *group.first;
+    const auto lock = context.lock();
+    std::vector<Value*> values;
+    for (const Storage* storage : group.second) values.push_back(storage->value);
+    on_device(context.device(), [&] { context.engine().make_writable(values); });
+  }
+  for (size_t i = 0; i < targets.size(); ++i) {
+    copy_bytes(targets[i], sources[i]);
+    ++storage_of(targets[i]).version;
+  }
+}
+
+}  // namespace remat::internal

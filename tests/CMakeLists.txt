@@ -1,0 +1,57 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  message(WARNING "remat: not building the tests: there is no GoogleTest (Debian and Ubuntu: libgtest-dev)")
+  return()
+endif()
+
+add_library(remat_test_support STATIC
+  programs/instructions.cc programs/machine.cc programs/random_program.cc
+  support/elementwise_cases.cc support/layer_cases.cc support/layout_cases.cc support/op_cases.cc support/testing.cc)
+target_include_directories(remat_test_support PUBLIC .)
+target_link_libraries(remat_test_support PUBLIC remat_example_support $<TARGET_NAME_IF_EXISTS:remat_cuda_libraries>)
+# The tests' own code is quicker to run than to optimize.
+target_compile_options(remat_test_support PUBLIC -O0)
+
+add_executable(remat_tests
+  allocator/arena_test.cc
+  device/device_test.cc
+  nn/files_test.cc
+  nn/module_test.cc
+  ops/behaviour_test.cc
+  ops/op_table_test.cc
+  programs/random_program_test.cc
+  runtime/autograd_test.cc
+  runtime/budget_test.cc
+  runtime/engine_test.cc
+  runtime/exactness_test.cc
+  runtime/lifetime_test.cc
+  support/device_test.cc)
+target_link_libraries(remat_tests PRIVATE remat_test_support GTest::gtest_main ZLIB::ZLIB)
+
+add_executable(random_programs programs/main.cc)
+target_link_libraries(random_programs PRIVATE remat_test_support)
+add_executable(dump_cases pytorch/dump_cases.cc)
+target_link_libraries(dump_cases PRIVATE remat_test_support)
+
+# Every test that needs a GPU has "cuda" in its name. Each group is one process, since starting CUDA takes a while.
+add_test(NAME cpu COMMAND remat_tests --gtest_brief=1 --gtest_filter=-*cuda*)
+add_test(NAME cuda COMMAND remat_tests --gtest_brief=1 --gtest_filter=*cuda*)
+set_tests_properties(cuda PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests")
+
+find_package(Python3 3.9 QUIET COMPONENTS Interpreter)
+if(Python3_FOUND)
+  add_test(NAME train_resnet COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_resnet_test.py)
+  set_tests_properties(train_resnet PROPERTIES ENVIRONMENT TRAIN_RESNET=$<TARGET_FILE:train_resnet>)
+  add_test(NAME pytorch
+           COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/pytorch/check_against_pytorch.py $<TARGET_FILE:dump_cases>)
+  set_tests_properties(pytorch PROPERTIES SKIP_RETURN_CODE 77)
+endif()
+
+# Only Clang links libFuzzer; other compilers still check that the target builds.
+if(REMAT_SANITIZE MATCHES fuzzer)
+  add_executable(fuzz_readers fuzz/readers.cc)
+  target_link_options(fuzz_readers PRIVATE -fsanitize=fuzzer)
+else()
+  add_library(fuzz_readers OBJECT fuzz/readers.cc)
+endif()
+target_link_libraries(fuzz_readers PRIVATE remat::remat remat_options)

@@ -1,0 +1,63 @@
+#pragma once
+
+#include "programs/random_program.h"
+
+namespace remat::testing {
+
+// The state that a random program works on, and the instructions that it can hold.
+class Machine {
+ public:
+  explicit Machine(Device device);
+
+  // Each kind appears as often as it should be drawn.
+  static const std::vector<size_t>& weighted_kinds();
+
+  // Returns what the program can see of the instruction: what it read, or that it was a mistake.
+  std::string run(const Instruction& instruction);
+  // The last instruction that ran, as text.
+  const std::string& description() const { return description_; }
+  // Forgets what an instruction of several ops may have left half done when memory ran out.
+  void recover_from(const Instruction& instruction);
+  std::vector<std::string> read_everything() const;
+
+ private:
+  struct Kind;
+  static const std::vector<Kind>& kinds();
+  static std::vector<Kind> op_kinds();
+  static std::vector<Kind> control_kinds();
+
+  uint32_t choose(uint32_t count);
+  // Mostly a recent tensor that passes the test, so that chains grow long. Throws Error if there is none.
+  Tensor pick(const std::function<bool(const Tensor&)>& suits = {});
+  Tensor pick_floating();
+  Tensor pick_image();
+  Tensor pick_beside(const Tensor& other);
+  Tensor pick_target();
+  Dims pick_shape();
+  int64_t pick_dim(const Tensor& tensor);
+  void keep(const Tensor& tensor);
+  Tensor normalize(const Tensor& input, const Tensor& residual, bool relu);
+  void reset_running_statistics();
+
+  Device device_;
+  Tensors parameters_;
+  Tensors running_;
+  std::vector<std::unique_ptr<optim::Optimizer>> optimizers_;
+  std::vector<std::pair<int, Tensor>> tensors_;
+  int next_name_ = 0;
+  Instruction current_{};
+  size_t choices_made_ = 0;
+  std::string description_;
+  std::string seen_;
+};
+
+struct Machine::Kind {
+  enum class Recovery { kNone, kGradients, kRunningStatistics };
+
+  const char* name;
+  int weight;
+  void (*run)(Machine& m);
+  Recovery recovery = Recovery::kNone;
+};
+
+}  // namespace remat::testing

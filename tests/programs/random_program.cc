@@ -1,0 +1,116 @@
+#include "programs/random_program.h"
+
+#include <remat/device/check.h>
+
+#include <random>
+#include <set>
+
+#include "programs/machine.h"
+
+namespace remat::testing {
+namespace {
+
+using internal::concat;
+
+RandomProgram generate(uint64_t seed) {
+  std::mt19937_64 random(seed);
+  RandomProgram program{seed, seed % 4 == 0, std::vector<Instruction>(20 + random() % 100)};
+  for (Instruction& instruction : program.instructions) {
+    instruction.kind = Machine::weighted_kinds()[random() % Machine::weighted_kinds().size()];
+    for (uint32_t& choice : instruction.choices) choice = static_cast<uint32_t>(random());
+  }
+  return program;
+}
+
+struct Run {
+  std::vector<std::string> seen;
+  std::vector<std::string> listing;
+  std::set<size_t> out_of_memory;
+  bool passed_the_budget = false;
+};
+
+// With `skipped`, these instructions are treated as having run out of memory.
+Run interpret(const RandomProgram& program, Device device, const std::set<size_t>* skipped) {
+  internal::Residency& residency = Context::of(device)->engine().residency();
+  manual_seed(program.seed);
+  Machine machine(device);
+  Run run;
+  for (size_t i = 0; i < program.instructions.size(); ++i) {
+    const RngState generator = get_rng_state();
+    bool failed = skipped != nullptr && skipped->contains(i);
+    try {
+      if (!failed) run.seen.push_back(concat("instruction ", i, " saw ", machine.run(program.instructions[i])));
+    } catch (const OutOfMemory&) {
+      failed = true;
+    }
+    run.listing.push_back(concat(i, ": ", machine.description(), failed ? " -> out of memory" : ""));
+    run.passed_the_budget |= residency.counters().peak_bytes > residency.arena().capacity();
+    if (!failed) continue;
+    run.out_of_memory.insert(i);
+    residency.fail_placement(0);
+    set_rng_state(generator);
+    machine.recover_from(program.instructions[i]);
+  }
+  residency.fail_placement(0);
+  clear_budget(device);
+  for (std::string& line : machine.read_everything()) run.seen.push_back("at the end, " + line);
+  synchronize(device);
+  return run;
+}
+
+}  // namespace
+
+ProgramChecker::ProgramChecker(DeviceType type)
+    : plain_(type), remat_(type, 0, true), plain_context_(plain_), remat_context_(remat_) {
+  remat_context_->debug().modelled_costs = true;
+}
+
+std::optional<std::string> ProgramChecker::find_difference(const RandomProgram& program,
+                                                           std::vector<std::string>& listing) {
+  remat_context_->debug().evict_after_each_op = program.evict_after_each_op;
+  reset_stats(remat_);
+  const Run actual = interpret(program, remat_, nullptr);
+  const Stats left = stats(remat_);
+  const Run expected = interpret(program, plain_, &actual.out_of_memory);
+  set_allow_tf32(false);
+  listing = actual.listing;
+  totals_.instructions += program.instructions.size();
+  totals_.out_of_memory += actual.out_of_memory.size();
+  totals_.evictions += left.evictions;
+  totals_.recomputations += left.recomputations;
+  totals_.moves += left.moves;
+  totals_.preserved_bytes += left.preserved_bytes;
+
+  if (actual.passed_the_budget) return "the peak passed the budget";
+  if (left.resident_bytes != 0 || left.lineage_ops != 0) return "bytes or lineage outlived the program";
+  const auto [got, wanted] =
+      std::mismatch(actual.seen.begin(), actual.seen.end(), expected.seen.begin(), expected.seen.end());
+  if (got == actual.seen.end() && wanted == expected.seen.end()) return std::nullopt;
+  return concat("on ", remat_, ", ", got == actual.seen.end() ? "nothing" : *got, "\non ", plain_, ", ",
+                wanted == expected.seen.end() ? "nothing" : *wanted);
+}
+
+std::optional<std::string> ProgramChecker::check(uint64_t seed) {
+  ++totals_.programs;
+  RandomProgram program = generate(seed);
+  std::vector<std::string> listing;
+  std::optional<std::string> difference = find_difference(program, listing);
+  if (!difference) return std::nullopt;
+
+  for (bool shrank = true; std::exchange(shrank, false);) {
+    for (size_t i = program.instructions.size(); i-- > 0;) {
+      RandomProgram shorter = program;
+      shorter.instructions.erase(shorter.instructions.begin() + static_cast<ptrdiff_t>(i));
+      std::vector<std::string> shorter_listing;
+      if (const std::optional<std::string> still = find_difference(shorter, shorter_listing)) {
+        std::tie(program, listing, difference, shrank) = std::tuple(shorter, shorter_listing, still, true);
+      }
+    }
+  }
+  std::string report = concat("seed ", seed, program.evict_after_each_op ? ", evicting after each op" : "", ":\n",
+                              *difference, "\nshrunk to (t0 is uploaded, t1 computed):\n");
+  for (const std::string& line : listing) report += "  " + line + "\n";
+  return report;
+}
+
+}  // namespace remat::testing

@@ -1,0 +1,54 @@
+// Seeded random programs that run on a plain and a remat device, and must agree in every bit.
+//
+// An instruction picks its operands from whatever tensors exist, so any part of a program is a program too. That makes
+// shrinking simple. When an instruction runs out of memory on the remat device, the plain run skips it: it must then
+// have had no effect.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "support/testing.h"
+
+namespace remat::testing {
+
+struct Instruction {
+  size_t kind;
+  std::array<uint32_t, 4> choices;
+};
+
+struct RandomProgram {
+  uint64_t seed;
+  bool evict_after_each_op;
+  std::vector<Instruction> instructions;
+};
+
+struct ProgramTotals {
+  uint64_t programs = 0;
+  uint64_t instructions = 0;
+  uint64_t out_of_memory = 0;
+  uint64_t evictions = 0;
+  uint64_t recomputations = 0;
+  uint64_t moves = 0;
+  uint64_t preserved_bytes = 0;
+};
+
+class ProgramChecker {
+ public:
+  explicit ProgramChecker(DeviceType type);
+
+  // Nothing if the seed's program passes; else its seed, the difference, and the shrunk program.
+  std::optional<std::string> check(uint64_t seed);
+  const ProgramTotals& totals() const { return totals_; }
+
+ private:
+  std::optional<std::string> find_difference(const RandomProgram& program, std::vector<std::string>& listing);
+
+  Device plain_;
+  Device remat_;
+  ScopedContext plain_context_;
+  ScopedContext remat_context_;
+  ProgramTotals totals_;
+};
+
+}  // namespace remat::testing

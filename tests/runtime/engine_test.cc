@@ -1,0 +1,249 @@
+// The engine on fake recipes: no tensors and no bytes.
+#include <remat/runtime/engine/engine.h>
+
+#include <map>
+
+#include "support/device_test.h"
+
+namespace remat::internal {
+namespace {
+
+using remat::testing::error_of;
+using remat::testing::has_parts;
+
+constexpr size_t kUnit = size_t{1} << 20U;
+
+// Values have one-letter names. The logs list what was recomputed and what was evicted, in order.
+class FakeProgram {
+ public:
+  explicit FakeProgram(size_t units) : engine(memory_, units * kUnit) {}
+
+  void constant(char name, size_t units = 1) { values_[name] = engine.allocate(units * kUnit, "constants"); }
+
+  void op(char name, const std::string& inputs, double cost = 1000, size_t units = 1, Call call = {}) {
+    const std::vector<Value*> read = named(inputs);
+    const size_t bytes = units * kUnit;
+    call.task = std::make_unique<Logger>(*this, name);
+    call.label = "fake";
+    call.inputs = read;
+    call.output_bytes = {&bytes, 1};
+    call.cost_ns = cost;
+    values_[name] = engine.execute(std::move(call))[0];
+  }
+
+  void release(const std::string& names) {
+    for (Value* value : named(names)) engine.release(value);
+  }
+  void evict(const std::string& names) {
+    for (Value* value : named(names)) engine.evict(value);
+    evicted.clear();
+  }
+  void read(const std::string& names) { engine.materialize(named(names)); }
+  void write(const std::string& names) { engine.make_writable(named(names)); }
+  const Value& operator[](char name) const { return *values_.at(name); }
+  size_t used_units() const { return engine.arena().used_bytes() / kUnit; }
+
+  std::string recomputed;
+  std::string evicted;
+
+ private:
+  struct Logger : Task {
+    Logger(FakeProgram& owner, char letter) : program(owner), name(letter) {}
+    void run(const Placement& placement) override {
+      if (!placement.first_run) program.recomputed += name;
+    }
+    void on_output_evicted(size_t /*bytes*/) override { program.evicted += name; }
+    FakeProgram& program;
+    char name;
+  };
+
+  std::vector<Value*> named(const std::string& names) const {
+    std::vector<Value*> values;
+    for (const char name : names) values.push_back(values_.at(name));
+    return values;
+  }
+
+  Memory memory_;
+  std::map<char, Value*> values_;
+
+ public:
+  Engine engine;
+};
+
+TEST(Engine, EvictsTheStalestOfEquals) {
+  FakeProgram p(3);
+  for (const char name : std::string("abc")) p.op(name, "");
+  p.op('d', "a");
+  p.op('e', "");
+  p.op('f', "");
+  EXPECT_EQ(p.evicted, "bca");
+}
+
+TEST(Engine, EvictsTheCheapestOfEquals) {
+  FakeProgram p(4);
+  p.op('a', "", 300);
+  p.op('b', "", 100);
+  p.op('c', "", 200);
+  p.op('t', "abc", 1e9);
+  p.op('x', "", 1, 3);
+  EXPECT_EQ(p.evicted, "bca");
+}
+
+TEST(Engine, EvictsTheLargestOfEquals) {
+  FakeProgram p(7);
+  p.op('a', "", 100, 1);
+  p.op('b', "", 100, 3);
+  p.op('c', "", 100, 2);
+  p.op('t', "abc", 1e9);
+  p.op('x', "", 1, 6);
+  EXPECT_EQ(p.evicted, "bca");
+}
+
+TEST(Engine, CostCountsEvictedProducersAndConsumers) {
+  FakeProgram p(6);
+  p.op('P', "", 5000);
+  p.op('a', "P", 10);  // cheap, but made from P
+  p.op('b', "", 20);   // cheap, but C is made from it
+  p.op('C', "b", 3000);
+  p.op('c', "", 1000);
+  p.op('t', "abc", 1e9);
+  p.evict("PC");
+  p.op('x', "", 1, 5);
+  EXPECT_EQ(p.evicted, "cba");
+}
+
+TEST(Engine, AReleasedValueLosesItsBytesAndKeepsItsLineage) {
+  FakeProgram p(8);
+  p.op('a', "");
+  p.op('b', "a");
+  p.release("a");
+  EXPECT_EQ(p.used_units(), 1U);
+  p.evict("b");
+  p.read("b");
+  EXPECT_EQ(p.recomputed, "ab");
+  EXPECT_EQ(p.used_units(), 1U);
+  p.release("b");
+  EXPECT_EQ(p.engine.lineage().value_count() + p.engine.lineage().recipe_count(), 0U);
+}
+
+TEST(Engine, RebuildsAResidualChainInConstantMemory) {
+  FakeProgram p(3);
+  p.op('a', "");
+  std::string expected = "a";
+  for (char stream = 'a'; stream < 'y'; stream += 2) {
+    const std::string inputs{stream, static_cast<char>(stream + 1)};
+    p.op(inputs[1], {stream});
+    p.op(static_cast<char>(stream + 2), inputs);
+    p.release(inputs);
+    expected += {inputs[1], static_cast<char>(stream + 2)};
+  }
+  p.evict("y");
+  p.read("y");
+  EXPECT_EQ(p.recomputed, expected);
+}
+
+TEST(Engine, AWaitingInputIsEvictedWhenNothingElseCanBe) {
+  FakeProgram p(4);
+  p.op('a', "", 1000, 3);
+  p.op('b', "a");
+  p.release("a");
+  p.op('w', "");
+  p.evict("b");
+  p.op('c', "wb");
+  EXPECT_EQ(p.evicted, "w");
+  EXPECT_EQ(p.recomputed, "abw");
+}
+
+TEST(Engine, InputsThatCannotBeResidentTogetherEndInAnError) {
+  FakeProgram p(4);
+  for (const std::string pair : {"Aa", "Bb"}) {
+    p.op(pair[0], "", 1000, 3);
+    p.op(pair[1], {pair[0]});
+    p.release({pair[0]});
+  }
+  EXPECT_THROW(p.read("ab"), OutOfMemory);
+  EXPECT_EQ(p['a'].pins + p['a'].waits + p['b'].pins + p['b'].waits, 0U);
+  p.read("a");
+  p.read("b");
+}
+
+TEST(Engine, RunawayRecomputationMeetsTheLimit) {
+  FakeProgram p(2);
+  p.op('a', "");
+  for (char name = 'b'; name <= 'z'; ++name) p.op(name, {static_cast<char>(name - 1)});
+  p.engine.evict_all();
+  p.engine.set_recompute_limit(25);
+  EXPECT_ERROR(p.read("z"), "more than 25 recomputations", "set_recompute_limit");
+  p.engine.set_recompute_limit(0);
+  p.read("z");
+  EXPECT_TRUE(p['z'].resident);
+}
+
+TEST(Engine, AnOpThatCannotBeReplayedIsNeverEvicted) {
+  FakeProgram p(2);
+  p.op('a', "", 1, 1, {.replayable = false});
+  p.op('b', "", 1e9);
+  p.op('c', "");
+  EXPECT_EQ(p.evicted, "b");
+  EXPECT_ERROR(p.op('d', "", 1, 2), "2.00 MiB", "1.00 MiB (1048576 bytes) cannot be evicted", "fake");
+}
+
+TEST(Engine, WorkspaceCountsAndIsGivenBack) {
+  FakeProgram p(4);
+  p.op('a', "");
+  p.op('b', "", 1000, 1, {.workspace_bytes = 3 * kUnit});
+  EXPECT_EQ(p.evicted, "a");
+  EXPECT_EQ(p.engine.counters().peak_bytes, 4 * kUnit);
+  EXPECT_EQ(p.used_units(), 1U);
+}
+
+TEST(Engine, AWriteFixesSmallDependentsAndPreservesForLargeOnes) {
+  FakeProgram p(32);
+  p.constant('w', 2);
+  p.op('h', "w", 1000, 8);
+  p.op('l', "h");
+  p.write("w");
+  EXPECT_EQ(p.engine.counters().preserved_bytes, 2 * kUnit);
+  EXPECT_FALSE(p['h'].fixed);
+  p.release("hl");
+  EXPECT_EQ(p.used_units(), 2U);
+
+  p.op('h', "w", 1000, 8);
+  p.op('l', "h");
+  p.release("h");
+  p.write("w");
+  EXPECT_TRUE(p['l'].fixed);
+  EXPECT_EQ(p.engine.counters().preserved_bytes, 2 * kUnit);
+  EXPECT_EQ(p.engine.lineage().recipe_count(), 0U);
+  EXPECT_EQ(p.recomputed, "");
+}
+
+TEST(Engine, ReleasedConstantsDoNotPileUpBehindARunningSum) {
+  FakeProgram p(6);
+  p.op('s', "");
+  for (int batch = 0; batch < 200; ++batch) {
+    const std::string names = batch % 2 == 0 ? "st" : "ts";
+    p.constant('x');
+    p.op(names[1], {names[0], 'x'});
+    p.release({names[0], 'x'});
+  }
+  EXPECT_LE(p.engine.lineage().recipe_count(), 5U);
+}
+
+TEST(Engine, ChoosesWellAmongManyValues) {
+  Memory memory;
+  Engine engine(memory, 2000 * kAlignment + 4 * kUnit);
+  struct Nothing : Task {
+    void run(const Placement& /*placement*/) override {}
+  };
+  const auto make = [&](size_t bytes) {
+    return engine.execute({.task = std::make_unique<Nothing>(), .output_bytes = {&bytes, 1}, .cost_ns = 1000})[0];
+  };
+  const Value* large = make(4 * kUnit);
+  for (int i = 0; i <= 2000; ++i) make(kAlignment);
+  EXPECT_FALSE(large->resident);
+  EXPECT_EQ(engine.counters().evictions, 1U);
+}
+
+}  // namespace
+}  // namespace remat::internal

@@ -1,0 +1,63 @@
+// Helpers that need no test framework.
+#pragma once
+
+#include <remat/remat.h>
+#include <remat/runtime/context.h>
+
+#include <filesystem>
+#include <functional>
+#include <string>
+
+namespace remat::testing {
+
+using internal::Context;
+using Tensors = std::vector<Tensor>;
+using Floats = std::vector<float>;
+
+inline constexpr size_t kKiB = 1024;
+inline constexpr size_t kMiB = 1024 * kKiB;
+
+// Gives a device a context of its own for a while: empty, with no budget, and with freed blocks poisoned.
+class ScopedContext {
+ public:
+  explicit ScopedContext(Device device, size_t guard_bytes = 64);
+  ScopedContext(const ScopedContext&) = delete;
+  ScopedContext& operator=(const ScopedContext&) = delete;
+  ~ScopedContext();
+
+  Context* operator->() const { return context_.get(); }
+
+ private:
+  std::shared_ptr<Context> context_;
+  std::shared_ptr<Context> previous_;
+};
+
+class TemporaryFolder {
+ public:
+  TemporaryFolder();
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+  ~TemporaryFolder();
+
+  std::string path(const std::string& name = "") const { return root_ / name; }
+  // Returns the file's path.
+  std::string write(const std::string& name, const std::string& bytes) const;
+  std::string read(const std::string& name) const;
+
+ private:
+  std::filesystem::path root_;
+};
+
+// The dtype, the shape and a hash of every bit, for comparisons that print well.
+std::string bits(const Tensor& tensor);
+std::vector<std::string> bits(const Tensors& tensors);
+inline Floats floats(const Tensor& tensor) { return tensor.to_vector<float>(); }
+// |actual - expected| / |expected|; infinite if the shapes differ.
+double relative_error(const Tensor& actual, const Tensor& expected);
+
+// The message of the remat::Error that `action` throws, or "no error".
+std::string error_of(const std::function<void()>& action);
+
+void evict_all(Device device);
+
+}  // namespace remat::testing
