@@ -47,7 +47,9 @@ def main() -> None:
 
     print(f"ResNet-50, batch {arguments.batch}, 224 px, bf16, on {query_card('name')}\n")
     print("| run | step (ms) | kernels (ms) | peak (MiB) | driver's count (MiB) |\n| --- | ---: | ---: | ---: | ---: |")
-    peer, driver = measure([sys.executable, str(Path(__file__).with_name("pytorch_step.py")), "--batch", arguments.batch])
+    peer, driver = measure(
+        [sys.executable, str(Path(__file__).with_name("pytorch_step.py")), "--batch", arguments.batch]
+    )
     print_row(f"PyTorch {peer['version']} eager", peer["step_ms"], peer["kernel_ms"], peer["peak_bytes"], driver)
     for name, flags in {
         "`cuda`": ["--device", "cuda"],

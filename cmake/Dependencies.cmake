@@ -17,6 +17,6 @@ remat_require(OPENBLAS_LIBRARY OpenBLAS libopenblas-dev)
 remat_require(OPENBLAS_INCLUDE_DIR "OpenBLAS's headers" libopenblas-dev)
 
 # Without OpenMP the CPU kernels run on one thread, and give the same bits. ThreadSanitizer cannot see into it.
-if(NOT REMAT_SANITIZE MATCHES thread)
+if(NOT REMAT_SANITIZE MATCHES "thread|fuzzer")
   find_package(OpenMP QUIET COMPONENTS CXX)
 endif()

@@ -26,6 +26,7 @@ ABSL_FLAG(int64_t, batch, 128, "images in a step");
 ABSL_FLAG(std::optional<int64_t>, steps, std::nullopt, "train up to this many steps");
 ABSL_FLAG(std::optional<int64_t>, epochs, std::nullopt,
           "train up to this many epochs, then report test accuracy (default: 1, or 20 steps of synthetic data)");
+ABSL_FLAG(std::optional<double>, time_limit, std::nullopt, "end the training after this many seconds");
 ABSL_FLAG(std::string, dtype, "", "bf16, fp32 or tf32 (default: bf16 on a GPU, fp32 on the CPU)");
 ABSL_FLAG(double, lr, 0.1, "the learning rate at its peak; it then falls by a quarter every 60,000 images");
 ABSL_FLAG(uint64_t, seed, 0, "seeds the weights and the order of the data");
@@ -54,6 +55,8 @@ void request_stop(int signal) {
   if (std::time(nullptr) > first_request + 1) std::_Exit(128 + signal);
   stop_signal = signal;
 }
+
+double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
 void require(bool holds, const std::string& message) {
   if (!holds) throw remat::Error(message);
@@ -134,16 +137,18 @@ class Trainer {
               << batch_size_ << '\n';
     resume();
     ProgressLine line(device_, progress_.position, last_step_, batch_size_);
-    Clock::time_point saved_at = Clock::now();
-    while (progress_.position < last_step_ && stop_signal == 0) {
+    const Clock::time_point started_at = Clock::now();
+    Clock::time_point saved_at = started_at;
+    while (progress_.position < last_step_ && stop_signal == 0 &&
+           seconds_since(started_at) < GetFlag(FLAGS_time_limit).value_or(INFINITY)) {
       const Tensor loss = step();
       line.update(++progress_.position, loss);
-      if (std::chrono::duration<double>(Clock::now() - saved_at).count() >= GetFlag(FLAGS_checkpoint_every)) {
+      if (seconds_since(saved_at) >= GetFlag(FLAGS_checkpoint_every)) {
         save_checkpoint();
         saved_at = Clock::now();
       }
     }
-    if (stop_signal != 0) std::cout << "Stopped after step " << progress_.position << '\n';
+    if (progress_.position < last_step_) std::cout << "Stopped after step " << progress_.position << '\n';
     if (save_checkpoint()) std::cout << "Saved the checkpoint " << checkpoint_ << '\n';
     if (const std::string path = GetFlag(FLAGS_save); !path.empty()) {
       remat::save(model_, path);

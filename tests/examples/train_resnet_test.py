@@ -77,7 +77,9 @@ class TrainResNet(unittest.TestCase):
         for data in ("", "--data synthetic --image-size 12"):
             self.run_program(f"{data} --steps 11 --device {PLAIN} --save unbroken")
             self.run_program(f"{data} --steps 5 --checkpoint run --budget 6M")
-            self.assertIn("after step 5", self.run_program(f"{data} --steps 11 --checkpoint run --budget 5M --save resumed"))
+            self.assertIn(
+                "after step 5", self.run_program(f"{data} --steps 11 --checkpoint run --budget 5M --save resumed")
+            )
             self.assertEqual(self.read("resumed"), self.read("unbroken"))
             self.assertIn('--batch "32"', self.run_program(f"{data} --checkpoint run --batch 16", status=1))
             (self.folder / "run").unlink()
