@@ -29,6 +29,7 @@ remat_add_library()
 
 if(REMAT_BUILD_PROGRAMS OR REMAT_BUILD_TESTS)
   add_subdirectory(examples)
+  add_subdirectory(tools)
   add_subdirectory(benchmarks)
 endif()
 if(REMAT_BUILD_TESTS)

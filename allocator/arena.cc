@@ -25,6 +25,16 @@ Block* Arena::allocate(size_t bytes, Lifetime lifetime, void* owner) {
   return hole == nullptr ? nullptr : carve(hole, hole->end() - bytes, bytes, owner);
 }
 
+Block* Arena::allocate_at(size_t offset, size_t bytes, void* owner) {
+  for (const HoleIndex& holes : holes_) {
+    const auto found = std::find_if(holes.lower_bound({bytes, 0, nullptr}), holes.end(), [&](const HoleKey& hole) {
+      return hole.offset <= offset && offset + bytes <= hole.offset + hole.bytes;
+    });
+    if (found != holes.end()) return carve(found->block, offset, bytes, owner);
+  }
+  return nullptr;
+}
+
 Block* Arena::carve(Block* hole, size_t offset, size_t bytes, void* owner) {
   assert(hole->is_hole() && bytes > 0 && offset >= hole->offset && offset + bytes <= hole->end());
   unindex(hole);

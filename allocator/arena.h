@@ -41,12 +41,17 @@ class Arena {
 
   // Returns null when no hole is large enough. `bytes` is a positive multiple of kAlignment.
   Block* allocate(size_t bytes, Lifetime lifetime, void* owner);
+  // Returns null unless [offset, offset + bytes) is free.
+  Block* allocate_at(size_t offset, size_t bytes, void* owner);
   // Takes [offset, offset + bytes) out of `hole`, which contains it.
   Block* carve(Block* hole, size_t offset, size_t bytes, void* owner);
   // Returns the hole that the block's bytes are now part of.
   Block* release(Block* block);
   // Every block in use must end at or below the new capacity.
   void resize(size_t capacity);
+
+  // Makes all blocks the lasting zone. There must be no hole above any of them.
+  void mark_all_lasting() { lasting_floor_ = lowest_ != nullptr && lowest_->is_hole() ? lowest_->above : lowest_; }
 
   // The smallest hole of at least `bytes` that lies outside [begin, end), or null.
   Block* best_hole_outside(size_t bytes, size_t begin, size_t end) const;

@@ -1,8 +1,11 @@
 #pragma once
 
 #include <cstddef>
+#include <limits>
 
 namespace remat::internal {
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // The tensor with the lowest score is evicted first.
 constexpr double dtr_score(double cost_ns, size_t bytes, double staleness_ns) {

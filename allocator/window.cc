@@ -6,13 +6,11 @@
 
 #include <algorithm>
 #include <cassert>
-#include <limits>
 #include <utility>
 
 namespace remat::internal {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr size_t kSeedHoles = 4;
 constexpr size_t kDestinationHoles = 8;
 
@@ -141,6 +139,14 @@ Window cheapest_window(const Arena& arena, size_t bytes, Tenants& tenants, bool 
   return best;
 }
 
+std::vector<Block*> blocks_in_use(const Arena& arena) {
+  std::vector<Block*> used;
+  for (Block* block = arena.lowest(); block != nullptr; block = block->above) {
+    if (!block->is_hole()) used.push_back(block);
+  }
+  return used;
+}
+
 void slide_down(Block* block, Tenants& tenants) {
   if (block->below != nullptr && block->below->is_hole()) tenants.move(block, nullptr, block->below->offset);
 }
@@ -175,11 +181,16 @@ void open_hole(Arena& arena, size_t bytes, Tenants& tenants) {
 }
 
 void compact(Arena& arena, Tenants& tenants) {
-  std::vector<Block*> used;
-  for (Block* block = arena.lowest(); block != nullptr; block = block->above) {
-    if (!block->is_hole()) used.push_back(block);
+  for (Block* block : blocks_in_use(arena)) slide_down(block, tenants);
+}
+
+void compact_upwards(Arena& arena, Tenants& tenants) {
+  std::vector<Block*> used = blocks_in_use(arena);
+  for (auto next = used.rbegin(); next != used.rend(); ++next) {
+    const Block* above = (*next)->above;
+    if (above != nullptr && above->is_hole()) tenants.move(*next, nullptr, above->end() - (*next)->bytes);
   }
-  for (Block* block : used) slide_down(block, tenants);
+  arena.mark_all_lasting();
 }
 
 }  // namespace remat::internal

@@ -27,5 +27,7 @@ void open_hole(Arena& arena, size_t bytes, Tenants& tenants);
 
 // Slides every block down, leaving one hole at the top.
 void compact(Arena& arena, Tenants& tenants);
+// Slides every block up, leaving one hole at the bottom. They all count as lasting from then on.
+void compact_upwards(Arena& arena, Tenants& tenants);
 
 }  // namespace remat::internal

@@ -14,11 +14,13 @@
 ABSL_FLAG(std::string, model, "resnet50", "as for train_resnet");
 ABSL_FLAG(std::string, device, "cuda+remat", "as for train_resnet");
 ABSL_FLAG(std::string, budget, "", "as for train_resnet");
+ABSL_FLAG(std::string, policy, "auto", "as for train_resnet");
 ABSL_FLAG(int64_t, batch, 256, "images in a step");
 ABSL_FLAG(std::string, dtype, "bf16", "bf16, fp32 or tf32");
 ABSL_FLAG(int, warmup, 6, "steps before the timing");
 ABSL_FLAG(int, steps, 6, "steps in each of three timed runs, whose median is reported");
 ABSL_FLAG(bool, tune, false, "choose convolution engines by timing them");
+ABSL_FLAG(std::string, trace, "", "record one more step in this file");
 
 namespace {
 
@@ -32,6 +34,7 @@ double milliseconds_since(Clock::time_point start) {
 int benchmark(const std::vector<std::string>& /*arguments*/) {
   const remat::Device device = GetFlag(FLAGS_device);
   if (!GetFlag(FLAGS_budget).empty()) remat::set_budget(device, remat::parse_bytes(GetFlag(FLAGS_budget)));
+  remat::set_policy(device, GetFlag(FLAGS_policy));
   const bool bf16 = GetFlag(FLAGS_dtype) == "bf16";
   remat::set_allow_tf32(GetFlag(FLAGS_dtype) == "tf32");
   remat::set_conv_tuning(GetFlag(FLAGS_tune));
@@ -56,7 +59,10 @@ int benchmark(const std::vector<std::string>& /*arguments*/) {
     return milliseconds_since(start) / steps;
   };
   const double first_step_ms = time_steps(1);
-  time_steps(GetFlag(FLAGS_warmup));
+  for (int step = 0; step < GetFlag(FLAGS_warmup); ++step) {
+    time_steps(1);
+    remat::wait_for_plan(device);
+  }
   remat::reset_stats(device);
   std::array<double, 3> runs{};
   for (double& run : runs) run = time_steps(GetFlag(FLAGS_steps));
@@ -67,6 +73,11 @@ int benchmark(const std::vector<std::string>& /*arguments*/) {
                                       {"timed_steps", runs.size() * static_cast<size_t>(GetFlag(FLAGS_steps))},
                                       {"stats", nlohmann::ordered_json::parse(remat::stats(device).to_json())}};
   std::cout << result.dump() << '\n';
+  if (!GetFlag(FLAGS_trace).empty()) {
+    remat::start_trace(device);
+    time_steps(1);
+    remat::stop_trace(device, GetFlag(FLAGS_trace), GetFlag(FLAGS_model));
+  }
   return 0;
 }
 

@@ -31,7 +31,7 @@ class Device {
   // The index appears only when it is not 0.
   std::string str() const;
 
-  friend auto operator<=>(const Device&, const Device&) = default;
+  friend auto operator<=>(const Device&, const Device&) = default;  // NOLINT(modernize-use-nullptr)
 
  private:
   DeviceType type_ = kCPU;

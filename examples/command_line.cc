@@ -1,6 +1,6 @@
 #include "command_line.h"
 
-#include <remat/nn/atomic_file.h>
+#include <remat/runtime/atomic_file.h>
 
 #include <absl/flags/parse.h>
 #include <absl/flags/reflection.h>

@@ -22,6 +22,7 @@ ABSL_FLAG(std::string, device, "",
           "cpu, cuda, cpu+remat or cuda+remat, with an optional :index (default: cuda+remat if there is a GPU, else "
           "cpu+remat)");
 ABSL_FLAG(std::string, budget, "", "the most memory to use, as in 2GiB, 2 GB, 1.5g, 512M or plain bytes");
+ABSL_FLAG(std::string, policy, "auto", "what to evict: auto, dtr, lru or size");
 ABSL_FLAG(int64_t, batch, 128, "images in a step");
 ABSL_FLAG(std::optional<int64_t>, steps, std::nullopt, "train up to this many steps");
 ABSL_FLAG(std::optional<int64_t>, epochs, std::nullopt,
@@ -38,6 +39,7 @@ ABSL_FLAG(std::string, save, "", "write the trained weights to this safetensors 
 ABSL_FLAG(std::string, checkpoint, "", "resume from this file if it exists; save to it now and then, and at the end");
 ABSL_FLAG(double, checkpoint_every, 60, "seconds between checkpoints");
 ABSL_FLAG(std::string, stats, "", "write the memory statistics to this JSON file");
+ABSL_FLAG(std::string, trace, "", "record the last step in this file, for remat-replay");
 
 namespace examples {
 namespace {
@@ -84,7 +86,8 @@ void check_flags() {
   require(GetFlag(FLAGS_data) != kFashionMnist || std::filesystem::exists(GetFlag(FLAGS_data)),
           "Fashion-MNIST is not in " + GetFlag(FLAGS_data) +
               "; install the package dataset-fashion-mnist, or use --data DIR or --data synthetic");
-  for (const std::string& path : {GetFlag(FLAGS_save), GetFlag(FLAGS_checkpoint), GetFlag(FLAGS_stats)}) {
+  for (const std::string& path :
+       {GetFlag(FLAGS_save), GetFlag(FLAGS_checkpoint), GetFlag(FLAGS_stats), GetFlag(FLAGS_trace)}) {
     require_writable(path);
   }
 }
@@ -139,14 +142,22 @@ class Trainer {
     ProgressLine line(device_, progress_.position, last_step_, batch_size_);
     const Clock::time_point started_at = Clock::now();
     Clock::time_point saved_at = started_at;
+    const std::string trace = GetFlag(FLAGS_trace);
+    const int64_t first_step = progress_.position;
     while (progress_.position < last_step_ && stop_signal == 0 &&
            seconds_since(started_at) < GetFlag(FLAGS_time_limit).value_or(INFINITY)) {
+      // Any step may turn out to be the last. Each recording replaces the one before.
+      if (!trace.empty()) remat::start_trace(device_);
       const Tensor loss = step();
       line.update(++progress_.position, loss);
       if (seconds_since(saved_at) >= GetFlag(FLAGS_checkpoint_every)) {
         save_checkpoint();
         saved_at = Clock::now();
       }
+    }
+    if (!trace.empty() && progress_.position > first_step) {
+      remat::stop_trace(device_, trace,
+                        absl::StrFormat("%s, batch %d, %s", GetFlag(FLAGS_model), batch_size_, precision_));
     }
     if (progress_.position < last_step_) std::cout << "Stopped after step " << progress_.position << '\n';
     if (save_checkpoint()) std::cout << "Saved the checkpoint " << checkpoint_ << '\n';
@@ -226,6 +237,7 @@ int train_resnet(const std::vector<std::string>& /*arguments*/) {
                                : remat::cuda::is_available()  ? "cuda+remat"
                                                               : "cpu+remat";
   if (!GetFlag(FLAGS_budget).empty()) remat::set_budget(device, remat::parse_bytes(GetFlag(FLAGS_budget)));
+  remat::set_policy(device, GetFlag(FLAGS_policy));
 
   Trainer trainer(device);
   trainer.train();

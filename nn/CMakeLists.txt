@@ -1,4 +1,4 @@
 remat_add_layer(nn
-  SOURCES atomic_file.cc checkpoint.cc data.cc layers.cc module.cc optim.cc safetensors.cc
+  SOURCES checkpoint.cc data.cc layers.cc module.cc optim.cc safetensors.cc
   USES ops
   LIBRARIES ZLIB::ZLIB)

@@ -1,7 +1,7 @@
 // The format: the header's length as 8 little-endian bytes, a JSON header, then each tensor's bytes in row-major order.
-#include <remat/nn/atomic_file.h>
 #include <remat/nn/serialize.h>
 #include <remat/ops/common.h>
+#include <remat/runtime/atomic_file.h>
 #include <remat/runtime/memory.h>
 #include <remat/runtime/transfer.h>
 

@@ -67,31 +67,34 @@ void Context::add_note(std::string note) {
 
 Stats Context::stats() {
   ledger_.collect_timings(*backend_);
-  const Counters& counters = engine_.counters();
-  Stats stats{.device = device_.str(),
-              .budget_bytes = budget_.value_or(engine_.arena().capacity()),
-              .peak_bytes = counters.peak_bytes,
-              .resident_bytes = engine_.arena().used_bytes(),
-              .unevictable_bytes = engine_.residency().unevictable_bytes(),
-              .reserved_bytes = backend_->committed_bytes(),
-              .evictions = counters.evictions,
-              .evicted_bytes = counters.evicted_bytes,
-              .recomputations = counters.recomputations,
-              .moves = counters.moves,
-              .moved_bytes = counters.moved_bytes,
-              .preserved_bytes = counters.preserved_bytes,
-              .lineage_ops = engine_.lineage().recipe_count(),
-              .ops = ledger_.totals(),
-              .notes = notes_};
-  for (const OpStats& op : stats.ops) {
-    stats.compute_ns += op.compute_ns;
-    stats.recompute_ns += op.recompute_ns;
-  }
+  Stats stats = summarize(engine_, ledger_.totals());
+  stats.device = device_.str();
+  stats.budget_bytes = budget_.value_or(stats.budget_bytes);
+  stats.reserved_bytes = backend_->committed_bytes();
+  stats.notes = notes_;
   return stats;
 }
 
+void Context::start_trace() {
+  trace_ = std::make_unique<TraceRecorder>(engine_.arena());
+  engine_.set_observer(trace_.get());
+}
+
+std::string Context::finish_trace(const std::string& workload) {
+  require(trace_ != nullptr, "stop_trace: no trace has been started on ", device_);
+  engine_.set_observer(nullptr);
+  const std::unique_ptr<TraceRecorder> trace = std::move(trace_);
+  backend_->synchronize();
+  ledger_.collect_timings(*backend_);
+  return trace->text(workload, backend_->name(), [&](uint64_t signature) {
+    const std::shared_ptr<OpRecord> record = ledger_.find(signature);
+    return record ? std::optional(record->cost_ns()) : std::nullopt;
+  });
+}
+
 void Context::reset_stats() {
-  engine_.residency().counters() = {.peak_bytes = engine_.arena().used_bytes()};
+  engine_.residency().counters() = {.peak_bytes = engine_.arena().used_bytes(),
+                                    .overhead_ns = engine_.counters().overhead_ns};
   ledger_.reset_counts();
 }
 

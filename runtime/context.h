@@ -5,6 +5,7 @@
 #include <remat/runtime/engine/engine.h>
 #include <remat/runtime/op_ledger.h>
 #include <remat/runtime/stats.h>
+#include <remat/runtime/trace/trace_recorder.h>
 
 #include <memory>
 #include <mutex>
@@ -47,6 +48,9 @@ class Context final : private Memory {
   void add_note(std::string note);
   Stats stats();
   void reset_stats();
+  void start_trace();
+  // The trace file's text.
+  std::string finish_trace(const std::string& workload);
 
   // A value without lineage, followed by its guard bytes.
   Value* allocate(size_t bytes, const char* label);
@@ -65,6 +69,7 @@ class Context final : private Memory {
   DebugOptions debug_;
   OpLedger ledger_;
   std::vector<std::string> notes_;
+  std::unique_ptr<TraceRecorder> trace_;
   Engine engine_;
 };
 

@@ -169,6 +169,7 @@ Values submit(Context& context, std::unique_ptr<OpTask> task, Call call) {
   return on_device(context.device(), [&] {
     task->prepare(call.inputs);
     call.label = task->op().name();
+    call.signature = task->record().signature();
     call.cost_ns = task->record().cost_ns();
     call.workspace_bytes = task->workspace_bytes() == 0 ? 0 : task->workspace_bytes() + context.debug().guard_bytes;
     call.replayable = call.replayable && context.device().is_remat() && task->op().is_deterministic();

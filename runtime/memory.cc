@@ -1,5 +1,6 @@
 #include <remat/runtime/memory.h>
 
+#include <remat/runtime/atomic_file.h>
 #include <remat/runtime/context.h>
 #include <remat/runtime/tensor_impl.h>
 
@@ -23,6 +24,30 @@ void set_budget(Device device, size_t bytes) {
 
 void clear_budget(Device device) {
   with_context(device, [](Context& context) { context.set_budget(std::nullopt); });
+}
+
+void set_policy(Device device, const std::string& name) {
+  with_context(device, [&](Context& context) { context.engine().set_policy(name); });
+}
+
+void set_policy(Device device, EvictionScore score) {
+  with_context(device, [&](Context& context) { context.engine().set_policy(std::move(score)); });
+}
+
+void wait_for_plan(Device device) {
+  const auto search = with_context(
+      device, [](Context& context) { return context.engine().autopilot().library().search_in_progress(); });
+  if (search.valid()) search.wait();
+}
+
+void start_trace(Device device) {
+  with_context(device, [](Context& context) { context.start_trace(); });
+}
+
+void stop_trace(Device device, const std::string& path, const std::string& workload) {
+  internal::AtomicFile file(path);  // first, so that a bad path does not lose the recording
+  file.write(with_context(device, [&](Context& context) { return context.finish_trace(workload); }));
+  file.commit();
 }
 
 void set_recompute_limit(Device device, uint64_t recomputations) {

@@ -1,6 +1,7 @@
 // Budgets and statistics. All of these may be called from any thread.
 #pragma once
 
+#include <remat/allocator/eviction_candidate.h>
 #include <remat/device/device.h>
 #include <remat/runtime/stats.h>
 #include <remat/runtime/tensor.h>
@@ -13,8 +14,22 @@ void set_budget(Device device, size_t bytes);
 // Back to the default: what the card has free, less a margin, or the machine's memory.
 void clear_budget(Device device);
 
-// One op or read that needs more recomputations than this throws OutOfMemory. 0 restores the default: 64 for each op
-// in the lineage, and at least 10,000.
+// How the device chooses what to evict:
+// - "dtr": the lowest cost / (size x staleness).
+// - "auto", the default: as "dtr" until a step repeats; then by a plan, which another thread searches for.
+// - "lru" and "size": the stalest, and the largest.
+void set_policy(Device device, const std::string& name);
+// The function is called with the device locked, so it must not use tensors.
+void set_policy(Device device, EvictionScore score);
+// Waits for the search for a plan, if one is in progress. Only benchmarks need this.
+void wait_for_plan(Device device);
+
+// The ops between these two calls become one step of a trace file, for remat-replay.
+void start_trace(Device device);
+void stop_trace(Device device, const std::string& path, const std::string& workload = "");
+
+// One op or read that needs more recomputations than this throws OutOfMemory. 0 restores the default: 4 for each op
+// in the lineage, and at least 1,000.
 void set_recompute_limit(Device device, uint64_t recomputations);
 
 // Hands the arena's free pages back to the driver or the system. They are taken again as needed.

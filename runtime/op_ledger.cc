@@ -71,9 +71,6 @@ std::vector<OpStats> OpLedger::totals() const {
   std::vector<OpStats> totals;
   totals.reserve(by_name.size());
   for (const auto& [name, total] : by_name) totals.push_back(total);
-  std::sort(totals.begin(), totals.end(), [](const OpStats& a, const OpStats& b) {
-    return std::tie(b.recompute_ns, b.compute_ns, a.name) < std::tie(a.recompute_ns, a.compute_ns, b.name);
-  });
   return totals;
 }
 

@@ -22,6 +22,7 @@ std::string Stats::to_json() const {
   nlohmann::ordered_json json{{"format", "remat-stats"},
                               {"version", 1},
                               {"device", device},
+                              {"policy", policy},
                               {"budget_bytes", budget_bytes},
                               {"peak_bytes", peak_bytes},
                               {"resident_bytes", resident_bytes},
@@ -36,6 +37,7 @@ std::string Stats::to_json() const {
                               {"moved_bytes", moved_bytes},
                               {"preserved_bytes", preserved_bytes},
                               {"lineage_ops", lineage_ops},
+                              {"planned_ops", planned_ops},
                               {"notes", notes},
                               {"ops", nlohmann::ordered_json::array()}};
   for (const OpStats& op : ops) {
@@ -58,6 +60,7 @@ std::ostream& operator<<(std::ostream& out, const Stats& stats) {
       stats.compute_ns == 0 ? 0 : 100 * static_cast<double>(stats.recompute_ns) / static_cast<double>(stats.compute_ns);
   out << "Memory on " << stats.device << '\n';
   row("budget", format_bytes(stats.budget_bytes));
+  row("policy", stats.policy, stats.planned_ops == 0 ? "" : std::to_string(stats.planned_ops) + " ops followed a plan");
   row("peak", format_bytes(stats.peak_bytes));
   row("resident", format_bytes(stats.resident_bytes), format_bytes(stats.unevictable_bytes) + " not evictable");
   row("evictions", std::to_string(stats.evictions), format_bytes(stats.evicted_bytes));

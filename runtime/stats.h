@@ -20,6 +20,7 @@ struct OpStats {
 // One device's account. Counts run from its first use or from reset_stats(); times are estimates from sampled runs.
 struct Stats {
   std::string device;
+  std::string policy;
   uint64_t budget_bytes = 0;  // with no budget set, the most that the device can give
   uint64_t peak_bytes = 0;    // since the budget was last set, workspaces included
   uint64_t resident_bytes = 0;
@@ -34,6 +35,7 @@ struct Stats {
   uint64_t moved_bytes = 0;
   uint64_t preserved_bytes = 0;    // copied before a write, because live tensors are recomputed from the old value
   uint64_t lineage_ops = 0;        // recorded ops that are being kept
+  uint64_t planned_ops = 0;        // ops, uploads and reads that followed a plan
   std::vector<OpStats> ops;        // by falling recompute_ns
   std::vector<std::string> notes;  // where the budget changed a convolution's plan
 

@@ -4,7 +4,6 @@
 
 #include <bit>
 #include <cmath>
-#include <limits>
 
 namespace remat::internal {
 namespace {
@@ -36,7 +35,7 @@ Value* Candidates::choose(double now_ns) {
   if (count_ > kExactUpTo) consider_sample(now_ns, best);
   if (best.value != nullptr && best.value->waits == 0) return best.value;
   // Large values first: they tend to win, and a low score to beat cuts the others' neighbourhood walks short.
-  for (auto peers = by_size_.rbegin(); peers != by_size_.rend(); ++peers) {
+  for (auto peers = by_size_.rbegin(); peers != by_size_.rend(); ++peers) {  // NOLINT(modernize-loop-convert)
     for (Value* value : *peers) consider(value, now_ns, best);
   }
   return best.value;
@@ -50,13 +49,19 @@ std::vector<Value*> Candidates::all() const {
 
 void Candidates::consider(Value* value, double now_ns, Choice& best) {
   if (value->pins > 0) return;
-  const bool waited_for = value->waits > 0;
-  const bool contested = best.value != nullptr && waited_for == (best.value->waits > 0);
-  if (best.value != nullptr && !contested && waited_for) return;
-
-  const double score_per_ns = dtr_score(1, value->bytes, now_ns - value->last_use_ns + 1);
-  const double ceiling = contested ? best.score / score_per_ns : std::numeric_limits<double>::infinity();
-  const double cost = lineage_.neighbourhood_cost(*value, ceiling);
+  const bool contested = best.value != nullptr && (value->waits > 0) == (best.value->waits > 0);
+  if (best.value != nullptr && !contested && value->waits > 0) return;
+  const double staleness_ns = now_ns - value->last_use_ns + 1;
+  const double weight = value->live ? 1 : kReleasedWeight;
+  if (score_) {
+    const double cost = weight * lineage_.neighbourhood_cost(*value, arena_.capacity(), kInfinity);
+    const double score = score_({cost, value->bytes, staleness_ns});
+    if (!contested || score < best.score) best = {value, score};
+    return;
+  }
+  const double score_per_ns = dtr_score(weight, value->bytes, staleness_ns);
+  const double ceiling = contested ? best.score / score_per_ns : kInfinity;
+  const double cost = lineage_.neighbourhood_cost(*value, arena_.capacity(), ceiling);
   if (cost < ceiling) best = {value, cost * score_per_ns};
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <remat/allocator/eviction_candidate.h>
 #include <remat/runtime/engine/lineage.h>
 
 #include <array>
@@ -11,13 +12,17 @@ namespace remat::internal {
 // The resident values that have lineage, and the choice of which to evict.
 class Candidates {
  public:
-  explicit Candidates(Lineage& lineage) : lineage_(lineage) {}
+  Candidates(Lineage& lineage, const Arena& arena) : lineage_(lineage), arena_(arena) {}
+
+  // An empty function stands for dtr_score.
+  void set_score(EvictionScore score) { score_ = std::move(score); }
 
   void add(Value* value);
   void remove(Value* value);
 
-  // The unpinned value with the lowest score, or null. Among a few hundred values the choice is exact; among more it
-  // is the best of a sample, so that its time does not grow with their number.
+  // The unpinned value with the lowest score, or null; one that is waited for only if there is no other. Among a few
+  // hundred values the choice is exact; among more it is the best of a sample, so that its time does not grow with
+  // their number.
   Value* choose(double now_ns);
 
   std::vector<Value*> all() const;
@@ -32,6 +37,8 @@ class Candidates {
   void consider_sample(double now_ns, Choice& best);
 
   Lineage& lineage_;
+  const Arena& arena_;
+  EvictionScore score_;
   std::array<std::vector<Value*>, 64> by_size_;  // by the bit width of their bytes
   size_t count_ = 0;
   std::minstd_rand random_;

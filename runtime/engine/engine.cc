@@ -1,13 +1,16 @@
 #include <remat/runtime/engine/engine.h>
 
-#include <remat/device/error.h>
+#include <remat/device/check.h>
 
 #include <algorithm>
 
 namespace remat::internal {
 
 Engine::Engine(Memory& memory, size_t capacity)
-    : memory_(memory), residency_(lineage_, memory, capacity), runner_(lineage_, residency_, memory) {}
+    : memory_(memory),
+      residency_(lineage_, memory, capacity),
+      runner_(lineage_, residency_, memory),
+      autopilot_(residency_, runner_) {}
 
 // Released inputs that are kept for their descendants must not be the reason that a program runs out of memory.
 template <class Attempt>
@@ -17,21 +20,32 @@ auto Engine::shedding_on_failure(Attempt attempt) {
     try {
       return attempt();
     } catch (const OutOfMemory&) {
+      autopilot_.abandon_step();
       if (residency_.failure_was_planted() || !shed_retained(retained_.size(), 1)) throw;
+    } catch (...) {
+      autopilot_.abandon_step();
+      throw;
     }
   }
 }
 
+Value* Engine::place_new(size_t bytes, const char* label, size_t hint) {
+  Value* value = lineage_.add_value(bytes, label);
+  try {
+    residency_.place(value, hint);
+  } catch (...) {
+    forget(value);
+    throw;
+  }
+  residency_.mark_filled(value);
+  return value;
+}
+
 Value* Engine::allocate(size_t bytes, const char* label) {
   return shedding_on_failure([&] {
-    Value* value = lineage_.add_value(bytes, label);
-    try {
-      residency_.place(value, Lifetime::kLasting);
-    } catch (...) {
-      release(value);
-      throw;
-    }
-    residency_.mark_filled(value);
+    const PlacementHints hints = autopilot_.before_allocation(bytes);
+    Value* value = place_new(bytes, label, hints.empty() ? PlacementHint::kWithLasting : hints[0]);
+    autopilot_.after_stage({&value, 1});
     return value;
   });
 }
@@ -46,6 +60,8 @@ Values Engine::try_execute(Call& call) {
     if (input->depth >= depth_limit_) fix(input);
   }
 
+  const PlacementHints hints = autopilot_.before_run(call);
+
   Recipe* recipe = lineage_.add_recipe(call.inputs);
   recipe->task = std::move(call.task);
   recipe->cost_ns = call.cost_ns;
@@ -59,31 +75,42 @@ Values Engine::try_execute(Call& call) {
   const bool keeps_recipe = call.replayable && !outputs.empty();
   if (keeps_recipe) Lineage::adopt_outputs(recipe);
 
-  const auto forget = [this](Value* value) { on_destroy(value); };
+  const auto on_destroy_value = [this](Value* value) { on_destroy(value); };
   try {
-    runner_.run_first(recipe, call.state);
+    runner_.run_first(recipe, call.state, hints);
   } catch (...) {
     call.task = std::move(recipe->task);
-    if (!keeps_recipe) lineage_.collect(recipe, forget);
-    for (Value* output : outputs) release(output);
+    if (!keeps_recipe) lineage_.collect(recipe, on_destroy_value);
+    for (Value* output : outputs) forget(output);
     throw;
   }
-  if (!keeps_recipe) lineage_.collect(recipe, forget);
+  if (!keeps_recipe) lineage_.collect(recipe, on_destroy_value);
+  if (observer_ != nullptr) observer_->on_run(call, outputs);
+  autopilot_.after_stage(outputs);
   return outputs;
 }
 
 void Engine::release(Value* value) {
+  if (observer_ != nullptr) observer_->on_release(*value);
+  autopilot_.on_release(*value);
+  const size_t recipes = lineage_.recipe_count();
+  forget(value);
+  autopilot_.check_for_end(recipes - lineage_.recipe_count());
+}
+
+void Engine::forget(Value* value) {
   value->live = false;
   if (value->readers == nullptr) {
     lineage_.collect(value, [this](Value* dead) { on_destroy(dead); });
   } else if (value->fixed) {
     retain(value);
-  } else {
+  } else if (!autopilot_.controls(*value)) {
     residency_.drop(value);
   }
 }
 
 void Engine::on_destroy(Value* value) {
+  autopilot_.on_destroy(*value);
   if (value->fixed && !retained_.empty() && retained_.erase(value->id) > 0) {
     retained_bytes_ -= value->bytes;
     retained_after_shedding_ = std::min(retained_after_shedding_, retained_.size());
@@ -92,7 +119,11 @@ void Engine::on_destroy(Value* value) {
 }
 
 void Engine::materialize(std::span<Value* const> values) {
-  shedding_on_failure([&] { runner_.materialize(values); });
+  shedding_on_failure([&] {
+    autopilot_.before_read(values);
+    runner_.materialize(values);
+  });
+  if (observer_ != nullptr) observer_->on_read(values);
 }
 
 size_t Engine::locate(Value* value) {
@@ -106,7 +137,10 @@ void Engine::fix(Value* value) {
   residency_.exempt(value);
   value->fixed = true;
   value->depth = 0;
+  autopilot_.on_fix(*value);
+  const size_t recipes = lineage_.recipe_count();
   lineage_.collect(value->producer, [this](Value* dead) { on_destroy(dead); });
+  autopilot_.check_for_end(recipes - lineage_.recipe_count());
 }
 
 bool Engine::evict(Value* value) {
@@ -117,6 +151,58 @@ bool Engine::evict(Value* value) {
 
 void Engine::evict_all() {
   for (Value* value : residency_.evictable_values()) residency_.evict(value);
+}
+
+void Engine::set_capacity(size_t capacity) {
+  autopilot_.abandon_step();
+  residency_.resize(capacity);
+}
+
+void Engine::set_policy(const std::string& name) {
+  if (name == "lru") {
+    set_policy([](const EvictionCandidate& candidate) { return 1 / candidate.staleness_ns; });
+  } else if (name == "size") {
+    set_policy([](const EvictionCandidate& candidate) { return 1 / static_cast<double>(candidate.bytes); });
+  } else {
+    require(name == "auto" || name == "dtr", "there is no policy \"", name, "\"; choose auto, dtr, lru or size");
+    residency_.set_score({});
+    autopilot_.set_enabled(name == "auto");
+  }
+  policy_ = name;
+}
+
+void Engine::set_policy(EvictionScore score) {
+  require(score != nullptr, "set_policy: the score function is empty");
+  residency_.set_score(std::move(score));
+  autopilot_.set_enabled(false);
+  policy_ = "custom";
+}
+
+Stats summarize(Engine& engine, std::vector<OpStats> ops) {
+  std::sort(ops.begin(), ops.end(), [](const OpStats& a, const OpStats& b) {
+    return std::tie(b.recompute_ns, b.compute_ns, a.name) < std::tie(a.recompute_ns, a.compute_ns, b.name);
+  });
+  const Counters& counters = engine.counters();
+  Stats stats;
+  stats.policy = engine.policy();
+  stats.budget_bytes = engine.arena().capacity();
+  stats.peak_bytes = counters.peak_bytes;
+  stats.resident_bytes = engine.arena().used_bytes();
+  stats.unevictable_bytes = engine.residency().unevictable_bytes();
+  stats.evictions = counters.evictions;
+  stats.evicted_bytes = counters.evicted_bytes;
+  stats.recomputations = counters.recomputations;
+  stats.moves = counters.moves;
+  stats.moved_bytes = counters.moved_bytes;
+  stats.preserved_bytes = counters.preserved_bytes;
+  stats.lineage_ops = engine.lineage().recipe_count();
+  stats.planned_ops = counters.planned_stages;
+  for (const OpStats& op : ops) {
+    stats.compute_ns += op.compute_ns;
+    stats.recompute_ns += op.recompute_ns;
+  }
+  stats.ops = std::move(ops);
+  return stats;
 }
 
 }  // namespace remat::internal

@@ -8,6 +8,8 @@
 #include <remat/runtime/engine/lineage.h>
 #include <remat/runtime/engine/residency.h>
 #include <remat/runtime/engine/runner.h>
+#include <remat/runtime/planning/autopilot.h>
+#include <remat/runtime/stats.h>
 
 #include <memory>
 #include <span>
@@ -23,6 +25,8 @@ struct Call {
   std::span<Value* const> state{};
   size_t workspace_bytes = 0;
   double cost_ns = 0;
+  // Equal for calls that do the same work.
+  uint64_t signature = 0;
   // Output 0 is the next version of this input, which the caller releases afterwards.
   int overwritten_input = -1;
   // False if a second run might give other bits: the outputs then get no lineage.
@@ -30,6 +34,15 @@ struct Call {
 };
 
 using Values = absl::InlinedVector<Value*, 2>;
+
+// Sees what the engine is asked to do, once it has succeeded.
+class CallObserver {
+ public:
+  virtual ~CallObserver() = default;
+  virtual void on_run(const Call& call, std::span<Value* const> outputs) = 0;
+  virtual void on_read(std::span<Value* const> values) = 0;
+  virtual void on_release(const Value& value) = 0;
+};
 
 class Engine {
  public:
@@ -56,17 +69,25 @@ class Engine {
   bool evict(Value* value);
   void evict_all();
 
-  void set_capacity(size_t capacity) { residency_.resize(capacity); }
+  void set_capacity(size_t capacity);
+  // "auto", "dtr", "lru" or "size".
+  void set_policy(const std::string& name);
+  void set_policy(EvictionScore score);
+  const std::string& policy() const { return policy_; }
+  void set_observer(CallObserver* observer) { observer_ = observer; }
   void set_recompute_limit(uint64_t limit) { runner_.set_recompute_limit(limit); }
   void set_depth_limit(uint32_t limit) { depth_limit_ = limit; }
 
+  Autopilot& autopilot() { return autopilot_; }
   Residency& residency() { return residency_; }
   const Lineage& lineage() const { return lineage_; }
   const Arena& arena() const { return residency_.arena(); }
   const Counters& counters() const { return residency_.counters(); }
 
  private:
+  Value* place_new(size_t bytes, const char* label, size_t hint);
   Values try_execute(Call& call);
+  void forget(Value* value);
   void on_destroy(Value* value);
   void retain(Value* value);
   bool fix_dependents(std::span<Value* const> sources, size_t byte_limit);
@@ -80,11 +101,17 @@ class Engine {
   Lineage lineage_;
   Residency residency_;
   Runner runner_;
+  Autopilot autopilot_;
+  std::string policy_ = "auto";
+  CallObserver* observer_ = nullptr;
   uint32_t depth_limit_ = kDefaultDepthLimit;
   // Fixed values that the program has released, but that recipes still read; by id.
   absl::btree_map<uint64_t, Value*> retained_;
   size_t retained_bytes_ = 0;
   size_t retained_after_shedding_ = 0;
 };
+
+// The statistics that the engine knows, with the totals of `ops`.
+Stats summarize(Engine& engine, std::vector<OpStats> ops);
 
 }  // namespace remat::internal

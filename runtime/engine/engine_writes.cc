@@ -4,6 +4,8 @@
 
 #include <remat/device/error.h>
 
+#include <absl/cleanup/cleanup.h>
+
 #include <algorithm>
 
 namespace remat::internal {
@@ -40,18 +42,11 @@ bool Engine::fix_dependents(std::span<Value* const> sources, size_t byte_limit) 
 }
 
 void Engine::preserve(Value* value) {
-  Value* copy = lineage_.add_value(value->bytes, value->label);
-  try {
-    residency_.place(copy, Lifetime::kLasting);
-    memory_.copy(copy->block->offset, value->block->offset, value->bytes);
-  } catch (...) {
-    release(copy);
-    throw;
-  }
-  residency_.mark_filled(copy);
+  Value* copy = place_new(value->bytes, value->label, PlacementHint::kWithLasting);
+  const absl::Cleanup leave_it_to_its_readers = [&] { forget(copy); };
+  memory_.copy(copy->block->offset, value->block->offset, value->bytes);
   residency_.counters().preserved_bytes += copy->bytes;
   Lineage::transfer_readers(value, copy);
-  release(copy);
 }
 
 void Engine::retain(Value* value) {

@@ -20,6 +20,9 @@
 
 namespace remat::internal {
 
+// Even an empty value has a block.
+constexpr size_t block_bytes(size_t bytes) { return bytes == 0 ? kAlignment : align_up(bytes); }
+
 // Where a run's operands lie in the arena. The offsets hold only until Task::run returns.
 struct Placement {
   std::span<const size_t> inputs;
@@ -61,6 +64,8 @@ struct Value {
   uint32_t waits = 0;  // a pending recomputation wants it: evicted last
   uint32_t depth = 0;  // the longest chain of recipes behind it
   uint32_t candidate_slot = 0;
+  uint32_t index_in_step = 0;
+  uint64_t step = 0;  // the recorded step that made it
   uint64_t id = 0;
   const char* label = "";  // who holds it, for reports
 };
@@ -80,6 +85,9 @@ struct Recipe {
   size_t workspace_bytes = 0;
   int overwritten_input = -1;  // output 0 starts as this input's bytes
 };
+
+// A released value is needed again only if a live one is rebuilt through it, so its cost counts for less.
+inline constexpr double kReleasedWeight = 0.3;
 
 class Lineage {
  public:
@@ -106,8 +114,9 @@ class Lineage {
 
   // What evicting `value` puts at stake: its own recipe, the absent values that it is made from, and the absent
   // values that are made from it. It stops counting at `ceiling`, and far out in a large neighbourhood.
-  double neighbourhood_cost(const Value& value, double ceiling);
+  double neighbourhood_cost(const Value& value, size_t capacity, double ceiling);
 
+  uint64_t next_id() const { return next_id_; }
   size_t value_count() const { return values_.in_use(); }
   size_t recipe_count() const { return recipes_.in_use(); }
 

@@ -1,10 +1,12 @@
 #include <remat/runtime/engine/residency.h>
 
+#include <remat/allocator/score.h>
 #include <remat/device/bytes.h>
 #include <remat/device/check.h>
 
+#include <absl/cleanup/cleanup.h>
+
 #include <algorithm>
-#include <limits>
 #include <map>
 #include <utility>
 
@@ -51,27 +53,56 @@ std::string describe_holders(const Arena& arena) {
 }  // namespace
 
 Residency::Residency(Lineage& lineage, Memory& memory, size_t capacity)
-    : lineage_(lineage), memory_(memory), arena_(capacity), candidates_(lineage) {}
+    : lineage_(lineage), memory_(memory), arena_(capacity), candidates_(lineage, arena_) {}
 
 void Residency::make_room(size_t bytes, const char* purpose) {
   failure_was_planted_ = false;
-  while (arena_.free_bytes() < bytes) {
-    Value* victim = bytes > arena_.capacity() ? nullptr : candidates_.choose(now_ns_);
-    if (victim == nullptr) {
-      throw_out_of_memory(concat("a request of ", exact_bytes(bytes), " for ", purpose, " does not fit"), bytes,
-                          arena_.capacity());
-    }
-    evict(victim);
+  if (arena_.free_bytes() >= bytes) return;
+  if (bytes > arena_.capacity() || !evict_at_least(bytes - arena_.free_bytes())) {
+    throw_out_of_memory(concat("a request of ", exact_bytes(bytes), " for ", purpose, " does not fit"), bytes,
+                        arena_.capacity());
   }
 }
 
-void Residency::place(Value* value, Lifetime lifetime) {
+// Victims are chosen one by one, each seeing the earlier ones as absent. A late, large victim can make early ones
+// needless, and those are spared. If there are too few, nothing is evicted.
+bool Residency::evict_at_least(size_t bytes) {
+  absl::InlinedVector<Value*, 8> victims;
+  size_t total = 0;
+  {
+    const absl::Cleanup restore = [&] {
+      for (Value* victim : victims) {
+        victim->resident = true;
+        candidates_.add(victim);
+      }
+    };
+    while (total < bytes) {
+      Value* victim = candidates_.choose(now_ns_);
+      if (victim == nullptr) return false;
+      victims.push_back(victim);
+      victim->resident = false;
+      candidates_.remove(victim);
+      total += victim->bytes;
+    }
+  }
+  for (auto victim = victims.rbegin(); victim != victims.rend(); ++victim) {
+    if (total - (*victim)->bytes >= bytes) total -= std::exchange(*victim, nullptr)->bytes;
+  }
+  for (Value* victim : victims) {
+    if (victim != nullptr) evict(victim);
+  }
+  return true;
+}
+
+void Residency::place(Value* value, size_t hint) {
   if (placements_until_failure_ > 0 && --placements_until_failure_ == 0) {
     failure_was_planted_ = true;
     throw_out_of_memory("a test made this request fail", value->bytes, arena_.capacity());
   }
   make_room(value->bytes, value->label);
-  value->block = arena_.allocate(value->bytes, lifetime, value);
+  const Lifetime lifetime = hint == PlacementHint::kWithLasting ? Lifetime::kLasting : Lifetime::kTransient;
+  if (hint < arena_.capacity()) value->block = arena_.allocate_at(hint, value->bytes, value);
+  if (value->block == nullptr) value->block = arena_.allocate(value->bytes, lifetime, value);
   if (value->block == nullptr) {
     open_hole(arena_, value->bytes, *this);
     value->block = arena_.allocate(value->bytes, lifetime, value);
@@ -83,6 +114,7 @@ void Residency::place(Value* value, Lifetime lifetime) {
     throw;
   }
   counters_.peak_bytes = std::max(counters_.peak_bytes, arena_.used_bytes());
+  if (observer_ != nullptr) observer_->on_place(*value);
 }
 
 void Residency::mark_filled(Value* value) {
@@ -93,6 +125,7 @@ void Residency::mark_filled(Value* value) {
 
 void Residency::drop(Value* value) {
   if (value->block == nullptr) return;
+  if (observer_ != nullptr) observer_->on_drop(*value);
   if (std::exchange(value->resident, false) && !value->fixed) candidates_.remove(value);
   memory_.discard(value->block->offset, value->bytes);
   arena_.release(std::exchange(value->block, nullptr));
@@ -120,11 +153,16 @@ void Residency::resize(size_t capacity) {
     throw_out_of_memory("the tensors that are alive do not fit", unevictable, capacity);
   }
   if (capacity != arena_.capacity()) {
-    while (arena_.used_bytes() > capacity) evict(candidates_.choose(now_ns_));
+    if (arena_.used_bytes() > capacity) evict_at_least(arena_.used_bytes() - capacity);
     compact(arena_, *this);
     arena_.resize(capacity);
   }
   counters_.peak_bytes = arena_.used_bytes();
+}
+
+void Residency::vacate_below(size_t offset) {
+  const Block* lowest = arena_.lowest();
+  if (lowest != nullptr && (!lowest->is_hole() || lowest->bytes < offset)) compact_upwards(arena_, *this);
 }
 
 size_t Residency::unevictable_bytes() const {
@@ -144,8 +182,8 @@ void Residency::throw_out_of_memory(const std::string& problem, size_t requested
 
 double Residency::eviction_price(const Block& block, double ceiling) {
   const Value& value = *tenant(&block);
-  if (value.fixed || value.pins > 0 || value.waits > 0) return std::numeric_limits<double>::infinity();
-  return lineage_.neighbourhood_cost(value, ceiling);
+  if (on_plan_ || value.fixed || value.pins > 0 || value.waits > 0) return kInfinity;
+  return lineage_.neighbourhood_cost(value, arena_.capacity(), ceiling);
 }
 
 void Residency::evict(Block* block) { evict(tenant(block)); }
@@ -159,6 +197,7 @@ void Residency::move(Block* block, Block* hole, size_t offset) {
     memory_.copy(offset, from, bytes);
     ++counters_.moves;
     counters_.moved_bytes += bytes;
+    counters_.overhead_ns += move_cost_ns(bytes);
   }
   const size_t vacated = std::min(bytes, offset < from ? from - offset : offset - from);
   memory_.discard(offset < from ? from + bytes - vacated : from, vacated);
@@ -168,6 +207,7 @@ void Residency::move(Block* block, Block* hole, size_t offset) {
     value->block = arena_.carve(hole, offset, bytes, value);
     arena_.release(block);
   }
+  if (observer_ != nullptr) observer_->on_move(*value);
 }
 
 }  // namespace remat::internal

@@ -22,6 +22,24 @@ class Memory {
   virtual void discard(size_t /*offset*/, size_t /*bytes*/) {}
 };
 
+// Sees each change to the arena, after a placement or a move and before a drop.
+class PlacementObserver {
+ public:
+  virtual ~PlacementObserver() = default;
+  virtual void on_place(const Value& value) = 0;
+  virtual void on_drop(const Value& value) = 0;
+  virtual void on_move(const Value& value) = 0;
+};
+
+// Where a block should go: an offset, or one of these. An offset that is taken counts as kAnywhere.
+struct PlacementHint {
+  static constexpr size_t kAnywhere = SIZE_MAX;
+  static constexpr size_t kWithLasting = SIZE_MAX - 1;
+  static constexpr size_t kInPlace = SIZE_MAX - 2;  // over the input that the op overwrites
+};
+// For each output, then the workspace; or empty.
+using PlacementHints = std::span<const size_t>;
+
 struct Counters {
   size_t peak_bytes = 0;
   uint64_t evictions = 0;
@@ -30,6 +48,8 @@ struct Counters {
   uint64_t moved_bytes = 0;
   uint64_t recomputations = 0;
   uint64_t preserved_bytes = 0;  // copied because a write would have changed a recipe's input
+  uint64_t planned_stages = 0;
+  double overhead_ns = 0;  // the known costs of the recomputations and moves
 };
 
 // Decides which values hold bytes, and where.
@@ -40,7 +60,7 @@ class Residency final : private Tenants {
   // Evicts until `bytes` are free in total. Throws OutOfMemory, naming `purpose`.
   void make_room(size_t bytes, const char* purpose);
   // Gives the value a block. It is not resident until it has been filled.
-  void place(Value* value, Lifetime lifetime);
+  void place(Value* value, size_t hint);
   void mark_filled(Value* value);
   // Frees the value's block, if it has one.
   void drop(Value* value);
@@ -52,6 +72,13 @@ class Residency final : private Tenants {
 
   // Evicts and moves to fit, or throws OutOfMemory and changes nothing.
   void resize(size_t capacity);
+
+  // Moves all blocks to the top, unless [0, offset) is free already.
+  void vacate_below(size_t offset);
+  // On a plan, what is resident is there for a reason: a hole is opened by moves alone.
+  void set_on_plan(bool on_plan) { on_plan_ = on_plan; }
+  void set_score(EvictionScore score) { candidates_.set_score(std::move(score)); }
+  void set_observer(PlacementObserver* observer) { observer_ = observer; }
 
   void advance_clock(double ns) { now_ns_ += ns; }
   void touch(Value* value) const { value->last_use_ns = now_ns_; }
@@ -70,6 +97,7 @@ class Residency final : private Tenants {
   [[noreturn]] void throw_out_of_memory(const std::string& problem, size_t requested, size_t budget) const;
 
  private:
+  bool evict_at_least(size_t bytes);
   double eviction_price(const Block& block, double ceiling) override;
   void evict(Block* block) override;
   void move(Block* block, Block* hole, size_t offset) override;
@@ -79,6 +107,8 @@ class Residency final : private Tenants {
   Arena arena_;
   Candidates candidates_;
   Counters counters_;
+  PlacementObserver* observer_ = nullptr;
+  bool on_plan_ = false;
   double now_ns_ = 0;
   uint64_t placements_until_failure_ = 0;
   bool failure_was_planted_ = false;

@@ -1,5 +1,6 @@
 #include <remat/runtime/engine/runner.h>
 
+#include <remat/allocator/score.h>
 #include <remat/device/check.h>
 
 #include <absl/cleanup/cleanup.h>
@@ -10,13 +11,23 @@ namespace remat::internal {
 namespace {
 
 // A healthy run recomputes a value a few times at most for one op. Far more means that the cost is exponential.
-constexpr uint64_t kRecomputationsPerRecipe = 64;
-constexpr uint64_t kSmallestRecomputeLimit = 10'000;
+constexpr uint64_t kRecomputationsPerRecipe = 4;
+constexpr uint64_t kSmallestRecomputeLimit = 1000;
 
 // Small values (statistics, losses) sit with the lasting ones, where they split no large hole.
-Lifetime lifetime_of(const Value& value, const Arena& arena) {
+size_t usual_place(const Value& value, const Arena& arena) {
   const bool small = value.bytes <= std::min(arena.capacity() / 8192, size_t{256} << 10U);
-  return small ? Lifetime::kLasting : Lifetime::kTransient;
+  return small ? PlacementHint::kWithLasting : PlacementHint::kAnywhere;
+}
+
+// Such a value is about to be wanted again, as each layer's output is in a DenseNet.
+bool feeds_evicted_value(const Value& value) {
+  for (const Use* use = value.readers; use != nullptr; use = use->next) {
+    for (const Recipe::Output& output : use->recipe->outputs) {
+      if (output.value != nullptr && output.value->live && !output.value->resident) return true;
+    }
+  }
+  return false;
 }
 
 }  // namespace
@@ -43,11 +54,18 @@ void Runner::materialize(std::span<Value* const> values) {
   for (Value* value : values) residency_.touch(value);
 }
 
-void Runner::run_first(Recipe* recipe, std::span<Value* const> state) {
+void Runner::run_first(Recipe* recipe, std::span<Value* const> state, PlacementHints hints) {
   const Cleanup cleanup(*this);
   push_frame(recipe);
   rebuild_inputs();
-  run(recipe, state, true);
+  run(recipe, state, hints, true);
+}
+
+void Runner::recompute(Recipe* recipe, PlacementHints hints) {
+  const Cleanup cleanup(*this);
+  push_frame(recipe);
+  rebuild_inputs();
+  run(recipe, {}, hints, false);
 }
 
 void Runner::push_frame(Recipe* recipe) {
@@ -106,8 +124,7 @@ void Runner::rebuild_inputs() {
             concat("one op needs more than ", limit, " recomputations (see set_recompute_limit)"),
             recipe->outputs[0].bytes, residency_.arena().capacity());
       }
-      run(recipe, {}, false);
-      ++residency_.counters().recomputations;
+      run(recipe, {}, {}, false);
       pop_frame();
     }
   }
@@ -122,9 +139,9 @@ bool Runner::can_overwrite(const Recipe& recipe, bool first_run) const {
 }
 
 // The recipe is the top frame's, and its inputs are resident.
-void Runner::run(Recipe* recipe, std::span<Value* const> state, bool first_run) {
+void Runner::run(Recipe* recipe, std::span<Value* const> state, PlacementHints hints, bool first_run) {
   pin_resident_inputs();
-  const bool in_place = can_overwrite(*recipe, first_run);
+  const bool in_place = can_overwrite(*recipe, first_run) && (hints.empty() || hints[0] >= PlacementHint::kInPlace);
 
   // A kernel writes all its outputs, so one that no longer exists gets a scratch block, like the workspace.
   absl::InlinedVector<Value, 2> scratch;
@@ -151,8 +168,9 @@ void Runner::run(Recipe* recipe, std::span<Value* const> state, bool first_run) 
   size_t bytes = 0;
   for (const Value* value : to_place) bytes += value->resident ? 0 : value->bytes;
   if (bytes > 0) residency_.make_room(bytes, written[0]->label);
-  for (Value* value : to_place) {
-    if (!value->resident) residency_.place(value, lifetime_of(*value, residency_.arena()));
+  for (size_t i = in_place ? 1 : 0; i < written.size(); ++i) {
+    if (written[i]->resident) continue;
+    residency_.place(written[i], hints.empty() ? usual_place(*written[i], residency_.arena()) : hints[i]);
   }
 
   // Blocks could move until here.
@@ -164,6 +182,7 @@ void Runner::run(Recipe* recipe, std::span<Value* const> state, bool first_run) 
       residency_.hand_over(old, written[0]);
     } else {
       memory_.copy(written[0]->block->offset, old->block->offset, old->bytes);
+      residency_.counters().overhead_ns += move_cost_ns(old->bytes);
     }
   }
   for (const Value* value : written) offsets.push_back(value->block->offset);
@@ -176,17 +195,24 @@ void Runner::run(Recipe* recipe, std::span<Value* const> state, bool first_run) 
                      .first_run = first_run});
 
   residency_.advance_clock(recipe->cost_ns);
-  for (const Use& input : recipe->inputs) residency_.touch(input.value);
+  if (!first_run) {
+    ++residency_.counters().recomputations;
+    residency_.counters().overhead_ns += recipe->cost_ns;
+  }
+  for (const Use& input : recipe->inputs) {
+    residency_.touch(input.value);
+    if (!input.value->live && hints.empty()) revived_.push_back(input.value);
+  }
   for (const Recipe::Output& output : recipe->outputs) {
     if (output.value == nullptr) continue;
     residency_.mark_filled(output.value);
-    if (!output.value->live) revived_.push_back(output.value);
+    if (!output.value->live && hints.empty()) revived_.push_back(output.value);
   }
 }
 
 void Runner::drop_revived() {
   for (Value* value : revived_) {
-    if (!value->fixed) residency_.drop(value);
+    if (!value->fixed && !feeds_evicted_value(*value)) residency_.drop(value);
   }
   revived_.clear();
 }

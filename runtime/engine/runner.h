@@ -18,7 +18,9 @@ class Runner {
   // Makes all of `values` resident at once.
   void materialize(std::span<Value* const> values);
   // The recipe's first run. `state` is resident, and the task may write it.
-  void run_first(Recipe* recipe, std::span<Value* const> state);
+  void run_first(Recipe* recipe, std::span<Value* const> state, PlacementHints hints);
+  // Runs it again, as a plan says.
+  void recompute(Recipe* recipe, PlacementHints hints);
 
   // The most recomputations that one op or read may cause; 0 for a limit that follows the lineage's size.
   void set_recompute_limit(uint64_t limit) { recompute_limit_ = limit; }
@@ -42,7 +44,7 @@ class Runner {
   void pop_frame();
   Value* deepest_absent_input() const;
   void rebuild_inputs();
-  void run(Recipe* recipe, std::span<Value* const> state, bool first_run);
+  void run(Recipe* recipe, std::span<Value* const> state, PlacementHints hints, bool first_run);
   bool can_overwrite(const Recipe& recipe, bool first_run) const;
   void drop_revived();
 
@@ -51,7 +53,7 @@ class Runner {
   Memory& memory_;
   std::vector<Frame> frames_;
   std::vector<Wanted> wanted_;
-  std::vector<Value*> revived_;  // released values that were recomputed on the way to others
+  std::vector<Value*> revived_;  // released values that were recomputed or read on the way to others
   uint64_t recompute_limit_ = 0;
 };
 

@@ -1,4 +1,4 @@
-#include <remat/nn/atomic_file.h>
+#include <remat/runtime/atomic_file.h>
 
 #include <remat/device/check.h>
 

@@ -1,0 +1,86 @@
+#!/usr/bin/env python3
+"""Replays benchmarks/traces at each budget in targets.csv, checks each schedule, and prints a table.
+
+With --cliffs, it sweeps each trace in steps of 1% instead.
+"""
+
+import argparse
+import csv
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import check_schedule
+
+TRACES = Path(__file__).with_name("traces")
+PLANNING_LIMIT_S = 10
+DTR_TOLERANCE = 1.05
+CLIFF_TOLERANCE = 1.02
+
+
+def replay(program: Path, row: dict[str, str], policy: str) -> tuple[float, float]:
+    """The third step's slowdown by check_schedule.py, infinite if memory ran out, and the seconds of planning."""
+    trace = TRACES / f"{row['trace']}.jsonl"
+    with tempfile.NamedTemporaryFile() as schedule:
+        flags = ["--budget", row["budget_bytes"], "--policy", policy, "--steps", "3", "--schedule", schedule.name]
+        done = subprocess.run([str(program), str(trace), *flags], capture_output=True, text=True)
+        if done.returncode != 0:
+            return float("inf"), 0
+        steps = check_schedule.read(schedule.name)
+    slowdown = check_schedule.slowdown(check_schedule.read(trace), steps, int(row["budget_bytes"]))
+    return slowdown, sum(map(float, re.findall(r"after ([\d.]+) s of planning", done.stdout)))
+
+
+def check_targets(program: Path, jobs: int) -> bool:
+    with open(TRACES / "targets.csv", newline="") as file:
+        rows = list(csv.DictReader(file))
+    print("| trace | budget | published DTR | `dtr` | target | `auto` | lower bound | planning (s) |")
+    print("| --- |" + " ---: |" * 7)
+    all_met = True
+    with ThreadPoolExecutor(jobs) as pool:
+        results = pool.map(lambda row: (replay(program, row, "dtr")[0], *replay(program, row, "auto")), rows)
+        for row, (dtr, auto, seconds) in zip(rows, results, strict=True):
+            dtr_limit = sys.float_info.max if row["published_dtr"] == "fails" else float(row["published_dtr"]) * DTR_TOLERANCE
+            met = [dtr <= dtr_limit, auto <= float(row["target"]), seconds <= PLANNING_LIMIT_S]
+            marks = ["" if each else " (missed)" for each in met]
+            all_met = all_met and all(met)
+            print(
+                f"| {row['trace']} | {float(row['fraction']):.0%} | {row['published_dtr']} | {dtr:.3f}{marks[0]} "
+                f"| {row['target']} | {auto:.3f}{marks[1]} | {row['lower_bound']} | {seconds:.1f}{marks[2]} |",
+                flush=True,
+            )
+    return all_met
+
+
+def check_cliffs(program: Path) -> bool:
+    print("| trace | lowest budget that works | slowdown there | worst rise with more memory | failures above it |")
+    print("| --- |" + " ---: |" * 4)
+    all_met = True
+    for trace in sorted(TRACES.glob("*.jsonl")):
+        command = [str(program), str(trace), "--sweep", "--sweep-step", "1"]
+        table = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        slowdowns = {int(percent): float(value) for percent, value in re.findall(r"(\d+)% +\d+ +([\d.]+)\n", table)}
+        lowest = min(slowdowns)
+        failures = 101 - lowest - len(slowdowns)
+        rise, at = max((slowdowns[more] / slowdowns[less], more) for less in slowdowns for more in slowdowns if more >= less)
+        all_met = all_met and failures == 0 and rise <= CLIFF_TOLERANCE
+        worst = f"{rise - 1:.1%}" + (f" at {at}%" if rise > 1 else "")
+        print(f"| {trace.stem} | {lowest}% | {slowdowns[lowest]:.2f} | {worst} | {failures} |", flush=True)
+    return all_met
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bin", type=Path, default=Path("build/bin"), help="the folder of remat-replay")
+    parser.add_argument("--jobs", type=int, default=1, help="replays at once")
+    parser.add_argument("--cliffs", action="store_true")
+    arguments = parser.parse_args()
+    program = arguments.bin / "remat-replay"
+    return 0 if (check_cliffs(program) if arguments.cliffs else check_targets(program, arguments.jobs)) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,135 @@
+// Chooses recomputations for a limit, then places the blocks. Blocks that do not pack are placed by moving others, so
+// a lower limit can be the faster one: several are tried.
+#include <remat/runtime/planning/planner.h>
+
+#include <remat/device/error.h>
+#include <remat/runtime/planning/annealer.h>
+#include <remat/runtime/planning/packer.h>
+#include <remat/runtime/planning/player.h>
+
+#include <algorithm>
+
+namespace remat::internal {
+namespace {
+
+constexpr double kMostWork = 4e9;
+constexpr double kWorkPerOp = 1e7;
+constexpr int kRounds = 6;
+
+// A schedule's runs in order, with the blocks that they need.
+class Layout {
+ public:
+  Layout(const StepGraph& graph, const std::vector<Recomputation>& recomputations)
+      : graph_(graph), schedule_(graph), runs_(recomputations), interval_of_(graph.values.size()) {
+    for (const Recomputation& run : recomputations) schedule_.add(run);
+    for (uint32_t op = 0; op < graph.ops.size(); ++op) runs_.push_back({op, op});
+    std::sort(runs_.begin(), runs_.end());
+    planned_.resize(runs_.size() + 1);
+    for (uint32_t index = 0; index < runs_.size(); ++index) describe(index);
+  }
+
+  const std::vector<Interval>& intervals() const { return intervals_; }
+
+  Plan to_plan(const Packing& packing, size_t room) const {
+    std::vector<Plan::Run> planned = planned_;
+    for (const Request& request : requests_) {
+      const int64_t offset = packing.offsets[request.interval];
+      planned[request.run].offsets[request.slot] =
+          offset == Packing::kUnplaced ? PlacementHint::kAnywhere : static_cast<size_t>(offset);
+    }
+    Plan plan{.stages = std::vector<std::vector<Plan::Run>>(graph_.ops.size()),
+              .room = room,
+              .height = room - graph_.reserve_bytes};
+    for (size_t index = 0; index < runs_.size(); ++index)
+      plan.stages[runs_[index].stage].push_back(std::move(planned[index]));
+    return plan;
+  }
+
+ private:
+  struct Request {
+    uint32_t run;
+    size_t slot;
+    size_t interval;
+  };
+
+  size_t request(uint32_t run, size_t slot, int64_t bytes) {
+    intervals_.push_back({run, run, bytes});
+    requests_.push_back({run, slot, intervals_.size() - 1});
+    return intervals_.size() - 1;
+  }
+
+  void describe(uint32_t index) {
+    const Recomputation run = runs_[index];
+    const StepGraph::Op& op = graph_.ops[run.op];
+    Plan::Run& planned = planned_[index];
+    planned.first_output = op.event->first_output;
+    planned.output_count = op.event->output_count;
+    planned.offsets.assign(planned.output_count + 1, PlacementHint::kWithLasting);
+    for (const uint32_t value : op.outputs) {
+      const size_t slot = value - planned.first_output;
+      const bool in_place = slot == 0 && op.overwritten != Step::kNever &&
+                            graph_.ops[graph_.values[op.overwritten].producer].recomputable &&
+                            schedule_.end_of_instance(op.overwritten, run) == run;
+      if (in_place) planned.offsets[0] = PlacementHint::kInPlace;
+      interval_of_[value] = in_place ? interval_of_[op.overwritten] : request(index, slot, graph_.values[value].bytes);
+      const auto end = std::lower_bound(runs_.begin(), runs_.end(), schedule_.end_of_instance(value, run));
+      intervals_[interval_of_[value]].last = static_cast<uint32_t>(end - runs_.begin());
+      planned_[intervals_[interval_of_[value]].last + 1].drops.push_back(value);
+    }
+    if (op.workspace_bytes > 0) request(index, planned.output_count, op.workspace_bytes);
+  }
+
+  const StepGraph& graph_;
+  Schedule schedule_;
+  std::vector<Recomputation> runs_;
+  std::vector<Plan::Run> planned_;
+  std::vector<size_t> interval_of_;  // each value's latest instance
+  std::vector<Interval> intervals_;
+  std::vector<Request> requests_;
+};
+
+std::optional<double> overhead_when_followed(const Step& step, const Plan& plan) {
+  Memory memory;
+  Engine engine(memory, plan.room);
+  engine.set_depth_limit(UINT32_MAX);  // the step has its own fixes
+  engine.autopilot().impose(std::make_shared<Plan>(plan));
+  Player player(engine, step);
+  try {
+    for (size_t event = 0; event < step.events.size(); ++event) player.play(event);
+  } catch (const OutOfMemory&) {
+    return std::nullopt;
+  }
+  return engine.counters().overhead_ns;
+}
+
+}  // namespace
+
+std::optional<Plan> make_plan(const Step& step, size_t room, double effort, const std::stop_token& stop) {
+  const StepGraph graph(step, room);
+  if (graph.reserve_bytes >= room) return std::nullopt;
+  const auto space = static_cast<int64_t>(room - graph.reserve_bytes);
+  const double work = effort * std::min(kMostWork, kWorkPerOp * static_cast<double>(graph.ops.size()));
+  const auto share = [&](double part) { return static_cast<uint64_t>(work * part); };
+
+  Annealer annealer(graph);
+  std::optional<Plan> best;
+  int64_t limit = space;
+  for (int round = 0; round < kRounds && !stop.stop_requested(); ++round) {
+    const std::optional<Annealer::Result> found =
+        annealer.search(limit, share(round == 0 ? 0.5 : 0.06), round == 0 ? 1 : 0.5, stop);
+    if (!found) continue;
+    const Layout layout(graph, found->recomputations);
+    const Packing packing = pack(layout.intervals(), space, share(0.04), stop);
+    Plan plan = layout.to_plan(packing, room);
+    const std::optional<double> overhead = overhead_when_followed(step, plan);
+    if (overhead && (!best || *overhead < best->overhead_ns)) {
+      plan.overhead_ns = *overhead;
+      best = std::move(plan);
+    }
+    if (packing.unplaced_bytes == 0) break;
+    limit = std::min(limit, found->peak_bytes) - space / 200 * (round + 1);
+  }
+  return best;
+}
+
+}  // namespace remat::internal

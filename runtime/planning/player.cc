@@ -1,0 +1,48 @@
+#include <remat/runtime/planning/player.h>
+
+#include <utility>
+
+namespace remat::internal {
+namespace {
+
+struct NoKernel final : Task {
+  void run(const Placement& /*placement*/) override {}
+};
+
+}  // namespace
+
+Player::Player(Engine& engine, const Step& step, MakeTask make_task)
+    : engine_(engine), step_(step), make_task_(std::move(make_task)), values_(step.values.size()) {}
+
+void Player::play(size_t event_index) {
+  const Step::Event& event = step_.events[event_index];
+  inputs_.clear();
+  for (const uint32_t input : step_.inputs_of(event)) inputs_.push_back(values_[input]);
+  switch (event.kind) {
+    case Step::Kind::kAllocate:
+      values_[event.first_output] = engine_.allocate(step_.values[event.first_output].bytes, "constants");
+      return;
+    case Step::Kind::kRead:
+      return engine_.materialize(inputs_);
+    case Step::Kind::kFix:
+      return engine_.fix(inputs_[0]);
+    case Step::Kind::kRelease:
+      return engine_.release(std::exchange(values_[step_.inputs_of(event)[0]], nullptr));
+    case Step::Kind::kRun:
+      break;
+  }
+  output_bytes_.clear();
+  for (uint32_t i = 0; i < event.output_count; ++i) output_bytes_.push_back(step_.values[event.first_output + i].bytes);
+  const Values outputs = engine_.execute({.task = make_task_ ? make_task_(event_index) : std::make_unique<NoKernel>(),
+                                          .label = "an op's output",
+                                          .inputs = inputs_,
+                                          .output_bytes = output_bytes_,
+                                          .workspace_bytes = event.workspace_bytes,
+                                          .cost_ns = event.cost_ns,
+                                          .signature = event.signature,
+                                          .overwritten_input = event.overwritten_input,
+                                          .replayable = event.replayable});
+  std::copy(outputs.begin(), outputs.end(), values_.begin() + event.first_output);
+}
+
+}  // namespace remat::internal

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <remat/runtime/engine/engine.h>
+#include <remat/runtime/planning/step.h>
+
+#include <functional>
+
+namespace remat::internal {
+
+// Drives the real engine with a step's events, and no kernels.
+class Player {
+ public:
+  // Makes the task for the event with this index.
+  using MakeTask = std::function<std::unique_ptr<Task>(size_t)>;
+
+  Player(Engine& engine, const Step& step, MakeTask make_task = {});
+
+  void play(size_t event_index);
+  // Null unless it is live.
+  Value* value(uint32_t index) const { return values_[index]; }
+
+ private:
+  Engine& engine_;
+  const Step& step_;
+  MakeTask make_task_;
+  std::vector<Value*> values_;
+  std::vector<Value*> inputs_;
+  std::vector<size_t> output_bytes_;
+};
+
+}  // namespace remat::internal

@@ -1,0 +1,96 @@
+#include <remat/runtime/planning/step_recorder.h>
+
+#include <remat/runtime/engine/engine.h>
+#include <remat/runtime/hash.h>
+
+#include <algorithm>
+
+namespace remat::internal {
+
+void StepRecorder::open() {
+  open_ = true;
+  ++serial_;
+  step_.events.clear();
+  step_.inputs.clear();
+  step_.values.clear();
+  values_.clear();
+  hashes_.clear();
+  live_bytes_ = most_live_bytes_ = 0;
+}
+
+void StepRecorder::add_run(const Call& call) {
+  Step::Event& event = step_.add_event(Step::Kind::kRun);
+  event.replayable = call.replayable;
+  event.workspace_bytes = call.workspace_bytes;
+  event.cost_ns = call.cost_ns;
+  event.signature = call.signature;
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    if (!made(*call.inputs[i])) continue;
+    if (static_cast<int>(i) == call.overwritten_input) event.overwritten_input = static_cast<int>(event.input_count);
+    step_.add_input(call.inputs[i]->index_in_step);
+  }
+  for (const size_t bytes : call.output_bytes) step_.add_output(block_bytes(bytes));
+  finish_stage();
+}
+
+void StepRecorder::add_allocation(size_t bytes) {
+  step_.add_event(Step::Kind::kAllocate);
+  step_.add_output(block_bytes(bytes));
+  finish_stage();
+}
+
+bool StepRecorder::add_read(std::span<Value* const> values) {
+  const auto counts = [&](const Value* value) { return made(*value) && !value->fixed && value->bytes > kTinyBytes; };
+  if (std::none_of(values.begin(), values.end(), counts)) return false;
+  step_.add_event(Step::Kind::kRead);
+  for (const Value* value : values) {
+    if (counts(value)) step_.add_input(value->index_in_step);
+  }
+  finish_stage();
+  return true;
+}
+
+void StepRecorder::finish_stage() {
+  const Step::Event& event = step_.events.back();
+  uint64_t hash = mix(mix(hashes_.empty() ? 0 : hashes_.back(), event.kind), event.signature + event.workspace_bytes);
+  for (const uint32_t input : step_.inputs_of(event)) hash = mix(hash, input);
+  for (size_t i = event.first_output; i < step_.values.size(); ++i) hash = mix(hash, ~step_.values[i].bytes);
+  hashes_.push_back(hash);
+}
+
+void StepRecorder::adopt(std::span<Value* const> outputs) {
+  for (Value* output : outputs) {
+    output->step = serial_;
+    output->index_in_step = static_cast<uint32_t>(values_.size());
+    values_.push_back(output);
+    step_.values[output->index_in_step].loses_lineage = output->fixed;
+    if (!output->fixed) live_bytes_ += output->bytes;
+  }
+  most_live_bytes_ = std::max(most_live_bytes_, live_bytes_);
+}
+
+void StepRecorder::on_fix(const Value& value) {
+  step_.add_event(Step::Kind::kFix);
+  step_.add_input(value.index_in_step);
+  step_.values[value.index_in_step].loses_lineage = true;
+  live_bytes_ -= value.bytes;
+}
+
+void StepRecorder::on_release(const Value& value) {
+  step_.add_event(Step::Kind::kRelease);
+  step_.add_input(value.index_in_step);
+  step_.values[value.index_in_step].released_at = static_cast<uint32_t>(hashes_.size());
+  if (!value.fixed) live_bytes_ -= value.bytes;
+}
+
+void StepRecorder::on_destroy(const Value& value) {
+  values_[value.index_in_step] = nullptr;
+  step_.values[value.index_in_step].destroyed_at = static_cast<uint32_t>(hashes_.size());
+}
+
+bool StepRecorder::has_ended(size_t destroyed_recipes) const {
+  const bool collapsed = destroyed_recipes >= 8 && 2 * destroyed_recipes > hashes_.size();
+  return collapsed || live_bytes_ <= most_live_bytes_ / 256;
+}
+
+}  // namespace remat::internal

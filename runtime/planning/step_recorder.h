@@ -1,0 +1,57 @@
+// Cuts the engine's stream of work into steps, with no word from the user, and records the current one.
+//
+// A step begins with an op whose output has lineage. It ends when next to nothing that it made is still live with
+// lineage, or when its lineage collapses at once: in training, at the end of backward or at the optimizer's update.
+#pragma once
+
+#include <remat/runtime/engine/lineage.h>
+#include <remat/runtime/planning/step.h>
+
+namespace remat::internal {
+
+struct Call;
+
+class StepRecorder {
+ public:
+  // Reading a value this small, such as the loss, is no part of a step: programs do it only now and then.
+  static constexpr size_t kTinyBytes = 1024;
+  static constexpr uint32_t kMostStages = 1 << 16;
+
+  bool is_open() const { return open_; }
+  void open();
+  void close() { open_ = false; }
+
+  // Each begins a stage.
+  void add_run(const Call& call);
+  void add_allocation(size_t bytes);
+  // False, adding nothing, if the read is no part of the step.
+  bool add_read(std::span<Value* const> values);
+  // The values that the current stage made.
+  void adopt(std::span<Value* const> outputs);
+
+  void on_fix(const Value& value);
+  void on_release(const Value& value);
+  void on_destroy(const Value& value);
+  // Call after a fix or a release, with the number of recipes that it destroyed.
+  bool has_ended(size_t destroyed_recipes) const;
+
+  const Step& step() const { return step_; }
+  // Null once the value has ceased to exist.
+  std::span<Value* const> values() const { return values_; }
+  bool made(const Value& value) const { return open_ && value.step == serial_; }
+  // For each stage, a hash of it and of all before it.
+  const std::vector<uint64_t>& hashes() const { return hashes_; }
+
+ private:
+  void finish_stage();
+
+  bool open_ = false;
+  uint64_t serial_ = 0;
+  Step step_;
+  std::vector<Value*> values_;
+  std::vector<uint64_t> hashes_;
+  size_t live_bytes_ = 0;  // with lineage
+  size_t most_live_bytes_ = 0;
+};
+
+}  // namespace remat::internal

@@ -1,0 +1,125 @@
+#include <remat/runtime/trace/replay.h>
+
+#include <remat/runtime/planning/player.h>
+
+#include <chrono>
+#include <ostream>
+
+namespace remat::internal {
+namespace {
+
+class Replay final : private PlacementObserver {
+ public:
+  Replay(const Trace& trace, const ReplayOptions& options)
+      : trace_(trace),
+        options_(options),
+        engine_(memory_, options.budget),
+        player_(engine_, trace.events, [this](size_t event) { return make_task(event); }) {
+    engine_.set_policy(options.policy);
+    engine_.autopilot().library().set_effort(options.planning_effort);
+    // A trace's steps end, so its lineage is bounded; and its format has no way to say that lineage was cut.
+    engine_.set_depth_limit(UINT32_MAX);
+    for (const std::string& name : trace.op_names) ops_.push_back({.name = name});
+  }
+
+  ReplayResult run() {
+    ReplayResult result;
+    for (size_t event = 0; event < trace_.constant_count; ++event) player_.play(event);
+    for (size_t step = 0; step < options_.steps; ++step) {
+      const auto start = std::chrono::steady_clock::now();
+      if (const auto search = engine_.autopilot().library().search_in_progress(); search.valid()) search.wait();
+      const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - start;
+      result.steps.push_back(play(trace_.steps[step % trace_.steps.size()], step + 1 == options_.steps));
+      result.steps.back().planning_seconds = waited.count();
+    }
+    result.stats = summarize(engine_, ops_);
+    result.stats.device = "replay";
+    result.stats.budget_bytes = options_.budget;
+    return result;
+  }
+
+ private:
+  class TracedOp final : public Task {
+   public:
+    TracedOp(Replay& replay, size_t event) : replay_(replay), event_(event) {}
+
+    void run(const Placement& placement) override {
+      const auto ns = static_cast<uint64_t>(replay_.trace_.events.events[event_].cost_ns);
+      ++(placement.first_run ? stats().runs : stats().recomputations);
+      (placement.first_run ? stats().compute_ns : stats().recompute_ns) += ns;
+      if (replay_.schedule_ == nullptr) return;
+      *replay_.schedule_ << R"({"do":"run","op":)" << replay_.trace_.ops[event_].index << "}\n";
+    }
+
+    void on_output_evicted(size_t bytes) override {
+      ++stats().evictions;
+      stats().evicted_bytes += bytes;
+    }
+
+   private:
+    OpStats& stats() { return replay_.ops_[replay_.trace_.ops[event_].name]; }
+
+    Replay& replay_;
+    size_t event_;
+  };
+
+  std::unique_ptr<Task> make_task(size_t event) { return std::make_unique<TracedOp>(*this, event); }
+
+  ReplayResult::StepResult play(const Trace::StepRange& step, bool is_last) {
+    const double overhead_before = engine_.counters().overhead_ns;
+    double compute_ns = 0;
+    if (is_last && options_.schedule != nullptr) begin_schedule(step);
+    for (size_t event = step.begin; event < step.end; ++event) {
+      player_.play(event);
+      compute_ns += trace_.events.events[event].cost_ns;
+      if (event == step.last_stage) engine_.residency().set_observer(nullptr);
+    }
+    return {compute_ns, engine_.counters().overhead_ns - overhead_before, 0};
+  }
+
+  void begin_schedule(const Trace::StepRange& step) {
+    schedule_ = options_.schedule;
+    first_engine_id_ = engine_.lineage().next_id();
+    first_value_ = trace_.events.events[step.begin].first_output;
+    for (uint32_t constant = 0; constant < trace_.constant_count; ++constant) on_place(*player_.value(constant));
+    engine_.residency().set_observer(this);
+  }
+
+  // The engine numbers values as the trace does: the constants, then each step's in order.
+  int64_t id_of(const Value& value) const {
+    return trace_.ids[value.id < trace_.constant_count ? value.id : value.id - first_engine_id_ + first_value_];
+  }
+
+  void write(const char* action, const Value& value, bool with_offset) const {
+    *schedule_ << R"({"do":")" << action << R"(","id":)" << id_of(value);
+    if (with_offset) *schedule_ << R"(,"offset":)" << value.block->offset;
+    *schedule_ << "}\n";
+  }
+  void on_place(const Value& value) override { write("place", value, true); }
+  void on_drop(const Value& value) override { write("drop", value, false); }
+  void on_move(const Value& value) override {
+    if (value.resident) return write("move", value, true);
+    on_drop(value);  // an output that is not yet written has nothing to copy
+    on_place(value);
+  }
+
+  const Trace& trace_;
+  const ReplayOptions& options_;
+  std::vector<OpStats> ops_;
+  Memory memory_;
+  Engine engine_;
+  Player player_;
+  std::ostream* schedule_ = nullptr;
+  uint64_t first_engine_id_ = 0;
+  uint64_t first_value_ = 0;
+};
+
+}  // namespace
+
+ReplayResult replay(const Trace& trace, const ReplayOptions& options) { return Replay(trace, options).run(); }
+
+size_t unconstrained_peak(const Trace& trace) {
+  return replay(trace, {.policy = "dtr", .steps = trace.steps.size()}).stats.peak_bytes;
+}
+
+}  // namespace remat::internal
