@@ -43,7 +43,9 @@ def check_targets(program: Path, jobs: int) -> bool:
     with ThreadPoolExecutor(jobs) as pool:
         results = pool.map(lambda row: (replay(program, row, "dtr")[0], *replay(program, row, "auto")), rows)
         for row, (dtr, auto, seconds) in zip(rows, results, strict=True):
-            dtr_limit = sys.float_info.max if row["published_dtr"] == "fails" else float(row["published_dtr"]) * DTR_TOLERANCE
+            dtr_limit = (
+                sys.float_info.max if row["published_dtr"] == "fails" else float(row["published_dtr"]) * DTR_TOLERANCE
+            )
             met = [dtr <= dtr_limit, auto <= float(row["target"]), seconds <= PLANNING_LIMIT_S]
             marks = ["" if each else " (missed)" for each in met]
             all_met = all_met and all(met)
@@ -65,7 +67,9 @@ def check_cliffs(program: Path) -> bool:
         slowdowns = {int(percent): float(value) for percent, value in re.findall(r"(\d+)% +\d+ +([\d.]+)\n", table)}
         lowest = min(slowdowns)
         failures = 101 - lowest - len(slowdowns)
-        rise, at = max((slowdowns[more] / slowdowns[less], more) for less in slowdowns for more in slowdowns if more >= less)
+        rise, at = max(
+            (slowdowns[more] / slowdowns[less], more) for less in slowdowns for more in slowdowns if more >= less
+        )
         all_met = all_met and failures == 0 and rise <= CLIFF_TOLERANCE
         worst = f"{rise - 1:.1%}" + (f" at {at}%" if rise > 1 else "")
         print(f"| {trace.stem} | {lowest}% | {slowdowns[lowest]:.2f} | {worst} | {failures} |", flush=True)

@@ -25,6 +25,7 @@ add_executable(remat_tests
   runtime/engine_test.cc
   runtime/exactness_test.cc
   runtime/lifetime_test.cc
+  runtime/planning_test.cc
   support/device_test.cc)
 target_link_libraries(remat_tests PRIVATE remat_test_support GTest::gtest_main ZLIB::ZLIB)
 
@@ -41,7 +42,9 @@ set_tests_properties(cuda PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 test
 find_package(Python3 3.9 QUIET COMPONENTS Interpreter)
 if(Python3_FOUND)
   add_test(NAME train_resnet COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_resnet_test.py)
-  set_tests_properties(train_resnet PROPERTIES ENVIRONMENT TRAIN_RESNET=$<TARGET_FILE:train_resnet>)
+  add_test(NAME replay COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/tools/replay_test.py)
+  set_tests_properties(train_resnet replay PROPERTIES ENVIRONMENT
+                       "TRAIN_RESNET=$<TARGET_FILE:train_resnet>;REMAT_REPLAY=$<TARGET_FILE:remat-replay>")
   add_test(NAME pytorch
            COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/pytorch/check_against_pytorch.py $<TARGET_FILE:dump_cases>)
   set_tests_properties(pytorch PROPERTIES SKIP_RETURN_CODE 77)

@@ -93,9 +93,8 @@ Values Engine::try_execute(Call& call) {
 void Engine::release(Value* value) {
   if (observer_ != nullptr) observer_->on_release(*value);
   autopilot_.on_release(*value);
-  const size_t recipes = lineage_.recipe_count();
   forget(value);
-  autopilot_.check_for_end(recipes - lineage_.recipe_count());
+  autopilot_.check_for_end();
 }
 
 void Engine::forget(Value* value) {
@@ -138,9 +137,8 @@ void Engine::fix(Value* value) {
   value->fixed = true;
   value->depth = 0;
   autopilot_.on_fix(*value);
-  const size_t recipes = lineage_.recipe_count();
   lineage_.collect(value->producer, [this](Value* dead) { on_destroy(dead); });
-  autopilot_.check_for_end(recipes - lineage_.recipe_count());
+  autopilot_.check_for_end();
 }
 
 bool Engine::evict(Value* value) {

@@ -65,7 +65,7 @@ struct Value {
   uint32_t depth = 0;  // the longest chain of recipes behind it
   uint32_t candidate_slot = 0;
   uint32_t index_in_step = 0;
-  uint64_t step = 0;  // the recorded step that made it
+  uint64_t step = 0;  // the last recorded step that made or read it
   uint64_t id = 0;
   const char* label = "";  // who holds it, for reports
 };

@@ -19,6 +19,7 @@ void Autopilot::impose(std::shared_ptr<const Plan> plan) {
 }
 
 PlacementHints Autopilot::before_run(const Call& call) {
+  if (recorder_.is_open() && !imposed_ && recorder_.is_ended_by(call)) end_step();
   if (!recorder_.is_open()) {
     if (!enabled_ || !call.replayable || call.output_bytes.empty()) return {};
     recorder_.open();
@@ -64,8 +65,11 @@ void Autopilot::on_destroy(const Value& value) {
   if (recorder_.made(value)) recorder_.on_destroy(value);
 }
 
-void Autopilot::check_for_end(size_t destroyed_recipes) {
-  if (!recorder_.is_open() || imposed_ || !recorder_.has_ended(destroyed_recipes)) return;
+void Autopilot::check_for_end() {
+  if (recorder_.is_open() && !imposed_ && recorder_.has_run_down()) end_step();
+}
+
+void Autopilot::end_step() {
   const bool was_planned = plan_ && plan_->stages.size() == recorder_.hashes().size();
   abandon_step();
   try {

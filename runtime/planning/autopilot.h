@@ -29,13 +29,14 @@ class Autopilot {
   void on_release(const Value& value);
   void on_destroy(const Value& value);
   // Call after a fix or a release.
-  void check_for_end(size_t destroyed_recipes);
+  void check_for_end();
 
   // Whether the plan, not the release, decides when the value is dropped.
   bool controls(const Value& value) const { return plan_ && recorder_.made(value); }
   PlanLibrary& library() { return library_; }
 
  private:
+  void end_step();
   PlacementHints follow();
   void choose_plan();
   void take_plan(std::shared_ptr<const Plan> plan);

@@ -30,6 +30,10 @@ bool costs_have_changed(const PlanLibrary::Entry& entry, const Step& step) {
   return change > total / 10;
 }
 
+void adopt_if_better(PlanLibrary::Entry& entry, double overhead_ns) {
+  if (entry.offered && entry.offered->overhead_ns < overhead_ns) entry.plan = std::exchange(entry.offered, nullptr);
+}
+
 }  // namespace
 
 const PlanLibrary::Entry* PlanLibrary::find(const std::vector<uint64_t>& hashes, size_t room) {
@@ -56,6 +60,7 @@ void PlanLibrary::observe(const Sighting& sighting) {
   entry->last_seen = ++sightings_;
   if (latest_) latest_->followed_by = sighting.hashes.back();
   latest_ = entry;
+  if (!entry->plan) adopt_if_better(*entry, sighting.overhead_ns);
   // With a plan, only a run that followed it tells what a new one must beat.
   if (searched_ || entry->searches >= kMostSearches || (entry->plan && !sighting.was_planned)) return;
   if (entry->searches == 0 || costs_have_changed(*entry, sighting.step)) start_search(entry, sighting);
@@ -111,7 +116,8 @@ void PlanLibrary::collect_search() {
   const std::shared_ptr<Entry> entry = std::exchange(searched_, nullptr);
   const std::shared_future<std::optional<Plan>> result = std::exchange(result_, {});
   const std::optional<Plan>& plan = result.get();
-  if (plan && plan->overhead_ns < overhead_to_beat_ns_) entry->plan = std::make_shared<Plan>(*plan);
+  if (plan) entry->offered = std::make_shared<Plan>(*plan);
+  adopt_if_better(*entry, overhead_to_beat_ns_);
 }
 
 }  // namespace remat::internal

@@ -20,7 +20,8 @@ class PlanLibrary {
     std::vector<uint64_t> hashes;  // by stage
     std::vector<double> costs_ns;  // by stage, as the last search knew them
     size_t room = 0;
-    std::shared_ptr<const Plan> plan;  // null until a search beats what the step costs without
+    std::shared_ptr<const Plan> plan;     // null until a search beats what the step costs without
+    std::shared_ptr<const Plan> offered;  // the last search's, while the step has cost no more without it
     int searches = 0;
     uint64_t last_seen = 0;
     uint64_t followed_by = 0;  // the hash of the step that came next last time

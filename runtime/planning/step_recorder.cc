@@ -25,7 +25,12 @@ void StepRecorder::add_run(const Call& call) {
   event.cost_ns = call.cost_ns;
   event.signature = call.signature;
   for (size_t i = 0; i < call.inputs.size(); ++i) {
-    if (!made(*call.inputs[i])) continue;
+    if (!made(*call.inputs[i])) {
+      if (call.output_bytes.empty()) continue;
+      call.inputs[i]->step = serial_;
+      call.inputs[i]->index_in_step = Step::kNever;
+      continue;
+    }
     if (static_cast<int>(i) == call.overwritten_input) event.overwritten_input = static_cast<int>(event.input_count);
     step_.add_input(call.inputs[i]->index_in_step);
   }
@@ -88,9 +93,10 @@ void StepRecorder::on_destroy(const Value& value) {
   step_.values[value.index_in_step].destroyed_at = static_cast<uint32_t>(hashes_.size());
 }
 
-bool StepRecorder::has_ended(size_t destroyed_recipes) const {
-  const bool collapsed = destroyed_recipes >= 8 && 2 * destroyed_recipes > hashes_.size();
-  return collapsed || live_bytes_ <= most_live_bytes_ / 256;
+bool StepRecorder::is_ended_by(const Call& call) const {
+  return call.output_bytes.empty() && std::any_of(call.state.begin(), call.state.end(), [&](const Value* value) {
+           return value->step == serial_ && !made(*value);
+         });
 }
 
 }  // namespace remat::internal

@@ -1,7 +1,7 @@
 // Cuts the engine's stream of work into steps, with no word from the user, and records the current one.
 //
 // A step begins with an op whose output has lineage. It ends when next to nothing that it made is still live with
-// lineage, or when its lineage collapses at once: in training, at the end of backward or at the optimizer's update.
+// lineage, or when something older that it read is overwritten: in training, at the end of backward or at the update.
 #pragma once
 
 #include <remat/runtime/engine/lineage.h>
@@ -32,13 +32,13 @@ class StepRecorder {
   void on_fix(const Value& value);
   void on_release(const Value& value);
   void on_destroy(const Value& value);
-  // Call after a fix or a release, with the number of recipes that it destroyed.
-  bool has_ended(size_t destroyed_recipes) const;
+  bool has_run_down() const { return live_bytes_ <= most_live_bytes_ / 256; }
+  bool is_ended_by(const Call& call) const;
 
   const Step& step() const { return step_; }
   // Null once the value has ceased to exist.
   std::span<Value* const> values() const { return values_; }
-  bool made(const Value& value) const { return open_ && value.step == serial_; }
+  bool made(const Value& value) const { return open_ && value.step == serial_ && value.index_in_step != Step::kNever; }
   // For each stage, a hash of it and of all before it.
   const std::vector<uint64_t>& hashes() const { return hashes_; }
 

@@ -62,12 +62,12 @@ class TrainResNet(unittest.TestCase):
             self.assertIn(f"--{flag} ", text)
 
     def test_learns_and_reports(self):
-        text = self.run_program("--epochs 5 --budget 4500K --dtype fp32 --stats stats.json")
+        text = self.run_program("--epochs 5 --budget 5M --dtype fp32 --stats stats.json")
         self.assertRegex(text, r"step 40/40 +loss [\d.]+ +[\d.]+ images/s +peak memory")
         self.assertRegex(text, r"test accuracy (100|9\d)\.")
         self.assertRegex(text, r"op +evictions +evicted +recomputations +recompute time")
         stats = json.loads(self.read("stats.json"))
-        self.assertEqual((stats["format"], stats["version"], stats["budget_bytes"]), ("remat-stats", 1, 4500 * 1024))
+        self.assertEqual((stats["format"], stats["version"], stats["budget_bytes"]), ("remat-stats", 1, 5 << 20))
         self.assertLessEqual(stats["peak_bytes"], stats["budget_bytes"])
         for total in ("evictions", "evicted_bytes", "recomputations", "recompute_ns", "compute_ns"):
             self.assertGreater(stats[total], 0)

@@ -259,11 +259,13 @@ std::vector<Machine::Kind> Machine::control_kinds() {
              stats(m.device_).unevictable_bytes * 9 / 10 + (size_t{m.choose(128)} << 5U << m.choose(5));
          m.description_ += internal::concat(" ", budget);
          set_budget(m.device_, budget + 2 * kKiB);
-       }},
+       },
+       Kind::Recovery::kNone, true},
       {"fail an allocation soon", 2,
        [](Machine& m) {
          if (m.device_.is_remat()) Context::of(m.device_)->engine().residency().fail_placement(1 + m.choose(12));
-       }},
+       },
+       Kind::Recovery::kNone, true},
   };
 }
 

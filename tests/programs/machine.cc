@@ -18,8 +18,25 @@ Machine::Machine(Device device) : device_(device) {
   optimizers_.push_back(std::make_unique<optim::SGD>(parameters_, optim::SGDOptions{.lr = 0.05, .momentum = 0.9}));
   optimizers_.push_back(std::make_unique<optim::Adam>(parameters_, optim::AdamOptions{.weight_decay = 0.1}));
   optimizers_.push_back(std::make_unique<optim::AdamW>(parameters_));
-  keep(randn({2, 4, 4, 4}).to(device));
-  keep(randn({2, 4, 8, 8}, {.device = device}) * parameters_[2].view({4, 1, 1}));
+  make_first_tensors();
+}
+
+void Machine::make_first_tensors() {
+  keep(randn({2, 4, 4, 4}).to(device_));
+  keep(randn({2, 4, 8, 8}, {.device = device_}) * parameters_[2].view({4, 1, 1}));
+}
+
+bool Machine::ends_any_plan(const Instruction& instruction) { return kinds()[instruction.kind].ends_any_plan; }
+
+void Machine::begin_round(size_t budget) {
+  tensors_.clear();
+  optimizers_[0]->zero_grad();
+  Context::of(device_)->engine().residency().fail_placement(0);
+  if (device_.is_remat() && stats(device_).budget_bytes != budget) set_budget(device_, budget);
+  wait_for_plan(device_);
+  make_first_tensors();
+  // Larger tensors than usual, since a plan leaves the small ones alone.
+  keep(randn({4, 4, 8, 8}, {.device = device_}) * parameters_[3].view({4, 1, 1}));
 }
 
 const std::vector<Machine::Kind>& Machine::kinds() {

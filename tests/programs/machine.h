@@ -12,6 +12,10 @@ class Machine {
   // Each kind appears as often as it should be drawn.
   static const std::vector<size_t>& weighted_kinds();
 
+  static bool ends_any_plan(const Instruction& instruction);
+
+  // Drops all tensors and gradients, as a training loop does between steps, and sets the budget.
+  void begin_round(size_t budget);
   // Returns what the program can see of the instruction: what it read, or that it was a mistake.
   std::string run(const Instruction& instruction);
   // The last instruction that ran, as text.
@@ -26,6 +30,7 @@ class Machine {
   static std::vector<Kind> op_kinds();
   static std::vector<Kind> control_kinds();
 
+  void make_first_tensors();
   uint32_t choose(uint32_t count);
   // Mostly a recent tensor that passes the test, so that chains grow long. Throws Error if there is none.
   Tensor pick(const std::function<bool(const Tensor&)>& suits = {});
@@ -58,6 +63,7 @@ struct Machine::Kind {
   int weight;
   void (*run)(Machine& m);
   Recovery recovery = Recovery::kNone;
+  bool ends_any_plan = false;
 };
 
 }  // namespace remat::testing

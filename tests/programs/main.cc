@@ -20,7 +20,7 @@ int check_programs(const std::vector<std::string>& /*arguments*/) {
   const remat::testing::ProgramTotals& totals = checker.totals();
   std::cout << totals.programs << " programs agree: " << totals.instructions << " instructions, " << totals.evictions
             << " evictions, " << totals.recomputations << " recomputations, " << totals.moves << " moves, "
-            << totals.out_of_memory << " out-of-memory errors caught\n";
+            << totals.planned_ops << " ops on a plan, " << totals.out_of_memory << " out-of-memory errors caught\n";
   return 0;
 }
 

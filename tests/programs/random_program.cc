@@ -14,9 +14,11 @@ using internal::concat;
 
 RandomProgram generate(uint64_t seed) {
   std::mt19937_64 random(seed);
-  RandomProgram program{seed, seed % 4 == 0, std::vector<Instruction>(20 + random() % 100)};
+  RandomProgram program{seed, seed % 4 == 0, seed % 4 == 1 ? 6U : 1U, std::vector<Instruction>(20 + random() % 100)};
   for (Instruction& instruction : program.instructions) {
-    instruction.kind = Machine::weighted_kinds()[random() % Machine::weighted_kinds().size()];
+    do {
+      instruction.kind = Machine::weighted_kinds()[random() % Machine::weighted_kinds().size()];
+    } while (program.rounds > 1 && Machine::ends_any_plan(instruction) && random() % 16 != 0);
     for (uint32_t& choice : instruction.choices) choice = static_cast<uint32_t>(random());
   }
   return program;
@@ -35,21 +37,25 @@ Run interpret(const RandomProgram& program, Device device, const std::set<size_t
   manual_seed(program.seed);
   Machine machine(device);
   Run run;
-  for (size_t i = 0; i < program.instructions.size(); ++i) {
+  const size_t length = program.instructions.size();
+  for (size_t i = 0; i < program.rounds * length; ++i) {
+    if (program.rounds > 1 && i % length == 0) machine.begin_round((36 + program.seed % 61) * kKiB);
+    if (i == 4 * length + program.seed % length) continue;  // a round that departs from its plan
+    const Instruction& instruction = program.instructions[i % length];
     const RngState generator = get_rng_state();
     bool failed = skipped != nullptr && skipped->contains(i);
     try {
-      if (!failed) run.seen.push_back(concat("instruction ", i, " saw ", machine.run(program.instructions[i])));
+      if (!failed) run.seen.push_back(concat("instruction ", i, " saw ", machine.run(instruction)));
     } catch (const OutOfMemory&) {
       failed = true;
     }
-    run.listing.push_back(concat(i, ": ", machine.description(), failed ? " -> out of memory" : ""));
+    if (i < length) run.listing.push_back(concat(i, ": ", machine.description(), failed ? " -> out of memory" : ""));
     run.passed_the_budget |= residency.counters().peak_bytes > residency.arena().capacity();
     if (!failed) continue;
     run.out_of_memory.insert(i);
     residency.fail_placement(0);
     set_rng_state(generator);
-    machine.recover_from(program.instructions[i]);
+    machine.recover_from(instruction);
   }
   residency.fail_placement(0);
   clear_budget(device);
@@ -63,18 +69,21 @@ Run interpret(const RandomProgram& program, Device device, const std::set<size_t
 ProgramChecker::ProgramChecker(DeviceType type)
     : plain_(type), remat_(type, 0, true), plain_context_(plain_), remat_context_(remat_) {
   remat_context_->debug().modelled_costs = true;
+  remat_context_->engine().autopilot().library().set_effort(0.0005);
 }
 
 std::optional<std::string> ProgramChecker::find_difference(const RandomProgram& program,
                                                            std::vector<std::string>& listing) {
   remat_context_->debug().evict_after_each_op = program.evict_after_each_op;
+  set_policy(remat_, "auto");  // forgets the last program's plans
   reset_stats(remat_);
   const Run actual = interpret(program, remat_, nullptr);
   const Stats left = stats(remat_);
   const Run expected = interpret(program, plain_, &actual.out_of_memory);
   set_allow_tf32(false);
   listing = actual.listing;
-  totals_.instructions += program.instructions.size();
+  totals_.planned_ops += left.planned_ops;
+  totals_.instructions += program.rounds * program.instructions.size();
   totals_.out_of_memory += actual.out_of_memory.size();
   totals_.evictions += left.evictions;
   totals_.recomputations += left.recomputations;
@@ -107,8 +116,9 @@ std::optional<std::string> ProgramChecker::check(uint64_t seed) {
       }
     }
   }
-  std::string report = concat("seed ", seed, program.evict_after_each_op ? ", evicting after each op" : "", ":\n",
-                              *difference, "\nshrunk to (t0 is uploaded, t1 computed):\n");
+  std::string report = concat("seed ", seed, program.evict_after_each_op ? ", evicting after each op" : "",
+                              program.rounds > 1 ? ", repeated" : "", ":\n", *difference,
+                              "\nshrunk to (t0 is uploaded, t1 computed):\n");
   for (const std::string& line : listing) report += "  " + line + "\n";
   return report;
 }

@@ -15,6 +15,7 @@ TEST_P(RandomPrograms, GiveTheSameBitsOnBothDevices) {
   }
   const ProgramTotals& totals = checker.totals();
   EXPECT_GT(std::min({totals.recomputations, totals.moves, totals.out_of_memory, totals.preserved_bytes}), 0U);
+  EXPECT_TRUE(totals.planned_ops > 0 || GetParam() == kCUDA);
 }
 
 ON_BOTH_DEVICES(RandomPrograms);

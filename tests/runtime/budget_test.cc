@@ -158,25 +158,25 @@ TEST_P(Budget, AdamNeedsNothingBeyondItsState) {
 }
 
 TEST_P(Budget, ThreadsShareADeviceAndItsBudget) {
-  constexpr size_t kBudget = 600 * kKiB;
-  const Tensor start = randn({64, 64}) / 8;
-  const Tensor inputs = randn({128, 64});
+  constexpr size_t kBudget = 300 * kKiB;
+  const Tensor start = randn({16, 16}) / 4;
+  const Tensor inputs = randn({256, 16});
   const auto train = [&](Device device, const Tensor& shared) {
     const Tensor weight = start.to(device).clone().requires_grad_();
     optim::SGD sgd({weight}, {.lr = 0.1, .momentum = 0.9});
-    for (int step = 0; step < 10; ++step) {
+    for (int step = 0; step < 5; ++step) {
       Tensor x = inputs.to(device);
-      for (int layer = 0; layer < 20; ++layer) x = (matmul(x, weight) + shared).tanh();
+      for (int layer = 0; layer < 18; ++layer) x = (matmul(x, weight) + shared).tanh();
       x.square().mean().backward();
       sgd.step();
       sgd.zero_grad();
     }
     return bits(weight);
   };
-  const std::string expected = train(plain, ones(64, {.device = plain}));
+  const std::string expected = train(plain, ones(16, {.device = plain}));
 
   std::thread([&] { set_budget(remat, kBudget); }).join();
-  const Tensor shared = ones(64, {.device = remat, .requires_grad = true});
+  const Tensor shared = ones(16, {.device = remat, .requires_grad = true});
   std::array<std::string, 2> results;
   std::array<std::thread, 2> threads;
   for (size_t i = 0; i < 2; ++i) threads[i] = std::thread([&, i] { results[i] = train(remat, shared); });

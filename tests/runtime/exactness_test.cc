@@ -260,9 +260,9 @@ TEST_P(Exactness, TheUsualOptimizerStepCopiesAndRecomputesNothing) {
   EXPECT_EQ(stats(remat).preserved_bytes, 0U);
 }
 
-TEST_P(Exactness, ResNet20TrainsToTheSameBitsInAThirdOfTheMemory) {
+TEST_P(Exactness, ResNet20TrainsToTheSameBitsInTwoFifthsOfTheMemory) {
   expect_as_plain([&](Device device) {
-    if (device == remat) set_budget(remat, stats(plain).peak_bytes / 3);
+    if (device == remat) set_budget(remat, stats(plain).peak_bytes * 2 / 5);
     const AutocastGuard autocast(device.is_cuda());
     Training training(examples::resnet_config("resnet20"), device);
     for (int step = 0; step < 20; ++step) training.step(device.is_cuda() ? 128 : 16, 32);

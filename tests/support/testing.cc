@@ -11,6 +11,7 @@ namespace remat::testing {
 
 ScopedContext::ScopedContext(Device device, size_t guard_bytes) : context_(std::make_shared<Context>(device)) {
   context_->debug() = {.poison = true, .guard_bytes = guard_bytes};
+  context_->engine().autopilot().library().set_effort(0.01);
   previous_ = Context::exchange(device, context_);
 }
 

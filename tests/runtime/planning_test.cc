@@ -1,0 +1,242 @@
+// Policies, plans and traces, on real tensors.
+#include <remat/runtime/planning/packer.h>
+#include <remat/runtime/planning/schedule.h>
+#include <remat/runtime/trace/replay.h>
+
+#include <map>
+#include <random>
+#include <set>
+
+#include "support/device_test.h"
+#include "support/models.h"
+
+namespace remat::testing {
+namespace {
+
+class Planning : public DeviceTest {
+ protected:
+  void SetUp() override {
+    DeviceTest::SetUp();
+    if (IsSkipped()) return;
+    (*remat_context)->debug().modelled_costs = true;
+  }
+
+  // Runs `step` on both devices, the remat one in `percent` of the memory, and returns each remat step's statistics.
+  std::vector<Stats> train(int steps, size_t percent, const std::function<void(Training&, int)>& step) {
+    std::vector<Stats> by_step;
+    expect_as_plain([&](Device device) {
+      if (device == remat) set_budget(remat, stats(plain).peak_bytes * percent / 100);
+      Training training({{6, 3}, 8, false, true, 3, 10}, device);
+      for (int i = 0; i < steps; ++i) {
+        wait_for_plan(device);
+        if (device == remat) reset_stats(remat);
+        step(training, i);
+        if (device == remat) by_step.push_back(stats(remat));
+      }
+      return training.state();
+    });
+    return by_step;
+  }
+
+  static bool is_planned(const Stats& step) {
+    uint64_t runs = 0;
+    for (const OpStats& op : step.ops) runs += op.runs;
+    return step.planned_ops > runs * 8 / 10;
+  }
+  static uint64_t overhead_ns(const Stats& step) {
+    return step.recompute_ns + step.moves * 2000 + step.moved_bytes / 2000;
+  }
+};
+
+TEST_P(Planning, ARepeatedStepGetsAPlanThatBeatsTheScore) {
+  const std::vector<Stats> steps = train(5, 30, [](Training& training, int) { training.step(16, 16); });
+  EXPECT_EQ(steps[1].planned_ops, 0U);
+  EXPECT_TRUE(is_planned(steps[4]));
+  EXPECT_LT(overhead_ns(steps[4]), overhead_ns(steps[1]));
+}
+
+TEST_P(Planning, AStepThatDiffersFallsBackAndTheNextReturnsToThePlan) {
+  const std::vector<Stats> steps = train(7, 30, [&](Training& training, int i) {
+    const Tensor loss = training.loss(16, 16);
+    if (i % 2 == 1) loss.item<float>();
+    (i == 4 ? loss * 2 : loss).backward();
+    training.sgd.step();
+    training.sgd.zero_grad();
+  });
+  EXPECT_TRUE(is_planned(steps[3]) && is_planned(steps[5]) && is_planned(steps[6]));
+  EXPECT_TRUE(steps[4].planned_ops > 0 && !is_planned(steps[4]));
+}
+
+TEST_P(Planning, ShapesThatAlternateEachGetAPlan) {
+  const std::vector<Stats> steps = train(10, 30, [](Training& training, int i) {
+    training.step(i % 2 == 0 ? 16 : 14, 16);
+    const NoGradGuard no_grad;
+    training.model.eval();
+    training.loss(2, 8).item<float>();
+    training.model.train();
+  });
+  EXPECT_GT(steps[8].planned_ops, 80U);
+  EXPECT_GT(steps[9].planned_ops, 80U);
+}
+
+TEST_P(Planning, GradientAccumulationIsPlanned) {
+  const std::vector<Stats> steps = train(7, 30, [](Training& training, int) {
+    for (int part = 0; part < 3; ++part) training.loss(16, 16).backward();
+    training.sgd.step();
+    training.sgd.zero_grad();
+  });
+  EXPECT_TRUE(is_planned(steps.back()));
+}
+
+TEST_P(Planning, LastingTensorsWithLineageDoNotHideTheRepetition) {
+  Tensor images;
+  const std::vector<Stats> steps = train(6, 33, [&](Training& training, int i) {
+    if (i == 0) images = randn({16, 3, 16, 16}, {.device = training.model.parameters()[0].device()});
+    const Tensor logits = training.model.forward(images);
+    logits.square().mean().backward();
+    training.sgd.step();
+    training.sgd.zero_grad();
+  });
+  EXPECT_TRUE(is_planned(steps.back()));
+}
+
+TEST_P(Planning, APlanSurvivesAFailureAndGivesWayToANewBudget) {
+  const std::vector<Stats> steps = train(9, 33, [&](Training& training, int i) {
+    const bool here = training.model.parameters()[0].device() == remat;
+    if (here && i == 6) set_budget(remat, stats(remat).budget_bytes * 9 / 10);
+    const Tensor loss = training.loss(16, 16);
+    if (here && i == 4) {
+      (*remat_context)->engine().residency().fail_placement(1);
+      EXPECT_THROW(loss.backward(), OutOfMemory);
+    }
+    loss.backward();
+    training.sgd.step();
+    training.sgd.zero_grad();
+  });
+  EXPECT_TRUE(is_planned(steps[5]) && is_planned(steps[8]));
+  EXPECT_EQ(steps[6].planned_ops, 0U);
+}
+
+TEST_P(Planning, EachPolicyChoosesItsOwnVictim) {
+  const auto victim = [&] {
+    set_budget(remat, 11 * kKiB);
+    const Tensors tensors{zeros(512, {.device = remat}), zeros(1024, {.device = remat}), zeros(256, {.device = remat})};
+    zeros(1000, {.device = remat});
+    return std::find_if_not(tensors.begin(), tensors.end(), is_resident) - tensors.begin();
+  };
+  set_policy(remat, "lru");
+  EXPECT_EQ(victim(), 0);
+  set_policy(remat, "size");
+  EXPECT_EQ(victim(), 1);
+  set_policy(remat, [](const EvictionCandidate& candidate) { return candidate.staleness_ns; });
+  EXPECT_EQ(victim(), 2);
+  EXPECT_EQ(stats(remat).policy, "custom");
+  set_policy(remat, [](const EvictionCandidate&) -> double { throw Error("the user's own"); });
+  EXPECT_ERROR(victim(), "the user's own");
+  EXPECT_ERROR(set_policy(remat, "mru"), "mru", "auto, dtr, lru or size");
+}
+
+TEST_P(Planning, ARecordedStepReplaysWithTheSamePeak) {
+  const TemporaryFolder folder;
+  Training training(tiny_resnet(), remat);
+  training.step(16, 16);
+  reset_stats(remat);
+  start_trace(remat);
+  training.step(16, 16);
+  EXPECT_ERROR(stop_trace(remat, folder.path("absent/trace")), "absent/trace");
+  stop_trace(remat, folder.path("trace"), "a \"tiny\"\nnetwork");
+  EXPECT_ERROR(stop_trace(remat, folder.path("trace")), "no trace has been started");
+
+  const internal::Trace trace = internal::read_trace(folder.path("trace"));
+  EXPECT_EQ(trace.workload, "a \"tiny\"\nnetwork");
+  const Stats real = stats(remat);
+  const Stats replayed = internal::replay(trace, {.steps = 1}).stats;
+  EXPECT_NEAR(static_cast<double>(replayed.peak_bytes) / static_cast<double>(real.peak_bytes), 1, 0.02);
+  EXPECT_NEAR(static_cast<double>(replayed.compute_ns) / static_cast<double>(real.compute_ns), 1, 0.01);
+}
+
+TEST_P(Planning, TheSearchThreadRunsBesideTrainingAndStopsWithThePolicy) {
+  (*remat_context)->engine().autopilot().library().set_effort(20);
+  set_budget(remat, 400 * kKiB);
+  Training training(tiny_resnet(), remat);
+  for (int step = 0; step < 4; ++step) training.step(4, 16);
+  EXPECT_TRUE((*remat_context)->engine().autopilot().library().search_in_progress().valid());
+  set_policy(remat, "dtr");
+  wait_for_plan(remat);
+  EXPECT_EQ(stats(remat).planned_ops, 0U);
+}
+
+ON_BOTH_DEVICES(Planning);
+
+internal::Step random_step(std::mt19937& random) {
+  internal::Step step;
+  for (int op = 0; op < 30; ++op) {
+    step.add_event(internal::Step::Kind::kRun).replayable = true;
+    step.events.back().workspace_bytes = random() % 2 * kMiB;
+    for (auto i = op == 0 ? 0 : random() % 4; i > 0; --i)
+      step.add_input(static_cast<uint32_t>(random() % step.values.size()));
+    for (auto i = 1 + random() % 2; i > 0; --i)
+      step.values[step.add_output((1 + random() % 5) * kMiB)].released_at = 30;
+  }
+  return step;
+}
+
+// Walks the runs backwards, keeping what a later run reads.
+int64_t naive_peak(const internal::StepGraph& graph, std::vector<internal::Recomputation> runs) {
+  for (uint32_t op = 0; op < graph.ops.size(); ++op) runs.push_back({op, op});
+  std::sort(runs.rbegin(), runs.rend());
+  std::map<uint32_t, int64_t> resident;
+  int64_t peak = 0;
+  for (const internal::Recomputation& run : runs) {
+    const internal::StepGraph::Op& op = graph.ops[run.op];
+    for (const auto* values : {&op.inputs, &op.outputs}) {
+      for (const uint32_t value : *values) resident[value] = graph.values[value].bytes;
+    }
+    int64_t bytes = op.workspace_bytes;
+    for (const auto& entry : resident) bytes += entry.second;
+    peak = std::max(peak, bytes);
+    for (const uint32_t value : op.outputs) resident.erase(value);
+  }
+  return peak;
+}
+
+TEST(Schedule, ItsPeakAgreesWithANaiveCountAfterEveryEdit) {
+  for (unsigned seed = 0; seed < 10; ++seed) {
+    std::mt19937 random(seed);
+    const internal::Step step = random_step(random);
+    const internal::StepGraph graph(step, 64 * kMiB);
+    internal::Schedule schedule(graph);
+    for (int edit = 0; edit < 150; ++edit) {
+      const auto stage = static_cast<uint32_t>(1 + random() % 29);
+      internal::Recomputation run{stage, static_cast<uint32_t>(random() % stage)};
+      if (edit % 3 == 2 && !schedule.recomputations().empty()) run = schedule.recomputations().front();
+      schedule.contains(run) ? schedule.remove(run) : schedule.add(run);
+      ASSERT_EQ(schedule.peak(), naive_peak(graph, schedule.recomputations())) << "seed " << seed << ", edit " << edit;
+    }
+  }
+}
+
+TEST(Packer, PlacesBlocksApartAndWithinTheRoom) {
+  std::mt19937 random(0);
+  std::vector<internal::Interval> intervals;
+  for (int i = 0; i < 80; ++i) {
+    const auto first = static_cast<uint32_t>(random() % 60);
+    intervals.push_back({first, first + static_cast<uint32_t>(random() % 20), static_cast<int64_t>(1 + random() % 9)});
+  }
+  for (const int64_t room : {40, 200}) {
+    const internal::Packing packing = internal::pack(intervals, room, 100'000, {});
+    EXPECT_EQ(packing.unplaced_bytes == 0, room == 200);
+    std::set<std::pair<uint32_t, int64_t>> taken;
+    for (size_t i = 0; i < intervals.size(); ++i) {
+      if (packing.offsets[i] == internal::Packing::kUnplaced) continue;
+      ASSERT_LE(packing.offsets[i] + intervals[i].bytes, room);
+      for (uint32_t run = intervals[i].first; run <= intervals[i].last; ++run) {
+        for (int64_t at = 0; at < intervals[i].bytes; ++at)
+          ASSERT_TRUE(taken.emplace(run, packing.offsets[i] + at).second);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace remat::testing

@@ -1,0 +1,108 @@
+"""Runs remat-replay as a user would. Its path is in REMAT_REPLAY, and train_resnet's in TRAIN_RESNET."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
+UNET = BENCHMARKS / "traces" / "unet.jsonl"
+HEADER = '{"event":"header","format":"remat-trace","version":1}'
+CONSTANT = '{"event":"constant","id":1,"bytes":100}'
+OP = '{"event":"op","name":"f","inputs":[1],"outputs":[{"id":2,"bytes":300}],"ns":5}'
+
+
+class Replay(unittest.TestCase):
+    def setUp(self):
+        scratch = tempfile.TemporaryDirectory()
+        self.addCleanup(scratch.cleanup)
+        self.folder = Path(scratch.name)
+
+    def run_program(self, *command, status=0):
+        done = subprocess.run([str(part) for part in command], cwd=self.folder, capture_output=True, text=True)
+        self.assertEqual(done.returncode, status, done.stdout + done.stderr)
+        return done.stdout + done.stderr
+
+    def replay(self, trace, flags="", status=0):
+        return self.run_program(os.path.abspath(os.environ["REMAT_REPLAY"]), trace, *flags.split(), status=status)
+
+    def checked_slowdown(self, trace, flags):
+        """The last step's slowdown, on which the program and the independent checker must agree."""
+        text = self.replay(trace, f"{flags} --schedule schedule --stats stats")
+        stats = json.loads((self.folder / "stats").read_text())
+        self.assertLessEqual(stats["peak_bytes"], stats["budget_bytes"])
+        checked = self.run_program(
+            sys.executable, BENCHMARKS / "check_schedule.py", trace, "schedule", stats["budget_bytes"]
+        )
+        self.assertAlmostEqual(float(re.findall(r"slowdown ([\d.]+)", text)[-1]), float(checked), delta=2e-4)
+        return float(checked)
+
+    def test_every_policy_gives_a_valid_schedule_and_auto_the_best(self):
+        slowdowns = {
+            name: self.checked_slowdown(UNET, f"--budget 60% --policy {name}") for name in ("dtr", "lru", "size")
+        }
+        self.assertLess(self.checked_slowdown(UNET, "--budget 60%"), min(slowdowns.values()))
+        first = (self.folder / "schedule").read_text()
+        self.replay(UNET, "--budget 60% --schedule schedule")
+        self.assertEqual((self.folder / "schedule").read_text(), first)
+
+    def test_a_trace_from_train_resnet_replays(self):
+        flags = "--device cpu+remat --data synthetic --batch 16 --steps 2 --trace trace"
+        self.run_program(os.path.abspath(os.environ["TRAIN_RESNET"]), *flags.split())
+        self.assertGreater(self.checked_slowdown("trace", "--budget 60% --policy dtr"), 1)
+
+    def test_sweep_finds_a_smallest_budget_that_works(self):
+        text = self.replay(UNET, "--sweep --policy dtr")
+        self.assertRegex(text, r"100% +\d+ +1\.0\d+\n(.*\n)* +10% +\d+ +out of memory")
+        smallest = re.search(r"smallest budget that works: (\d+)", text)[1]
+        self.replay(UNET, f"--budget {smallest} --policy dtr")
+        self.assertIn("out of memory", self.replay(UNET, "--budget 10%", status=1))
+
+    def test_files_as_people_save_them(self):
+        expected = self.replay(UNET, "--budget 50% --policy dtr")
+        lines = UNET.read_text().splitlines()
+        lines[1] = lines[1].replace("{", '{"unknown": [{}], ')
+        (self.folder / "trace").write_bytes(("\ufeff" + "\r\n \r\n".join(lines[:-1])).encode())
+        self.assertEqual(self.replay("trace", "--budget 50% --policy dtr"), expected)
+
+    def test_a_file_of_several_steps_is_played_in_turn(self):
+        (self.folder / "trace").write_text(
+            "\n".join([HEADER, CONSTANT, OP, '{"event":"step"}', OP.replace("5", "7000")])
+        )
+        self.assertRegex(self.replay("trace"), r"step 1: 0.000 ms.*\nstep 2: 0.007 ms.*\nstep 3: 0.000 ms")
+
+    def test_a_malformed_trace_gets_its_line_and_fault(self):
+        release = '{"event":"release","id":2}'
+        for lines, fault in [
+            ([""], "empty"),
+            ([CONSTANT], "header"),
+            ([HEADER.replace("1", "2")], "version 2"),
+            ([HEADER, CONSTANT], "no ops"),
+            ([HEADER, "", CONSTANT[:-3]], "not valid JSON"),
+            ([HEADER, "[" * 100_000 + "]" * 100_000], "expected an object"),
+            ([HEADER, " " * (5 << 20)], "limit of 4 MiB"),
+            ([HEADER, '{"event":"jump"}'], "jump"),
+            ([HEADER, CONSTANT, CONSTANT], "tensor 1 is defined twice"),
+            ([HEADER, CONSTANT.replace("100", "-1")], '"bytes"'),
+            ([HEADER, CONSTANT.replace("100", "9" * 15)], "1 TiB"),
+            ([HEADER, OP], "tensor 1 has not been defined"),
+            ([HEADER, CONSTANT, OP.replace(',"ns":5', "")], '"ns" is missing'),
+            ([HEADER, CONSTANT, OP.replace("[1]", '["1"]')], "whole number"),
+            ([HEADER, CONSTANT, OP, release, release], "tensor 2 has been released"),
+        ]:
+            with self.subTest(fault):
+                (self.folder / "trace").write_text("\n".join(lines))
+                self.assertRegex(self.replay("trace", status=1), f"trace, line {len(lines)}: .*{fault}")
+
+    def test_bad_flags_are_named(self):
+        self.assertIn("absent", self.replay("absent", status=1))
+        for flags, cause in {"--budget x%": "40%", "--policy mru --sweep": "mru", "--steps 0": "--steps"}.items():
+            self.assertIn(cause, self.replay(UNET, flags, status=1))
+
+
+if __name__ == "__main__":
+    unittest.main()
