@@ -28,8 +28,8 @@ void wait_for_plan(Device device);
 void start_trace(Device device);
 void stop_trace(Device device, const std::string& path, const std::string& workload = "");
 
-// One op or read that needs more recomputations than this throws OutOfMemory. 0 restores the default: 4 for each op
-// in the lineage, and at least 1,000.
+// One op or read that needs more recomputations than this throws OutOfMemory. So does a run of ops that together need
+// 8 times as many, beyond 32 each. 0 restores the default: 4 for each op in the lineage, and at least 1,000.
 void set_recompute_limit(Device device, uint64_t recomputations);
 
 // Hands the arena's free pages back to the driver or the system. They are taken again as needed.

@@ -12,6 +12,9 @@ namespace {
 
 // Left free when no budget is set: the libraries load their kernels on first use.
 constexpr size_t kMarginBytes = size_t{768} << 20U;
+// What a pair of events adds to the work between them.
+constexpr double kTimerNs = 2600;
+constexpr double kShortestKernelNs = 1000;
 
 cudaDeviceProp open_device(int index) {
   int count = 0;
@@ -152,7 +155,7 @@ std::optional<Timing> CudaBackend::finished_timer() {
   check(status, "cudaEventQuery");
   float milliseconds = 0;
   check(cudaEventElapsedTime(&milliseconds, timer.start.get(), timer.stop.get()), "cudaEventElapsedTime");
-  const Timing timing{timer.tag, milliseconds * 1e6};
+  const Timing timing{timer.tag, std::max(milliseconds * 1e6 - kTimerNs, kShortestKernelNs)};
   idle_timers_.push_back(std::move(timer));
   stopped_timers_.pop_front();
   return timing;

@@ -9,7 +9,7 @@ namespace remat::internal {
 namespace {
 
 constexpr size_t kExactUpTo = 512;
-constexpr double kSampleSize = 32;
+constexpr double kSampleSize = 16;
 
 size_t size_class(const Value* value) { return static_cast<size_t>(std::bit_width(value->bytes)) - 1; }
 
@@ -30,13 +30,19 @@ void Candidates::remove(Value* value) {
   --count_;
 }
 
-Value* Candidates::choose(double now_ns) {
+Value* Candidates::choose(double now_ns, size_t needed_bytes) {
+  // The smallest values are passed over while even all of them together would make no difference.
+  size_t smallest_class = 0;
+  for (size_t passed_bytes = 0; smallest_class < by_size_.size(); ++smallest_class) {
+    passed_bytes += by_size_[smallest_class].size() << (smallest_class + 1);
+    if (passed_bytes >= needed_bytes / 4 && passed_bytes > 0) break;
+  }
   Choice best;
-  if (count_ > kExactUpTo) consider_sample(now_ns, best);
+  if (count_ > kExactUpTo) consider_sample(now_ns, smallest_class, best);
   if (best.value != nullptr && best.value->waits == 0) return best.value;
   // Large values first: they tend to win, and a low score to beat cuts the others' neighbourhood walks short.
-  for (auto peers = by_size_.rbegin(); peers != by_size_.rend(); ++peers) {  // NOLINT(modernize-loop-convert)
-    for (Value* value : *peers) consider(value, now_ns, best);
+  for (size_t width = by_size_.size(); width-- > smallest_class;) {
+    for (Value* value : by_size_[width]) consider(value, now_ns, best);
   }
   return best.value;
 }
@@ -66,13 +72,13 @@ void Candidates::consider(Value* value, double now_ns, Choice& best) {
 }
 
 // Each size class is sampled by its share of the bytes, so that thousands of tiny values cannot hide the large ones.
-void Candidates::consider_sample(double now_ns, Choice& best) {
+void Candidates::consider_sample(double now_ns, size_t smallest_class, Choice& best) {
   const auto weight = [&](size_t width) {
     return static_cast<double>(by_size_[width].size()) * static_cast<double>(size_t{1} << width);
   };
   double total = 0;
   for (size_t width = 0; width < by_size_.size(); ++width) total += weight(width);
-  for (size_t width = by_size_.size(); width-- > 0;) {
+  for (size_t width = by_size_.size(); width-- > smallest_class;) {
     const std::vector<Value*>& peers = by_size_[width];
     if (peers.empty()) continue;
     const auto share = static_cast<size_t>(std::ceil(kSampleSize * weight(width) / total));

@@ -23,7 +23,7 @@ class Candidates {
   // The unpinned value with the lowest score, or null; one that is waited for only if there is no other. Among a few
   // hundred values the choice is exact; among more it is the best of a sample, so that its time does not grow with
   // their number.
-  Value* choose(double now_ns);
+  Value* choose(double now_ns, size_t needed_bytes);
 
   std::vector<Value*> all() const;
 
@@ -34,12 +34,12 @@ class Candidates {
   };
 
   void consider(Value* value, double now_ns, Choice& best);
-  void consider_sample(double now_ns, Choice& best);
+  void consider_sample(double now_ns, size_t smallest_class, Choice& best);
 
   Lineage& lineage_;
   const Arena& arena_;
   EvictionScore score_;
-  std::array<std::vector<Value*>, 64> by_size_;  // by the bit width of their bytes
+  std::array<std::vector<Value*>, 63> by_size_;  // by the bit width of their bytes
   size_t count_ = 0;
   std::minstd_rand random_;
 };

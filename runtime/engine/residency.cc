@@ -77,7 +77,7 @@ bool Residency::evict_at_least(size_t bytes) {
       }
     };
     while (total < bytes) {
-      Value* victim = candidates_.choose(now_ns_);
+      Value* victim = candidates_.choose(now_ns_, bytes - total);
       if (victim == nullptr) return false;
       victims.push_back(victim);
       victim->resident = false;

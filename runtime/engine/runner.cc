@@ -13,6 +13,10 @@ namespace {
 // A healthy run recomputes a value a few times at most for one op. Far more means that the cost is exponential.
 constexpr uint64_t kRecomputationsPerRecipe = 4;
 constexpr uint64_t kSmallestRecomputeLimit = 1000;
+// Many ops that each stay under the limit can still crawl. Recomputations beyond an allowance for each op or read
+// run up a debt, which may reach some multiple of the limit.
+constexpr uint64_t kAllowancePerOp = 32;
+constexpr uint64_t kLargestDebt = 8;
 
 // Small values (statistics, losses) sit with the lasting ones, where they split no large hole.
 size_t usual_place(const Value& value, const Arena& arena) {
@@ -109,6 +113,7 @@ void Runner::rebuild_inputs() {
                              ? recompute_limit_
                              : std::max(kSmallestRecomputeLimit, kRecomputationsPerRecipe * lineage_.recipe_count());
   uint64_t recomputations = 0;
+  debt_ -= std::min(debt_, kAllowancePerOp);
   while (true) {
     if (const Value* absent = deepest_absent_input()) {
       // Inputs that keep evicting each other are pinned, which ends in success or in OutOfMemory.
@@ -119,9 +124,13 @@ void Runner::rebuild_inputs() {
       return;
     } else {
       Recipe* recipe = frames_.back().recipe;
-      if (++recomputations > limit) {
+      if (++recomputations > limit || ++debt_ / kLargestDebt > limit) {
+        debt_ = 0;
         residency_.throw_out_of_memory(
-            concat("one op needs more than ", limit, " recomputations (see set_recompute_limit)"),
+            concat("recomputation has run away: ",
+                   recomputations > limit ? concat("one op needs more than ", limit)
+                                          : concat("recent ops needed more than ", kLargestDebt * limit),
+                   " recomputations (see set_recompute_limit)"),
             recipe->outputs[0].bytes, residency_.arena().capacity());
       }
       run(recipe, {}, {}, false);

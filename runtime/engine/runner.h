@@ -55,6 +55,7 @@ class Runner {
   std::vector<Wanted> wanted_;
   std::vector<Value*> revived_;  // released values that were recomputed or read on the way to others
   uint64_t recompute_limit_ = 0;
+  uint64_t debt_ = 0;
 };
 
 }  // namespace remat::internal

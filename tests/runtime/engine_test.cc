@@ -11,18 +11,18 @@ namespace {
 using remat::testing::error_of;
 using remat::testing::has_parts;
 
-constexpr size_t kUnit = size_t{1} << 20U;
+constexpr size_t kSlot = size_t{1} << 20U;
 
 // Values have one-letter names. The logs list what was recomputed and what was evicted, in order.
 class FakeProgram {
  public:
-  explicit FakeProgram(size_t units) : engine(memory_, units * kUnit) {}
+  explicit FakeProgram(size_t units) : engine(memory_, units * kSlot) {}
 
-  void constant(char name, size_t units = 1) { values_[name] = engine.allocate(units * kUnit, "constants"); }
+  void constant(char name, size_t units = 1) { values_[name] = engine.allocate(units * kSlot, "constants"); }
 
   void op(char name, const std::string& inputs, double cost = 1000, size_t units = 1, Call call = {}) {
     const std::vector<Value*> read = named(inputs);
-    const size_t bytes = units * kUnit;
+    const size_t bytes = units * kSlot;
     call.task = std::make_unique<Logger>(*this, name);
     call.label = "fake";
     call.inputs = read;
@@ -41,7 +41,7 @@ class FakeProgram {
   void read(const std::string& names) { engine.materialize(named(names)); }
   void write(const std::string& names) { engine.make_writable(named(names)); }
   const Value& operator[](char name) const { return *values_.at(name); }
-  size_t used_units() const { return engine.arena().used_bytes() / kUnit; }
+  size_t used_units() const { return engine.arena().used_bytes() / kSlot; }
 
   std::string recomputed;
   std::string evicted;
@@ -179,6 +179,22 @@ TEST(Engine, RunawayRecomputationMeetsTheLimit) {
   EXPECT_TRUE(p['z'].resident);
 }
 
+TEST(Engine, OpsThatEachStayUnderTheLimitCannotCrawlForEver) {
+  FakeProgram p(2);
+  const std::string names = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
+  p.op('a', "");
+  for (size_t i = 1; i < names.size(); ++i) p.op(names[i], {names[i - 1]});
+  p.engine.set_recompute_limit(names.size());
+  const auto reread = [&](int times) {
+    for (int i = 0; i < times; ++i) {
+      p.engine.evict_all();
+      p.read("Z");
+    }
+  };
+  reread(10);
+  EXPECT_ERROR(reread(100), "recent ops needed more than 416 recomputations");
+}
+
 TEST(Engine, AnOpThatCannotBeReplayedIsNeverEvicted) {
   FakeProgram p(2);
   p.op('a', "", 1, 1, {.replayable = false});
@@ -191,9 +207,9 @@ TEST(Engine, AnOpThatCannotBeReplayedIsNeverEvicted) {
 TEST(Engine, WorkspaceCountsAndIsGivenBack) {
   FakeProgram p(4);
   p.op('a', "");
-  p.op('b', "", 1000, 1, {.workspace_bytes = 3 * kUnit});
+  p.op('b', "", 1000, 1, {.workspace_bytes = 3 * kSlot});
   EXPECT_EQ(p.evicted, "a");
-  EXPECT_EQ(p.engine.counters().peak_bytes, 4 * kUnit);
+  EXPECT_EQ(p.engine.counters().peak_bytes, 4 * kSlot);
   EXPECT_EQ(p.used_units(), 1U);
 }
 
@@ -203,7 +219,7 @@ TEST(Engine, AWriteFixesSmallDependentsAndPreservesForLargeOnes) {
   p.op('h', "w", 1000, 8);
   p.op('l', "h");
   p.write("w");
-  EXPECT_EQ(p.engine.counters().preserved_bytes, 2 * kUnit);
+  EXPECT_EQ(p.engine.counters().preserved_bytes, 2 * kSlot);
   EXPECT_FALSE(p['h'].fixed);
   p.release("hl");
   EXPECT_EQ(p.used_units(), 2U);
@@ -213,7 +229,7 @@ TEST(Engine, AWriteFixesSmallDependentsAndPreservesForLargeOnes) {
   p.release("h");
   p.write("w");
   EXPECT_TRUE(p['l'].fixed);
-  EXPECT_EQ(p.engine.counters().preserved_bytes, 2 * kUnit);
+  EXPECT_EQ(p.engine.counters().preserved_bytes, 2 * kSlot);
   EXPECT_EQ(p.engine.lineage().recipe_count(), 0U);
   EXPECT_EQ(p.recomputed, "");
 }
@@ -232,14 +248,14 @@ TEST(Engine, ReleasedConstantsDoNotPileUpBehindARunningSum) {
 
 TEST(Engine, ChoosesWellAmongManyValues) {
   Memory memory;
-  Engine engine(memory, 2000 * kAlignment + 4 * kUnit);
+  Engine engine(memory, 2000 * kAlignment + 4 * kSlot);
   struct Nothing : Task {
     void run(const Placement& /*placement*/) override {}
   };
   const auto make = [&](size_t bytes) {
     return engine.execute({.task = std::make_unique<Nothing>(), .output_bytes = {&bytes, 1}, .cost_ns = 1000})[0];
   };
-  const Value* large = make(4 * kUnit);
+  const Value* large = make(4 * kSlot);
   for (int i = 0; i <= 2000; ++i) make(kAlignment);
   EXPECT_FALSE(large->resident);
   EXPECT_EQ(engine.counters().evictions, 1U);
