@@ -65,7 +65,7 @@ class BackwardPass {
       if (edge.node && seen.insert(edge.node.get()).second) nodes_.push_back(edge.node.get());
     };
     reach(root);
-    for (size_t next = 0; next < nodes_.size(); ++next) {  // NOLINT(modernize-loop-convert): nodes_ grows
+    for (size_t next = 0; next < nodes_.size(); ++next) {  // nodes_ grows
       require_saved_intact(*nodes_[next]);
       for (const Edge& edge : nodes_[next]->edges) reach(edge);
     }

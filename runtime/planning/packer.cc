@@ -24,7 +24,7 @@ Packing first_fit(const std::vector<Interval>& intervals, const std::vector<uint
     int64_t offset = 0;
     auto other = placed.begin();
     for (; other != placed.end() && other->begin < offset + interval.bytes; ++other) {
-      const bool overlaps = (other->first <= interval.last) & (interval.first <= other->last);
+      const bool overlaps = std::max(other->first, interval.first) <= std::min(other->last, interval.last);
       offset = std::max(offset, overlaps ? other->end : 0);
     }
     work += 40 + placed.size() / 2 + static_cast<uint64_t>(other - placed.begin());

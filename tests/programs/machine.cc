@@ -2,7 +2,7 @@
 
 #include <remat/device/check.h>
 #include <remat/runtime/hash.h>
-#include <remat/runtime/spec.h>
+#include <remat/runtime/tensor_impl.h>
 
 #include <algorithm>
 
@@ -82,6 +82,13 @@ void Machine::recover_from(const Instruction& instruction) {
   const Kind::Recovery recovery = kinds()[instruction.kind].recovery;
   if (recovery == Kind::Recovery::kRunningStatistics) reset_running_statistics();
   if (recovery != Kind::Recovery::kGradients) return;
+  // A failed backward may have added to some gradients in place, which their views then show.
+  for (const Tensor& parameter : parameters_) {
+    if (!parameter.grad().defined()) continue;
+    std::erase_if(tensors_, [&](const auto& entry) {
+      return &internal::storage_of(entry.second) == &internal::storage_of(parameter.grad());
+    });
+  }
   optimizers_[0]->zero_grad();
   for (auto& entry : tensors_) entry.second = entry.second.detach();
 }
