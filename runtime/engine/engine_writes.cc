@@ -19,7 +19,11 @@ size_t negligible_bytes(const Arena& arena) { return std::min(arena.capacity() /
 }  // namespace
 
 void Engine::make_writable(std::span<Value* const> values) {
-  for (Value* value : values) fix(value);
+  for (Value* value : values) {
+    fix(value);
+    // Recomputing a sibling writes all the op's outputs, which would undo the caller's write.
+    Lineage::leave_producer(value);
+  }
   std::vector<Value*> read;
   size_t read_bytes = 0;
   for (Value* value : values) {

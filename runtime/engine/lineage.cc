@@ -55,6 +55,13 @@ void Lineage::adopt_outputs(Recipe* recipe) {
   }
 }
 
+void Lineage::leave_producer(Value* value) {
+  if (value->producer == nullptr) return;
+  for (Recipe::Output& output : std::exchange(value->producer, nullptr)->outputs) {
+    if (output.value == value) output.value = nullptr;
+  }
+}
+
 void Lineage::collect(Value* value, OnDestroy on_destroy) {
   unread_.push_back(value);
   drain(on_destroy);
@@ -77,9 +84,7 @@ void Lineage::destroy_if_unneeded(Value* value, OnDestroy on_destroy) {
   if (value->live || value->readers != nullptr) return;
   on_destroy(value);
   if (Recipe* producer = value->producer) {
-    for (Recipe::Output& output : producer->outputs) {
-      if (output.value == value) output.value = nullptr;
-    }
+    leave_producer(value);
     destroy_if_unneeded(producer);
   }
   values_.recycle(value);

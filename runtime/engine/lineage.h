@@ -101,6 +101,9 @@ class Lineage {
   // Gives the recipe's outputs their lineage.
   static void adopt_outputs(Recipe* recipe);
 
+  // The recipe no longer counts the value among its outputs.
+  static void leave_producer(Value* value);
+
   // Each destroys what the change leaves unneeded.
   void collect(Value* value, OnDestroy on_destroy);
   void collect(Recipe* recipe, OnDestroy on_destroy);

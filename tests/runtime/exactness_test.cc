@@ -212,6 +212,13 @@ TEST_P(Exactness, OneOfTwoOutputsIsRecomputed) {
   EXPECT_EQ(recomputations(), 1000U);
 }
 
+TEST_P(Exactness, RecomputingOneOutputDoesNotUndoAWriteToTheOther) {
+  const auto [values, indices] = on_remat({3, 9, 8, 1}).view({2, 2}).max(1);
+  values.requires_grad_().detach().add_(10);
+  expect_reread(indices, bits(tensor({1, 0})));
+  EXPECT_EQ(floats(values), (Floats{19, 18}));
+}
+
 TEST_P(Exactness, ACopyInFlightSurvivesItsSourcesEviction) {
   constexpr int64_t kCount = 4 * kMiB;
   set_budget(remat, 40 * kMiB);
