@@ -29,7 +29,7 @@ ABSL_FLAG(std::optional<int64_t>, epochs, std::nullopt,
           "train up to this many epochs, then report test accuracy (default: 1, or 20 steps of synthetic data)");
 ABSL_FLAG(std::optional<double>, time_limit, std::nullopt, "end the training after this many seconds");
 ABSL_FLAG(std::string, dtype, "", "bf16, fp32 or tf32 (default: bf16 on a GPU, fp32 on the CPU)");
-ABSL_FLAG(double, lr, 0.1, "the learning rate at its peak; it then falls by a quarter every 60,000 images");
+ABSL_FLAG(double, lr, 0.1, "the learning rate at its peak; it then falls by a quarter every 250 steps");
 ABSL_FLAG(uint64_t, seed, 0, "seeds the weights and the order of the data");
 ABSL_FLAG(std::string, data, kFashionMnist,
           "a folder of Fashion-MNIST's IDX files, gzipped or not, or \"synthetic\" for one random batch");
@@ -93,11 +93,11 @@ void check_flags() {
 }
 
 // It depends on the step alone, so a finished run can be extended from its checkpoint.
-double learning_rate(int64_t step, int64_t batch_size) {
+double learning_rate(int64_t step) {
   constexpr double kWarmUpSteps = 40;
-  constexpr double kImagesPerDecay = 60'000;
+  constexpr double kStepsPerDecay = 250;
   return GetFlag(FLAGS_lr) * std::min(1.0, static_cast<double>(step + 1) / kWarmUpSteps) *
-         std::pow(0.75, static_cast<double>(step * batch_size) / kImagesPerDecay);
+         std::pow(0.75, static_cast<double>(step) / kStepsPerDecay);
 }
 
 class Trainer {
@@ -198,7 +198,7 @@ class Trainer {
                             : on_device(train_->training_batch(progress_.position, batch_size_, GetFlag(FLAGS_seed)));
     Tensor loss = remat::cross_entropy(logits(batch), batch.labels);
     loss.backward();
-    sgd_->options().lr = learning_rate(progress_.position, batch_size_);
+    sgd_->options().lr = learning_rate(progress_.position);
     sgd_->step();
     sgd_->zero_grad();
     return loss;
