@@ -1,5 +1,7 @@
-add_executable(bench_resnet_step resnet_step.cc)
-target_link_libraries(bench_resnet_step PRIVATE remat_example_support nlohmann_json::nlohmann_json)
+add_executable(bench_step step.cc)
+target_link_libraries(bench_step PRIVATE remat_example_support nlohmann_json::nlohmann_json)
+add_executable(bench_kernels kernels.cc)
+target_link_libraries(bench_kernels PRIVATE remat_example_support)
 
 find_package(benchmark CONFIG QUIET)
 if(benchmark_FOUND)

@@ -24,14 +24,14 @@ def main() -> None:
 
     model = ["--model", arguments.model, "--batch", arguments.batch]
     with tempfile.NamedTemporaryFile() as trace:
-        free = json.loads(run("bench_resnet_step", *model, "--trace", trace.name))
+        free = json.loads(run("bench_step", *model, "--trace", trace.name))
         peak = free["stats"]["peak_bytes"]
         print(f"{arguments.model}, batch {arguments.batch}: {free['step_ms']:.1f} ms in {peak / 2**20:,.0f} MiB\n")
         print("| budget | policy | step (ms) | slowdown | predicted (ms) |\n| ---: | --- | ---: | ---: | ---: |")
         for percent in arguments.percents:
             for policy in ("dtr", "auto"):
                 flags = ["--budget", str(peak * percent // 100), "--policy", policy]
-                step_ms = json.loads(run("bench_resnet_step", *model, *flags))["step_ms"]
+                step_ms = json.loads(run("bench_step", *model, *flags))["step_ms"]
                 predicted = float(re.findall(r"step 3: ([\d.]+) ms", run("remat-replay", trace.name, *flags))[0])
                 slowdown = step_ms / free["step_ms"]
                 print(f"| {percent}% | `{policy}` | {step_ms:.1f} | {slowdown:.2f} | {predicted:.1f} |", flush=True)

@@ -1,51 +1,105 @@
 #!/usr/bin/env python3
-"""Times PyTorch's ResNet training step the way bench_resnet_step times remat's, and prints the result as JSON."""
+"""Times PyTorch's training step the way bench_step times remat's, and prints a line of JSON for each batch size."""
 
 import argparse
+import functools
 import json
 import os
 import statistics
 import time
+from typing import Any
 
 os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 import torch
-import torchvision
+import torch._functorch.config
+import torch.utils.checkpoint
+from pytorch_models import make_workload
+
+
+class Stepper:
+    def __init__(self, arguments: argparse.Namespace, batch: int) -> None:
+        self.device = arguments.device
+        self.bf16 = arguments.dtype == "bf16"
+        self.work = make_workload(arguments.model, batch, self.device, torch.bfloat16 if self.bf16 else torch.float32)
+        for block in self.work.blocks if arguments.checkpoint else []:
+            block.forward = functools.partial(torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False)
+        self.loss = torch.compile(self.work.loss) if arguments.compile else self.work.loss
+
+    def time_ms(self, steps: int) -> float:
+        start = time.perf_counter()
+        for _ in range(steps):
+            with torch.autocast(self.device, torch.bfloat16, enabled=self.bf16):
+                loss = self.loss()
+            loss.backward()
+            self.work.optimizer.step()
+            self.work.optimizer.zero_grad()
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) * 1000 / steps
+
+
+def measure(stepper: Stepper, steps: int) -> dict[str, Any]:
+    stepper.time_ms(10)
+    if stepper.device == "cpu":
+        return {"step_ms": statistics.median(stepper.time_ms(steps) for _ in range(3))}
+    torch.cuda.reset_peak_memory_stats()
+    step_ms = statistics.median(stepper.time_ms(steps) for _ in range(3))
+    return {"step_ms": step_ms, "peak_bytes": torch.cuda.max_memory_allocated()}
+
+
+def kernel_ms(stepper: Stepper) -> float:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        stepper.time_ms(2)
+    return float(sum(event.self_device_time_total for event in profile.key_averages()) / 2000)
+
+
+def largest_batch(arguments: argparse.Namespace) -> int:
+    """By bisection up to --batch, with the allocator capped."""
+    torch.backends.cudnn.benchmark = False  # its search would take most of the time
+    torch.cuda.set_per_process_memory_fraction(arguments.largest_batch_in / torch.cuda.mem_get_info()[1])
+    fits, too_large = 0, arguments.batch[0] + 1
+    while too_large - fits > 1:
+        batch = (fits + too_large) // 2
+        try:
+            Stepper(arguments, batch).time_ms(2)
+            fits = batch
+        except torch.OutOfMemoryError:
+            too_large = batch
+        torch.cuda.empty_cache()
+    return fits
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="resnet50")
-    parser.add_argument("--batch", type=int, default=256)
+    parser.add_argument("--batch", type=int, nargs="+", default=[256])
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--dtype", choices=["bf16", "tf32", "fp32"], default="bf16")
+    parser.add_argument("--steps", type=int, default=6, help="in each of three timed runs")
+    parser.add_argument("--checkpoint", action="store_true", help="checkpoint every block")
+    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--activation-memory-budget", type=float, default=1.0)
+    parser.add_argument("--fill-cache", action="store_true", help="compile and stop")
+    parser.add_argument("--largest-batch-in", type=int, metavar="BYTES", help="find that, in place of timing")
     arguments = parser.parse_args()
 
-    torch.backends.cudnn.benchmark = True
-    layout = torch.channels_last
-    model = getattr(torchvision.models, arguments.model)().to("cuda", memory_format=layout)
-    images = torch.randn(arguments.batch, 3, 224, 224).to("cuda", torch.bfloat16, memory_format=layout)
-    labels = torch.randint(1000, (arguments.batch,), device="cuda")
-    sgd = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, fused=True)
-
-    def time_steps(steps: int) -> float:
-        start = time.perf_counter()
-        for _ in range(steps):
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = torch.nn.functional.cross_entropy(model(images), labels)
-            loss.backward()
-            sgd.step()
-            sgd.zero_grad()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) * 1000 / steps
-
-    time_steps(7)
-    torch.cuda.reset_peak_memory_stats()
-    step_ms = statistics.median(time_steps(6) for _ in range(3))
-    peak_bytes = torch.cuda.max_memory_allocated()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        time_steps(2)
-    kernel_ms = sum(event.self_device_time_total for event in profile.key_averages()) / 2000
-    result = {"step_ms": step_ms, "kernel_ms": kernel_ms, "peak_bytes": peak_bytes, "version": torch.__version__}
-    print(json.dumps(result))
+    torch.backends.cudnn.benchmark = not arguments.fill_cache
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = arguments.dtype == "tf32"
+    torch._functorch.config.activation_memory_budget = arguments.activation_memory_budget
+    if arguments.fill_cache:
+        Stepper(arguments, arguments.batch[0]).time_ms(1)
+    elif arguments.largest_batch_in:
+        print(json.dumps({"batch": largest_batch(arguments)}))
+    else:
+        results = []
+        for batch in arguments.batch:
+            stepper = Stepper(arguments, batch)
+            results.append((stepper, measure(stepper, arguments.steps)))
+        # The profiler leaves later launches slower, so it goes last.
+        for stepper, result in results:
+            kernels = {"kernel_ms": kernel_ms(stepper)} if arguments.device == "cuda" else {}
+            print(json.dumps(result | kernels | {"version": torch.__version__}))
 
 
 if __name__ == "__main__":

@@ -64,12 +64,19 @@ class Backend {
   virtual void download(std::byte* host, const std::byte* from, size_t bytes) = 0;
   virtual void synchronize() = 0;
 
+  // Kernels may be held back until a batch of them is ready. Every other call here sends them first.
+  virtual void end_op(double /*expected_ns*/) {}
+  virtual void flush() {}
+  // The launches so far that went as part of a CUDA graph.
+  virtual uint64_t graphed_launches() const { return 0; }
+
   // Where kernels write a fault. It is readable and writable from both the host and the device.
   virtual FaultReport* fault_report() = 0;
   // Throws the reported fault, if any, and clears it.
   void raise_fault();
 
   virtual void start_timer() = 0;
+  // The timing is dropped if it may include waiting for the host.
   virtual void stop_timer(uint64_t tag) = 0;
   // The oldest stopped timer, if its work has finished. Never waits.
   virtual std::optional<Timing> finished_timer() = 0;

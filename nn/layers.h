@@ -5,6 +5,7 @@
 #include <remat/ops/functions.h>
 
 #include <functional>
+#include <typeinfo>
 
 namespace remat::nn {
 
@@ -128,7 +129,7 @@ class DropoutImpl : public Module {
 };
 using Dropout = ModuleHolder<DropoutImpl>;
 
-// Its children are named "0", "1", ...
+// Its children are named "0", "1", ... A BatchNorm2d followed by a ReLU runs as one op.
 class SequentialImpl : public Module {
  public:
   template <class... Modules>
@@ -139,14 +140,26 @@ class SequentialImpl : public Module {
   template <class Child>
   void push_back(const Child& child) {
     const auto module = register_module(std::to_string(size()), child);
-    steps_.emplace_back([module](const Tensor& input) { return module->forward(input); });
+    ++size_;
+    if (std::is_same_v<Child, ReLU> && last_norm_) {
+      steps_.back() = [norm = last_norm_](const Tensor& input) { return norm->forward_add_relu(input); };
+    } else {
+      steps_.emplace_back([module](const Tensor& input) { return module->forward(input); });
+    }
+    last_norm_ = nullptr;
+    if constexpr (std::is_same_v<Child, BatchNorm2d>) {
+      const BatchNorm2dImpl& norm = *module;
+      if (typeid(norm) == typeid(BatchNorm2dImpl)) last_norm_ = module;
+    }
   }
 
-  size_t size() const { return steps_.size(); }
+  size_t size() const { return size_; }
   Tensor forward(const Tensor& input) override;
 
  private:
   std::vector<std::function<Tensor(const Tensor&)>> steps_;
+  size_t size_ = 0;
+  std::shared_ptr<BatchNorm2dImpl> last_norm_;
 };
 
 class Sequential : public ModuleHolder<SequentialImpl> {

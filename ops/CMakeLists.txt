@@ -3,6 +3,8 @@ remat_add_layer(ops
     common.cc
     convolution/convolution.cc
     convolution/convolution_cpu.cc
+    convolution/engine_choice.cc
+    convolution/plan_file.cc
     copy/cat.cc
     copy/copy.cc
     matmul/gemm_cpu.cc
@@ -10,6 +12,7 @@ remat_add_layer(ops
     views/views.cc
   PORTABLE_SOURCES
     batch_norm/batch_norm.cc
+    convolution/fold.cc
     copy/copy_kernel.cc
     creation/creation.cc
     elementwise/binary.cc

@@ -151,11 +151,14 @@ Tensor avg_pool2d(const Tensor& input, const Dims& kernel_size, const Dims& stri
                   bool ceil_mode = false, bool count_include_pad = true);
 Tensor adaptive_avg_pool2d(const Tensor& input, const Dims& output_size);
 
-// These two choose cuDNN's plan for a convolution. The choice is made once for each problem and setting, and all
-// devices of a card share it. By default it is cuDNN's first suggestion, so that it is the same in every process;
-// tuning times the suggestions instead. The default limit is twice the bytes of the operands.
+// These choose the engine of a convolution on a GPU. The choice is made once for each problem and setting, and all
+// devices of a card share it. With tuning, the default, it is the fastest by timing, and the plan cache keeps it for
+// later runs. Without, it is the libraries' first suggestion. The default limit on the workspace is twice the bytes of
+// the operands, and a quarter of what the budget can spare.
 void set_conv_tuning(bool enabled);
 void set_conv_workspace_limit(std::optional<size_t> bytes);
+// An empty path for none. The default is $REMAT_PLAN_CACHE, or else ~/.cache/remat/plans.jsonl.
+void set_plan_cache(const std::string& path);
 
 // The weight, the bias and, in training, the running statistics may be undefined.
 Tensor batch_norm(const Tensor& input, const Tensor& weight, const Tensor& bias, const Tensor& running_mean,

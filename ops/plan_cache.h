@@ -18,15 +18,20 @@ class PlanCache {
   static constexpr size_t kLargest = 2048;
   using Key = std::vector<int64_t>;
 
-  // `choose` gets the cached plan or null, and returns the one to use.
-  template <class Choose>
-  std::shared_ptr<Plan> get(const Key& key, Choose choose) {
+  // Null if there is none.
+  std::shared_ptr<Plan> find(const Key& key) {
     const std::lock_guard lock(mutex_);
     const auto found = entries_.find(key);
-    std::shared_ptr<Plan> plan = choose(found == entries_.end() ? nullptr : found->second.plan);
-    if (found == entries_.end() && entries_.size() >= kLargest) forget_older_half();
-    entries_[key] = {plan, ++uses_};
-    return plan;
+    if (found == entries_.end()) return nullptr;
+    found->second.last_use = ++uses_;
+    return found->second.plan;
+  }
+
+  // Returns the plan that stands: another thread may have been first.
+  std::shared_ptr<Plan> insert(const Key& key, std::shared_ptr<Plan> plan) {
+    const std::lock_guard lock(mutex_);
+    if (entries_.size() >= kLargest) forget_older_half();
+    return entries_.try_emplace(key, Entry{std::move(plan), ++uses_}).first->second.plan;
   }
 
   size_t size() const { return entries_.size(); }

@@ -71,6 +71,7 @@ Stats Context::stats() {
   stats.device = device_.str();
   stats.budget_bytes = budget_.value_or(stats.budget_bytes);
   stats.reserved_bytes = backend_->committed_bytes();
+  stats.graphed_launches = backend_->graphed_launches() - graphed_before_reset_;
   stats.notes = notes_;
   return stats;
 }
@@ -96,6 +97,7 @@ void Context::reset_stats() {
   engine_.residency().counters() = {.peak_bytes = engine_.arena().used_bytes(),
                                     .overhead_ns = engine_.counters().overhead_ns};
   ledger_.reset_counts();
+  graphed_before_reset_ = backend_->graphed_launches();
 }
 
 Value* Context::allocate(size_t bytes, const char* label) {

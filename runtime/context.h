@@ -69,6 +69,7 @@ class Context final : private Memory {
   DebugOptions debug_;
   OpLedger ledger_;
   std::vector<std::string> notes_;
+  uint64_t graphed_before_reset_ = 0;
   std::unique_ptr<TraceRecorder> trace_;
   Engine engine_;
 };

@@ -49,7 +49,7 @@ class OpTask final : public Task {
   }
 
   void run(const Placement& placement) override {
-    const bool timed = record_->count_run(placement.first_run) && !context_.debug().modelled_costs;
+    const bool timed = context_.ledger().count_run(*record_, placement.first_run) && !context_.debug().modelled_costs;
     if (!has_work()) return;
     const Operands operands = bind(placement);
     const std::span<const Operand> all(operands);
@@ -70,6 +70,8 @@ class OpTask final : public Task {
       context_.ledger().collect_timings(backend);
     }
     if (guarded) visit_written(launch, operands, &Context::check_guard);
+    // An update ends a step: the next step's batches begin alike, and nothing is held while the program loads data.
+    output_count_ == 0 ? backend.flush() : backend.end_op(record_->modelled_ns());
     if (!launch.on_cuda) backend.raise_fault();
   }
 

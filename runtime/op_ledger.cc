@@ -1,14 +1,16 @@
 #include <remat/runtime/op_ledger.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace remat::internal {
 
-bool OpRecord::count_run(bool first_run) {
-  constexpr uint64_t kRetimeEvery = 61;  // a prime, so as not to fall in step with the program
+bool OpRecord::count_run(bool first_run, uint64_t epoch) {
   ++(first_run ? counts_.runs : counts_.recomputations);
-  ++launches_;
-  return launches_ <= kTimings || launches_ % kRetimeEvery == 0;
+  if (std::exchange(epoch_, epoch) != epoch) timers_left_ = std::max(timers_left_, kRetimings);
+  if (timers_left_ == 0) return false;
+  --timers_left_;
+  return true;
 }
 
 void OpRecord::count_eviction(size_t bytes) {

@@ -16,14 +16,15 @@ namespace remat::internal {
 class OpRecord {
  public:
   OpRecord(const char* name, uint64_t signature, double modelled_ns)
-      : name_(name), signature_(signature), cost_ns_(modelled_ns) {}
+      : name_(name), signature_(signature), modelled_ns_(modelled_ns), cost_ns_(modelled_ns) {}
 
   uint64_t signature() const { return signature_; }
+  double modelled_ns() const { return modelled_ns_; }
   // The model's figure until a run has been timed, then the median of the latest timings.
   double cost_ns() const { return cost_ns_; }
 
-  // Counts a run, and says whether to time it: timers cost about as much as a launch.
-  bool count_run(bool first_run);
+  // Counts a run, and says whether to time it: the first few of each epoch are.
+  bool count_run(bool first_run, uint64_t epoch);
   void count_eviction(size_t bytes);
   void add_timing(double ns);
 
@@ -32,6 +33,7 @@ class OpRecord {
 
  private:
   static constexpr size_t kTimings = 5;
+  static constexpr uint64_t kRetimings = 3;
 
   struct Counts {
     uint64_t runs = 0;
@@ -42,9 +44,11 @@ class OpRecord {
 
   const char* name_;
   uint64_t signature_;
+  double modelled_ns_;
   double cost_ns_;
   Counts counts_;
-  uint64_t launches_ = 0;
+  uint64_t timers_left_ = kTimings;
+  uint64_t epoch_ = 0;
   std::array<double, kTimings> timings_{};
   size_t timing_count_ = 0;
 };
@@ -53,10 +57,14 @@ class OpRecord {
 class OpLedger {
  public:
   static constexpr size_t kLargest = 8192;
+  static constexpr uint64_t kRunsPerEpoch = 1 << 17;
 
   // Null for a new signature.
   std::shared_ptr<OpRecord> find(uint64_t signature) const;
   std::shared_ptr<OpRecord> add(const char* name, uint64_t signature, double modelled_ns);
+  // Counts a run, and says whether to time it. A timer costs as much as a launch and breaks up a CUDA graph, so all
+  // ops are timed again together, and seldom.
+  bool count_run(OpRecord& record, bool first_run) { return record.count_run(first_run, runs_++ / kRunsPerEpoch); }
   // Takes in the timers that have finished.
   void collect_timings(Backend& backend);
 
@@ -68,6 +76,7 @@ class OpLedger {
   absl::flat_hash_map<uint64_t, std::shared_ptr<OpRecord>> records_;
   std::map<std::string, OpStats> retired_;
   size_t retire_at_ = kLargest;
+  uint64_t runs_ = 0;
 };
 
 }  // namespace remat::internal

@@ -72,6 +72,12 @@ Spec dense_like(const Spec& model, DType dtype) {
                               : spec_in_order(model.sizes, dtype, memory_order(model));
 }
 
+Spec dense_along(const Dims& sizes, size_t dim, DType dtype) {
+  Spec order{dtype, sizes, filled(sizes.size(), 2)};
+  order.strides[dim] = 1;
+  return dense_like(order, dtype);
+}
+
 Dims memory_order(const Spec& spec) {
   Dims order = ascending(spec.rank());
   const auto stride = [&](size_t position) { return spec.strides[static_cast<size_t>(order[position])]; };

@@ -35,6 +35,8 @@ Spec contiguous_spec(const Dims& sizes, DType dtype);
 Spec channels_last_spec(const Dims& sizes, DType dtype);
 // Dense, with the dimensions in the same order in memory as `model` has them.
 Spec dense_like(const Spec& model, DType dtype);
+// Dense, with one dimension innermost and the others in their logical order.
+Spec dense_along(const Dims& sizes, size_t dim, DType dtype);
 
 // The dimensions from the largest stride to the smallest.
 Dims memory_order(const Spec& spec);

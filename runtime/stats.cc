@@ -38,6 +38,7 @@ std::string Stats::to_json() const {
                               {"preserved_bytes", preserved_bytes},
                               {"lineage_ops", lineage_ops},
                               {"planned_ops", planned_ops},
+                              {"graphed_launches", graphed_launches},
                               {"notes", notes},
                               {"ops", nlohmann::ordered_json::array()}};
   for (const OpStats& op : ops) {

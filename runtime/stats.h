@@ -36,6 +36,7 @@ struct Stats {
   uint64_t preserved_bytes = 0;    // copied before a write, because live tensors are recomputed from the old value
   uint64_t lineage_ops = 0;        // recorded ops that are being kept
   uint64_t planned_ops = 0;        // ops, uploads and reads that followed a plan
+  uint64_t graphed_launches = 0;   // kernels and library calls that ran as part of a CUDA graph
   std::vector<OpStats> ops;        // by falling recompute_ns
   std::vector<std::string> notes;  // where the budget changed a convolution's plan
 

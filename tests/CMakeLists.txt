@@ -15,9 +15,11 @@ target_compile_options(remat_test_support PUBLIC -O0)
 add_executable(remat_tests
   allocator/arena_test.cc
   device/device_test.cc
+  device/launch_queue_test.cc
   nn/files_test.cc
   nn/module_test.cc
   ops/behaviour_test.cc
+  ops/conv_tuning_test.cc
   ops/op_table_test.cc
   programs/random_program_test.cc
   runtime/autograd_test.cc

@@ -3,6 +3,7 @@
 #include <remat/device/bytes.h>
 #include <remat/device/check.h>
 #include <remat/device/cuda/memory_kernels.h>
+#include <remat/device/cuda/stopwatch.h>
 #include <remat/device/cuda/stream.h>
 
 #include <algorithm>
@@ -15,6 +16,7 @@ constexpr size_t kMarginBytes = size_t{768} << 20U;
 // What a pair of events adds to the work between them.
 constexpr double kTimerNs = 2600;
 constexpr double kShortestKernelNs = 1000;
+constexpr int kHeadStarts = 64;
 
 cudaDeviceProp open_device(int index) {
   int count = 0;
@@ -42,7 +44,9 @@ int count_cuda_devices() {
 
 cudaStream_t stream_of(Backend& backend) { return as_cuda(backend).stream(); }
 
-void check_launch() { check(cudaGetLastError(), "launching a kernel"); }
+void enqueue_kernel(Backend& backend, const KernelShape& shape, std::span<const std::byte> argument) {
+  as_cuda(backend).held().add(shape, argument);
+}
 
 std::unique_ptr<Backend> make_cuda_backend(int index) { return std::make_unique<CudaBackend>(index); }
 
@@ -57,12 +61,17 @@ CudaBackend::CudaBackend(int index)
   new (fault_.get()) FaultReport();
 }
 
-CudaBackend::~CudaBackend() { cudaStreamSynchronize(stream()); }
+CudaBackend::~CudaBackend() { cudaStreamSynchronize(stream_.get()); }
+
+cudaStream_t CudaBackend::stream() {
+  queue_.flush();
+  return stream_.get();
+}
 
 cudnnHandle_t CudaBackend::cudnn() {
   if (!cudnn_) {
     auto handle = create_owned<decltype(cudnn_)>("cudnnCreate", cudnnCreate);
-    check(cudnnSetStream(handle.get(), stream()), "cudnnSetStream");
+    check(cudnnSetStream(handle.get(), stream_.get()), "cudnnSetStream");
     cudnn_ = std::move(handle);
   }
   return cudnn_.get();
@@ -101,6 +110,7 @@ size_t CudaBackend::capacity_for(size_t budget) const {
 
 void CudaBackend::decommit(size_t offset, size_t bytes) {
   check(cudaStreamSynchronize(stream()), "cudaStreamSynchronize");
+  queue_.forget_graphs();
   range_.decommit(offset, bytes);
 }
 
@@ -136,12 +146,19 @@ void CudaBackend::synchronize() {
 
 void CudaBackend::start_timer() {
   if (idle_timers_.empty()) idle_timers_.emplace_back();
+  if (head_starts_left_ > 0) stall_for_launches(stream(), 1);
   check(cudaEventRecord(idle_timers_.back().start.get(), stream()), "cudaEventRecord");
 }
 
 void CudaBackend::stop_timer(uint64_t tag) {
   Timer& timer = idle_timers_.back();
   check(cudaEventRecord(timer.stop.get(), stream()), "cudaEventRecord");
+  // If the timer is running already, the GPU may have waited for the host since.
+  if (cudaEventQuery(timer.start.get()) == cudaSuccess) {
+    head_starts_left_ = kHeadStarts;
+    return;
+  }
+  head_starts_left_ = std::max(head_starts_left_ - 1, 0);
   timer.tag = tag;
   stopped_timers_.push_back(std::move(timer));
   idle_timers_.pop_back();

@@ -2,6 +2,7 @@
 
 #include <remat/device/backend.h>
 #include <remat/device/cuda/address_range.h>
+#include <remat/device/cuda/launch_queue.h>
 #include <remat/device/cuda/owned.h>
 #include <remat/device/cuda/staging.h>
 
@@ -18,7 +19,9 @@ class CudaBackend final : public Backend {
   ~CudaBackend() override;
 
   int index() const { return index_; }
-  cudaStream_t stream() const { return stream_.get(); }
+  // All that was held back is on it.
+  cudaStream_t stream();
+  LaunchBatch& held() { return queue_.held(); }
   cudnnHandle_t cudnn();
   cublasLtHandle_t cublas();
 
@@ -39,6 +42,9 @@ class CudaBackend final : public Backend {
   void upload(std::byte* to, const std::byte* host, size_t bytes) override;
   void download(std::byte* host, const std::byte* from, size_t bytes) override;
   void synchronize() override;
+  void end_op(double expected_ns) override { queue_.end_op(expected_ns); }
+  void flush() override { queue_.flush(); }
+  uint64_t graphed_launches() const override { return queue_.graphed_launches(); }
   FaultReport* fault_report() override { return static_cast<FaultReport*>(fault_.get()); }
 
   void start_timer() override;
@@ -62,8 +68,10 @@ class CudaBackend final : public Backend {
   Owned<cublasLtHandle_t, cublasLtDestroy> cublas_;
   PinnedMemory fault_;
   Staging staging_;
+  LaunchQueue queue_{*this};
   std::vector<Timer> idle_timers_;  // the last one is the running one
   std::deque<Timer> stopped_timers_;
+  int head_starts_left_ = 0;
 };
 
 inline CudaBackend& as_cuda(Backend& backend) { return static_cast<CudaBackend&>(backend); }

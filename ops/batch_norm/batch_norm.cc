@@ -11,11 +11,7 @@ namespace {
 
 StripGrid grid_of(const Spec& x, bool on_cuda) { return {x.numel() / x.sizes[1], x.sizes[1], x.dtype, on_cuda}; }
 
-Spec channels_innermost(const Dims& sizes, DType dtype) {
-  Spec order{dtype, sizes, filled(sizes.size(), 2)};
-  order.strides[1] = 1;
-  return dense_like(order, dtype);
-}
+Spec channels_innermost(const Dims& sizes, DType dtype) { return dense_along(sizes, 1, dtype); }
 
 template <class Visit>
 void visit_kernel_kind(const Spec& x, Epilogue epilogue, Visit visit) {

@@ -48,19 +48,23 @@ struct FinishMomentsKernel {
   RunningStatistics running;
 
   REMAT_KERNEL void operator()(int64_t channel) const {
-    const auto count = static_cast<double>(grid.rows);
-    const double offset = grid.total(partials, 0, channel) / count;
-    const double variance = greater(grid.total(partials, 1, channel) / count - offset * offset, 0.0);
+    const bool updates = running.mean != nullptr;
+    const double origin = widen(x[channel]);
+    const double old_mean = updates ? running.mean[channel] : 0;
+    const double old_variance = updates ? running.variance[channel] : 0;
+    const Array<double, 2> sums = grid.totals(partials, channel);
     if (Team::lane() != 0) return;
-    const double mean = widen(x[channel]) + offset;
-    statistics[channel] = static_cast<float>(mean);
+    const auto count = static_cast<double>(grid.rows);
+    const double offset = sums[0] / count;
+    const double variance = greater(sums[1] / count - offset * offset, 0.0);
+    statistics[channel] = static_cast<float>(origin + offset);
     statistics[grid.channels + channel] = static_cast<float>(1 / ::sqrt(variance + eps));
-    if (running.mean == nullptr) return;
-    const auto blend = [&](float& kept, double seen) {
-      kept = static_cast<float>((1 - running.momentum) * kept + running.momentum * seen);
+    if (!updates) return;
+    const auto blend = [&](double kept, double seen) {
+      return static_cast<float>((1 - running.momentum) * kept + running.momentum * seen);
     };
-    blend(running.mean[channel], mean);
-    blend(running.variance[channel], variance * count / (count - 1));
+    running.mean[channel] = blend(old_mean, origin + offset);
+    running.variance[channel] = blend(old_variance, variance * count / (count - 1));
     if (channel == 0 && running.batches != nullptr) ++*running.batches;
   }
 };
@@ -202,11 +206,11 @@ struct FinishGradientSumsKernel {
   float* bias_grad;
 
   REMAT_KERNEL void operator()(int64_t channel) const {
-    const double plain = grid.total(partials, 0, channel);
-    const double centred = grid.total(partials, 1, channel);
+    const float inverse_deviation = statistics[grid.channels + channel];
+    const Array<double, 2> sums = grid.totals(partials, channel);
     if (Team::lane() != 0) return;
-    bias_grad[channel] = static_cast<float>(plain);
-    weight_grad[channel] = static_cast<float>(centred * statistics[grid.channels + channel]);
+    bias_grad[channel] = static_cast<float>(sums[0]);
+    weight_grad[channel] = static_cast<float>(sums[1] * inverse_deviation);
   }
 };
 

@@ -14,23 +14,17 @@ struct Strip {
   int64_t row_step;
   int64_t rows;
 
-  // Loads several rows before it uses any, to keep the memory system busy.
   template <class Load, class Use>
   REMAT_KERNEL void walk(int64_t channels, Load load, Use use) const {
-#ifdef __CUDA_ARCH__
-    constexpr int kInFlight = 4;
-#else
-    constexpr int kInFlight = 1;
-#endif
     const int64_t step = row_step * channels;
     int64_t at = first_row * channels + channel;
     int64_t left = rows;
-    for (; left >= kInFlight; left -= kInFlight, at += kInFlight * step) {
-      Array<decltype(load(at)), kInFlight> loaded;
+    for (; left >= kLoadsInFlight; left -= kLoadsInFlight, at += kLoadsInFlight * step) {
+      Array<decltype(load(at)), kLoadsInFlight> loaded;
       REMAT_UNROLL
-      for (int i = 0; i < kInFlight; ++i) loaded[i] = load(at + i * step);
+      for (int i = 0; i < kLoadsInFlight; ++i) loaded[i] = load(at + i * step);
       REMAT_UNROLL
-      for (int i = 0; i < kInFlight; ++i) use(at + i * step, loaded[i]);
+      for (int i = 0; i < kLoadsInFlight; ++i) use(at + i * step, loaded[i]);
     }
     for (; left > 0; --left, at += step) use(at, load(at));
   }
@@ -42,6 +36,7 @@ using StripSums = Array<Array<float, kWidth>, 2>;
 
 struct StripGrid {
   static constexpr int kThreads = 256;
+  static constexpr int kBlocks = 264;  // one wave on a card of 132 multiprocessors, and near enough on others
 
   int64_t rows;
   int64_t channels;
@@ -55,8 +50,7 @@ struct StripGrid {
         packs(channel_count / channel_pack_width(dtype, channel_count)),
         packs_per_block(static_cast<int>(std::min<uint64_t>(std::bit_ceil(static_cast<uint64_t>(packs)), 16))) {
     constexpr int64_t kCpuPartFloats = 8192;
-    constexpr int64_t kBlocks = 528;  // whole waves on a card of 132 multiprocessors, and near enough on others
-    parts = on_cuda ? std::min(ceil_div(rows, 4 * kThreads / packs_per_block), ceil_div(kBlocks, column_blocks()))
+    parts = on_cuda ? std::min(ceil_div(rows, 4 * kThreads / packs_per_block), kBlocks / column_blocks())
                     : ceil_div(rows, std::max<int64_t>(128, kCpuPartFloats / channels));
     parts = std::max<int64_t>(parts, 1);
   }
@@ -67,13 +61,22 @@ struct StripGrid {
     return (sum * channels + channel) * parts + part;
   }
 
-  // The whole Team calls this.
-  REMAT_KERNEL double total(const float* partials, int sum, int64_t channel) const {
-    double result = 0;
-    for (int64_t part = Team::lane(); part < parts; part += Team::size()) {
-      result += partials[partial_index(sum, channel, part)];
+  // A channel's two sums. The whole Team calls this, and on a GPU waits for memory only once.
+  REMAT_KERNEL Array<double, 2> totals(const float* partials, int64_t channel) const {
+    constexpr int kPartsEach = (kBlocks + Team::kWarp - 1) / Team::kWarp;
+    Array<double, 2> sums{};
+    for (int64_t first = Team::lane(); first < parts; first += int64_t{kPartsEach} * Team::size()) {
+      Array<Floats<2>, kPartsEach> loaded{};
+      REMAT_UNROLL
+      for (int i = 0; i < kPartsEach; ++i) {
+        const int64_t part = first + int64_t{i} * Team::size();
+        if (part < parts)
+          loaded[i] = {{partials[partial_index(0, channel, part)], partials[partial_index(1, channel, part)]}};
+      }
+      REMAT_UNROLL
+      for (int i = 0; i < kPartsEach; ++i) sums = {{sums[0] + loaded[i][0], sums[1] + loaded[i][1]}};
     }
-    return Team::sum(result);
+    return {{Team::sum(sums[0]), Team::sum(sums[1])}};
   }
 };
 
@@ -84,31 +87,38 @@ inline constexpr bool kReturnsSums = !std::is_void_v<std::invoke_result_t<Body, 
 // The grid sweeps the rows together. Sums go from the last row, which the producer has left in the L2 cache, and so
 // leave the first rows there for the pass that follows.
 template <class Body>
-__global__ void __launch_bounds__(StripGrid::kThreads, 2)
-    strip_kernel(const __grid_constant__ Body body, StripGrid grid, float* partials) {
-  constexpr int kWidth = Body::kWidth;
-  const int64_t pack = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  const int64_t first = int64_t{blockIdx.y} * blockDim.y + threadIdx.y;
-  const int64_t step = int64_t{gridDim.y} * blockDim.y;
-  const bool active = pack < grid.packs && first < grid.rows;
-  const int64_t rows = ceil_div(grid.rows - first, step);
-  if constexpr (kReturnsSums<Body>) {
-    __shared__ float shared[2 * kWidth][StripGrid::kThreads + 1];
-    const StripSums<kWidth> sums =
-        active ? body(Strip{pack * kWidth, grid.rows - 1 - first, -step, rows}) : StripSums<kWidth>{};
-    const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
+struct StripKernel {
+  static constexpr int kThreads = StripGrid::kThreads;
+  static constexpr int kBlocksPerMultiprocessor = 2;
+  Body body;
+  StripGrid grid;
+  float* partials;
+
+  __device__ void operator()() const {
+    constexpr int kWidth = Body::kWidth;
+    const int64_t pack = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+    const int64_t first = int64_t{blockIdx.y} * blockDim.y + threadIdx.y;
+    const int64_t step = int64_t{gridDim.y} * blockDim.y;
+    const bool active = pack < grid.packs && first < grid.rows;
+    const int64_t rows = ceil_div(grid.rows - first, step);
+    if constexpr (kReturnsSums<Body>) {
+      __shared__ float shared[2 * kWidth][StripGrid::kThreads + 1];
+      const StripSums<kWidth> sums =
+          active ? body(Strip{pack * kWidth, grid.rows - 1 - first, -step, rows}) : StripSums<kWidth>{};
+      const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
 #pragma unroll
-    for (int i = 0; i < 2 * kWidth; ++i) shared[i][thread] = sums[i / kWidth][i % kWidth];
-    __syncthreads();
-    if (threadIdx.y >= 2 * kWidth || pack >= grid.packs) return;
-    float total = 0;
-    for (unsigned y = 0; y < blockDim.y; ++y) total += shared[threadIdx.y][y * blockDim.x + threadIdx.x];
-    const int which = static_cast<int>(threadIdx.y);
-    partials[grid.partial_index(which / kWidth, pack * kWidth + which % kWidth, blockIdx.y)] = total;
-  } else {
-    if (active) body(Strip{pack * kWidth, first, step, rows});
+      for (int i = 0; i < 2 * kWidth; ++i) shared[i][thread] = sums[i / kWidth][i % kWidth];
+      __syncthreads();
+      if (threadIdx.y >= 2 * kWidth || pack >= grid.packs) return;
+      float total = 0;
+      for (unsigned y = 0; y < blockDim.y; ++y) total += shared[threadIdx.y][y * blockDim.x + threadIdx.x];
+      const int which = static_cast<int>(threadIdx.y);
+      partials[grid.partial_index(which / kWidth, pack * kWidth + which % kWidth, blockIdx.y)] = total;
+    } else {
+      if (active) body(Strip{pack * kWidth, first, step, rows});
+    }
   }
-}
+};
 #endif
 
 // A body that returns StripSums has them written to `partials`, which holds grid.partials_bytes().
@@ -119,10 +129,8 @@ void for_each_strip([[maybe_unused]] const Launch& launch, const StripGrid& grid
   if (launch.on_cuda) {
     const dim3 blocks(static_cast<unsigned>(grid.column_blocks()), static_cast<unsigned>(grid.parts));
     const auto columns = static_cast<unsigned>(grid.packs_per_block);
-    strip_kernel<<<blocks, dim3(columns, StripGrid::kThreads / columns), 0, stream_of(launch.backend)>>>(body, grid,
-                                                                                                         partials);
-    check_launch();
-    return;
+    return launch_kernel(launch, blocks, dim3(columns, StripGrid::kThreads / columns),
+                         StripKernel<Body>{body, grid, partials});
   }
 #endif
 #pragma omp parallel for firstprivate(body) if (grid.rows * grid.channels >= kParallelWork)

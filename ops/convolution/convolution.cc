@@ -1,5 +1,7 @@
 #include <remat/ops/convolution/convolution.h>
 
+#include <remat/ops/convolution/fold.h>
+#include <remat/ops/convolution/plan_file.h>
 #include <remat/runtime/hash.h>
 
 #include <mutex>
@@ -9,22 +11,18 @@ namespace internal {
 namespace {
 
 std::mutex settings_mutex;
-ConvSettings settings;
 
-Dims result_sizes(const Convolution& conv) {
-  return conv.pass == ConvPass::kForward         ? conv.output_sizes()
-         : conv.pass == ConvPass::kInputGradient ? conv.input_sizes()
-                                                 : conv.weight_sizes();
+ConvSettings& settings() {
+  static auto* const instance = new ConvSettings{.workspace_limit = {}, .cache = PlanFile::default_path()};
+  return *instance;
 }
 
 class Conv final : public Op {
  public:
-  explicit Conv(const Convolution& conv) : conv_(conv) {}
+  // A GPU's engine is chosen beforehand.
+  Conv(const Convolution& conv, Preparation engine) : conv_(conv), engine_(std::move(engine)) {}
   const char* name() const override { return conv_.name(); }
-
-  Specs outputs(std::span<const Spec> inputs) const override {
-    return {channels_last_spec(result_sizes(conv_), inputs[0].dtype)};
-  }
+  Specs outputs(std::span<const Spec> inputs) const override { return {conv_.result_spec(inputs[0].dtype)}; }
 
   double flops(const Problem& /*problem*/) const override {
     const int64_t taps = conv_.in_channels / conv_.groups * conv_.kernel.h * conv_.kernel.w;
@@ -39,10 +37,7 @@ class Conv final : public Op {
   }
 
   Preparation prepare(const Problem& problem) const override {
-    if constexpr (kWithCuda) {
-      if (problem.on_cuda) return prepare_cuda_convolution(problem, conv_);
-    }
-    return prepare_cpu_convolution(problem, conv_);
+    return problem.on_cuda ? engine_ : prepare_cpu_convolution(problem, conv_);
   }
 
   void run(const Launch& launch) const override {
@@ -54,16 +49,25 @@ class Conv final : public Op {
 
  private:
   Convolution conv_;
+  Preparation engine_;
 };
 
-Tensor convolve(Convolution conv, ConvPass pass, const Tensor& first, const Tensor& second) {
+Tensor convolve(Convolution conv, ConvPass pass, const Tensor& first, const Tensor& second, const Tensor& addend = {}) {
   const NoGradGuard no_grad;
   conv.pass = pass;
-  if (conv.batch == 0) return full_with_spec(channels_last_spec(result_sizes(conv), first.dtype()), first.device(), 0);
+  if (conv.batch == 0) return full_with_spec(conv.result_spec(first.dtype()), first.device(), 0);
+  const bool on_cuda = first.device().is_cuda();
+  conv.has_addend = addend.defined() && on_cuda && conv.is_pointwise();
   // OpenBLAS has no bfloat16, so the CPU widens the operands and rounds the result.
-  const DType dtype = first.device().is_cpu() ? kFloat32 : first.dtype();
-  return execute(std::make_shared<Conv>(conv), {as_channels_last(first, dtype), as_channels_last(second, dtype)})[0].to(
-      first.dtype());
+  const DType dtype = on_cuda ? first.dtype() : kFloat32;
+  const Tensors inputs{as_channels_last(first, dtype), as_channels_last(second, dtype),
+                       conv.has_addend ? as_channels_last(addend, dtype) : Tensor()};
+  Preparation engine;
+  if constexpr (kWithCuda) {
+    if (on_cuda) engine = choose_cuda_convolution(conv, inputs);
+  }
+  Tensor result = execute(std::make_shared<Conv>(conv, std::move(engine)), inputs)[0].to(first.dtype());
+  return addend.defined() && !conv.has_addend ? result.add_(addend) : result;
 }
 
 Convolution describe(const Tensor& input, const Tensor& weight, const Dims& stride, const Dims& padding,
@@ -102,6 +106,29 @@ const char* Convolution::name() const {
                                             : "conv2d_weight_grad";
 }
 
+Spec Convolution::result_spec(DType dtype) const {
+  return channels_last_spec(pass == ConvPass::kForward         ? output_sizes()
+                            : pass == ConvPass::kInputGradient ? input_sizes()
+                                                               : weight_sizes(),
+                            dtype);
+}
+
+bool Convolution::is_pointwise() const {
+  return groups == 1 && kernel.h * kernel.w * stride.h * stride.w == 1 && padding.h + padding.w == 0 &&
+         batch * input.h * input.w <= INT32_MAX;
+}
+
+std::string Convolution::describe() const {
+  std::string text = concat(name(), " of ", input_sizes(), " by ", weight_sizes());
+  const auto add = [&](const char* attribute, Extent2d value, int64_t usual) {
+    if (value.h != usual || value.w != usual) text += concat(", ", attribute, " ", Dims{value.h, value.w});
+  };
+  add("stride", stride, 1);
+  add("padding", padding, 0);
+  add("dilation", dilation, 1);
+  return has_addend ? text + ", accumulating" : text;
+}
+
 std::vector<int64_t> Convolution::key() const {
   return {static_cast<int64_t>(pass),
           batch,
@@ -118,7 +145,8 @@ std::vector<int64_t> Convolution::key() const {
           padding.w,
           dilation.h,
           dilation.w,
-          tf32 ? 1 : 0};
+          tf32 ? 1 : 0,
+          has_addend ? 1 : 0};
 }
 
 ConvPointers conv_pointers(const Launch& launch, ConvPass pass) {
@@ -131,7 +159,7 @@ ConvPointers conv_pointers(const Launch& launch, ConvPass pass) {
 
 ConvSettings conv_settings() {
   const std::lock_guard lock(settings_mutex);
-  return settings;
+  return settings();
 }
 
 }  // namespace internal
@@ -140,12 +168,17 @@ using namespace internal;
 
 void set_conv_tuning(bool enabled) {
   const std::lock_guard lock(settings_mutex);
-  settings.tuning = enabled;
+  settings().tuning = enabled;
 }
 
 void set_conv_workspace_limit(std::optional<size_t> bytes) {
   const std::lock_guard lock(settings_mutex);
-  settings.workspace_limit = bytes;
+  settings().workspace_limit = bytes;
+}
+
+void set_plan_cache(const std::string& path) {
+  const std::lock_guard lock(settings_mutex);
+  settings().cache = path;
 }
 
 Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& bias, const Dims& stride, const Dims& padding,
@@ -164,6 +197,9 @@ Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& bias, con
   const DType dtype = is_autocast_enabled() ? kBFloat16 : input.dtype();
   const Tensor x = as_channels_last(input, dtype);
   const Tensor w = as_channels_last(weight, dtype);
+  const bool uses_tensor_cores = dtype == kBFloat16 || conv.tf32;
+  if (uses_tensor_cores && gains_from_folding(conv))
+    return conv2d(fold_input(conv, x), fold_weight(conv, w), cast_if_defined(bias, dtype));
   Tensor result = convolve(conv, ConvPass::kForward, x, w);
   if (wants_gradient({x, w})) {
     attach_gradient(result, "conv2d", {x, w}, {w.requires_grad() ? x : Tensor(), x.requires_grad() ? w : Tensor()},
@@ -171,7 +207,10 @@ Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& bias, con
                       const Tensor grad = as_channels_last(b.grad, b.grad.dtype());
                       Tensors grads(2);
                       if (b.needs(1)) grads[1] = convolve(conv, ConvPass::kWeightGradient, b.saved[0], grad);
-                      if (b.needs(0)) grads[0] = convolve(conv, ConvPass::kInputGradient, b.saved[1], grad);
+                      if (b.needs(0)) {
+                        const Tensor gathered = conv.is_pointwise() ? b.take_gathered(0) : Tensor();
+                        grads[0] = convolve(conv, ConvPass::kInputGradient, b.saved[1], grad, gathered);
+                      }
                       return grads;
                     });
   }

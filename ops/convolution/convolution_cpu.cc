@@ -75,13 +75,13 @@ class Tiling {
   const int64_t group_in, group_out, taps, image_pixels, pixels, rows, tiles, weight_floats, tasks;
 };
 
-struct Floats {
+struct ConvData {
   float* input;
   float* weight;
   float* output;
 };
 
-void forward_tile(const Tiling& t, const Floats& data, int64_t tile, float* patches) {
+void forward_tile(const Tiling& t, const ConvData& data, int64_t tile, float* patches) {
   const int64_t first = tile * t.rows;
   const int64_t count = std::min(t.rows, t.pixels - first);
   for (int64_t group = 0; group < t.c.groups; ++group) {
@@ -91,7 +91,7 @@ void forward_tile(const Tiling& t, const Floats& data, int64_t tile, float* patc
   }
 }
 
-void input_gradient_of_image(const Tiling& t, const Floats& data, int64_t image, float* patches) {
+void input_gradient_of_image(const Tiling& t, const ConvData& data, int64_t image, float* patches) {
   const int64_t image_floats = t.c.input.h * t.c.input.w * t.c.in_channels;
   std::fill_n(data.input + image * image_floats, image_floats, 0.F);
   const int64_t end = (image + 1) * t.image_pixels;
@@ -106,7 +106,7 @@ void input_gradient_of_image(const Tiling& t, const Floats& data, int64_t image,
   }
 }
 
-void weight_gradient_part(const Tiling& t, const Floats& data, int64_t task, float* patches) {
+void weight_gradient_part(const Tiling& t, const ConvData& data, int64_t task, float* patches) {
   float* partial = t.has_partials() ? patches + t.rows * t.taps : data.weight;
   const int64_t first_tile = task * t.tiles / t.tasks;
   for (int64_t tile = first_tile; tile < (task + 1) * t.tiles / t.tasks; ++tile) {
@@ -135,8 +135,8 @@ Preparation prepare_cpu_convolution(const Problem& problem, const Convolution& c
 void run_cpu_convolution(const Launch& launch, const Convolution& conv) {
   const Tiling t(conv);
   const ConvPointers bytes = conv_pointers(launch, conv.pass);
-  const Floats data{reinterpret_cast<float*>(bytes.input), reinterpret_cast<float*>(bytes.weight),
-                    reinterpret_cast<float*>(bytes.output)};
+  const ConvData data{reinterpret_cast<float*>(bytes.input), reinterpret_cast<float*>(bytes.weight),
+                      reinterpret_cast<float*>(bytes.output)};
   const auto slots = static_cast<int64_t>(launch.preparation.workspace_bytes / t.slot_bytes());
   const auto slot_at = [&](int64_t slot) {
     return reinterpret_cast<float*>(launch.workspace + static_cast<size_t>(slot) * t.slot_bytes());

@@ -1,118 +1,245 @@
-// Chooses one cuDNN engine for each problem. Different engines give different bits, so the choice is shared by all the
-// devices of a card, and follows from the problem alone unless the budget forces another.
-#include <remat/device/bytes.h>
+// Chooses one engine for each problem. Different engines give different bits, so the choice is shared by all the
+// devices of a card, and through the plan file by later runs.
 #include <remat/device/cuda/cuda_backend.h>
+#include <remat/device/cuda/stopwatch.h>
 #include <remat/ops/convolution/cudnn_graph.h>
+#include <remat/ops/convolution/plan_file.h>
 #include <remat/ops/plan_cache.h>
 #include <remat/runtime/context.h>
 
 #include <algorithm>
-#include <limits>
+#include <cmath>
+#include <iostream>
 
 namespace remat::internal {
 namespace {
 
-constexpr size_t kTunedEngines = 12;
+constexpr int64_t kGemmEngines = 4;
+constexpr size_t kTimedCudnnEngines = 8;
 
-struct Candidate {
-  int64_t engine;
-  size_t workspace_bytes;
-};
-
-class ConvPlan {
+// A pointwise convolution is a matrix product, so cuBLASLt's algorithms come first in the list; then cuDNN's engines.
+class EngineList {
  public:
-  ConvPlan(const Problem& problem, const Convolution& conv, const ConvSettings& settings)
-      : graph_(as_cuda(problem.context.backend()).cudnn(), conv, problem.outputs[0].dtype) {
-    const size_t operand_bytes = problem.inputs[0].bytes() + problem.inputs[1].bytes() + problem.outputs[0].bytes();
-    const size_t limit = settings.workspace_limit.value_or(2 * operand_bytes);
-    const size_t spare = problem.spare_bytes();
-    std::optional<Candidate> smallest;
-    std::optional<Candidate> ruled_out;
-    for (int64_t engine = 0; engine < graph_.engine_count(); ++engine) {
-      const std::optional<size_t> bytes = graph_.build(engine);
-      if (!bytes) continue;
-      const Candidate candidate{engine, *bytes};
-      if (!smallest || *bytes < smallest->workspace_bytes) smallest = candidate;
-      if (*bytes <= std::min(limit, spare)) candidates_.push_back(candidate);
-      if (*bytes <= limit && *bytes > spare && !ruled_out) ruled_out = candidate;
-      if (candidates_.size() == (settings.tuning ? kTunedEngines : 1)) break;
+  EngineList(CudaBackend& backend, const Convolution& conv, DType dtype, size_t largest_workspace)
+      : backend_(backend), conv_(conv), dtype_(dtype), largest_workspace_(largest_workspace) {}
+
+  int64_t count() { return kGemmEngines + (conv_.has_addend ? 0 : cudnn().count()); }
+
+  std::optional<ProductEngine> build(int64_t index) {
+    if (index >= kGemmEngines) return index < count() ? cudnn().build(index - kGemmEngines) : std::nullopt;
+    if (index < 0 || !conv_.is_pointwise()) return std::nullopt;
+    if (gemms_.empty()) {
+      const GemmProblem problem{
+          .shape = as_gemm(), .dtype = dtype_, .tf32 = conv_.tf32, .has_addend = conv_.has_addend};
+      gemms_ = suggest_gemms(backend_, problem, largest_workspace_, kGemmEngines - 1);
+      // One that needs no workspace is always on offer.
+      for (ProductEngine& lean : suggest_gemms(backend_, problem, 0, 1)) gemms_.push_back(std::move(lean));
     }
-    const std::string what = concat(conv.name(), " of ", conv.input_sizes(), " by ", conv.weight_sizes());
-    require(smallest.has_value(), "cuDNN has no deterministic engine for ", what, " in ", problem.outputs[0].dtype);
-    if (candidates_.empty()) candidates_.push_back(*smallest);
-    if (ruled_out && workspace_bytes() <= spare) {
-      problem.context.add_note(concat(what, " wanted a workspace of ", format_bytes(ruled_out->workspace_bytes),
-                                      ", but the budget spared ", format_bytes(spare),
-                                      "; a run with more memory may round differently"));
-    }
-  }
-
-  // Until the first run has chosen, enough for any candidate.
-  size_t workspace_bytes() const {
-    const std::lock_guard lock(mutex_);
-    size_t bytes = 0;
-    for (const Candidate& candidate : candidates_) bytes = std::max(bytes, candidate.workspace_bytes);
-    return bytes;
-  }
-
-  bool has_run() const {
-    const std::lock_guard lock(mutex_);
-    return has_run_;
-  }
-
-  // Tuning times the candidates on the first run's own operands, so it needs no memory beyond the workspace.
-  void run(CudaBackend& backend, const ConvPointers& pointers, std::byte* workspace) const {
-    const std::lock_guard lock(mutex_);
-    if (candidates_.size() > 1) candidates_ = {fastest(backend, pointers, workspace)};
-    has_run_ = true;
-    graph_.execute(backend.cudnn(), candidates_[0].engine, pointers, workspace);
+    return index < std::ssize(gemms_) ? std::optional(gemms_[static_cast<size_t>(index)]) : std::nullopt;
   }
 
  private:
-  Candidate fastest(CudaBackend& backend, const ConvPointers& pointers, std::byte* workspace) const {
-    constexpr int kTimedRuns = 3;
-    const Event start = make_event(cudaEventDefault);
-    const Event stop = make_event(cudaEventDefault);
-    Candidate best = candidates_[0];
-    float best_ms = std::numeric_limits<float>::infinity();
-    for (const Candidate& candidate : candidates_) {
-      for (int run = 0; run <= kTimedRuns; ++run) {
-        if (run == 1) check(cudaEventRecord(start.get(), backend.stream()), "cudaEventRecord");
-        graph_.execute(backend.cudnn(), candidate.engine, pointers, workspace);
-      }
-      float ms = 0;
-      check(cudaEventRecord(stop.get(), backend.stream()), "cudaEventRecord");
-      check(cudaEventSynchronize(stop.get()), "timing a convolution");
-      check(cudaEventElapsedTime(&ms, start.get(), stop.get()), "cudaEventElapsedTime");
-      if (ms < best_ms) std::tie(best, best_ms) = std::pair(candidate, ms);
-    }
-    return best;
+  CudnnEngines& cudnn() { return cudnn_ ? *cudnn_ : cudnn_.emplace(backend_, conv_, dtype_); }
+
+  GemmShape as_gemm() const {
+    const int64_t pixels = conv_.batch * conv_.output.h * conv_.output.w;
+    const int64_t in = conv_.in_channels;
+    const int64_t out = conv_.out_channels;
+    if (conv_.pass == ConvPass::kForward) return {1, pixels, out, in, {false, in}, {true, in}};
+    if (conv_.pass == ConvPass::kInputGradient) return {1, pixels, in, out, {false, out}, {false, in}};
+    return {1, out, in, pixels, {true, out}, {false, in}};
   }
 
-  CudnnConvolution graph_;
-  mutable std::mutex mutex_;
-  mutable std::vector<Candidate> candidates_;
-  mutable bool has_run_ = false;
+  CudaBackend& backend_;
+  const Convolution& conv_;
+  DType dtype_;
+  size_t largest_workspace_;
+  std::vector<ProductEngine> gemms_;
+  std::optional<CudnnEngines> cudnn_;
+};
+
+LibraryPlan::Pointers pointers_of(const Launch& launch, ConvPass pass) {
+  const size_t a = pass == ConvPass::kForward ? 0 : 1;
+  return {launch.inputs[a].data, launch.inputs[1 - a].data, launch.outputs[0].data,
+          launch.preparation.workspace_bytes > 0 ? launch.workspace : nullptr, launch.inputs[2].data};
+}
+
+// Calls `use` with the process's plan file, which is locked meanwhile.
+template <class Use>
+auto with_plan_file(const std::string& path, Use use) {
+  static std::mutex mutex;
+  static auto* const file = new std::optional<PlanFile>;
+  const std::lock_guard lock(mutex);
+  if (!*file || (*file)->path() != path) {
+    file->emplace(path, [](const std::string& message) { std::cerr << "remat: warning: " + message + "\n"; });
+  }
+  return use(**file);
+}
+
+// One problem's way to its engine: from the plan file, or by timing, or with tuning off as first suggested.
+class Tuner {
+ public:
+  Tuner(const Convolution& conv, ConvSettings settings) : conv_(conv), settings_(std::move(settings)) {}
+
+  // Returns the workspace that finish() needs.
+  size_t begin(const Problem& problem) {
+    CudaBackend& backend = as_cuda(problem.context.backend());
+    const DType dtype = problem.outputs[0].dtype;
+    // What is tried follows from the problem, so that a choice made with memory to spare suits a budget too.
+    const size_t operand_bytes = problem.inputs[0].bytes() + problem.inputs[1].bytes() + problem.outputs[0].bytes();
+    largest_ = std::max(2 * operand_bytes, settings_.workspace_limit.value_or(0));
+    spare_ = problem.spare_bytes();
+    // A workspace that took all that is spare would evict everything, gradients too.
+    limit_ = std::min(settings_.workspace_limit.value_or(std::min(largest_, spare_ / 4)), spare_);
+    context_ = &problem.context;
+    what_ = concat(conv_.describe(), " in ", conv_.tf32 && dtype == kFloat32 ? "tf32" : concat(dtype));
+    key_ = {backend.name(), concat("cuDNN ", cudnnGetVersion(), " and cuBLASLt ", cublasLtGetVersion()),
+            settings_.workspace_limit ? concat(what_, ", workspace limit ", *settings_.workspace_limit) : what_};
+    list_.emplace(backend, conv_, dtype, 2 * operand_bytes);
+
+    if (settings_.tuning) {
+      const std::optional<EngineSearch> stored =
+          with_plan_file(settings_.cache, [&](PlanFile& f) { return f.find(key_); });
+      if (stored && adopt(*stored)) return engine_->workspace_bytes;
+      if (stored) with_plan_file(settings_.cache, [&](PlanFile& file) { file.reject(key_); });
+    }
+    gather_candidates();
+    size_t scratch = search_.engines[choose_engine(search_.engines, limit_)].workspace_bytes;
+    for (const ProductEngine& candidate : candidates_) {
+      if (is_timed(candidate)) scratch = std::max(scratch, candidate.workspace_bytes);
+    }
+    return scratch;
+  }
+
+  void finish(const Launch& launch) {
+    if (!engine_) {
+      time_candidates(as_cuda(launch.backend), pointers_of(launch, conv_.pass));
+      search_.chosen = choose_engine(search_.engines, limit_);
+      engine_ = candidates_[search_.chosen];
+      if (settings_.tuning) {
+        const EngineSearch stored =
+            with_plan_file(settings_.cache, [&](PlanFile& f) { return f.store(key_, search_); });
+        if (stored != search_) adopt(stored);
+      }
+    }
+    const std::optional<std::string> loss = describe_lost_speed(search_);
+    if (loss || departs_from_file_) {
+      context_->add_note(concat(what_, " ", loss.value_or("has too little workspace for its usual engine"),
+                                departs_from_file_ || (!settings_.tuning && !settings_.workspace_limit)
+                                    ? "; a run with more memory may round differently"
+                                    : ""));
+    }
+  }
+
+  const ProductEngine& engine() const { return *engine_; }
+
+ private:
+  // The stored choice stands whatever the limit is now, unless it cannot fit at all: it decides the bits.
+  bool adopt(EngineSearch stored) {
+    const bool fits = stored.choice().workspace_bytes <= spare_;
+    if (!fits) stored.chosen = choose_engine(stored.engines, limit_);
+    const std::optional<ProductEngine> engine = list_->build(stored.choice().index);
+    if (!engine || engine->name != stored.choice().name) return false;
+    search_ = std::move(stored);
+    engine_ = engine;
+    departs_from_file_ = !fits;
+    return true;
+  }
+
+  // The list goes on until it has a lean engine, for a later run that has less to spare.
+  void gather_candidates() {
+    size_t from_cudnn = 0;
+    size_t smallest = SIZE_MAX;
+    for (int64_t index = 0; index < kGemmEngines || index < list_->count(); ++index) {
+      const bool enough = !settings_.tuning || from_cudnn >= kTimedCudnnEngines;
+      if (enough && smallest <= std::min(limit_, settings_.tuning ? largest_ / 16 : limit_)) break;
+      const std::optional<ProductEngine> engine = list_->build(index);
+      const auto is_same = [&](const ProductEngine& other) { return other.name == engine->name; };
+      if (!engine || std::any_of(candidates_.begin(), candidates_.end(), is_same)) continue;
+      const bool is_wanted = !enough && engine->workspace_bytes <= largest_;
+      if (!is_wanted && engine->workspace_bytes >= smallest) continue;
+      from_cudnn += index >= kGemmEngines ? 1 : 0;
+      smallest = std::min(smallest, engine->workspace_bytes);
+      if (!candidates_.empty() && candidates_.back().workspace_bytes > largest_) {
+        candidates_.pop_back();  // it only stood in, in case none was smaller
+        search_.engines.pop_back();
+      }
+      candidates_.push_back(*engine);
+      search_.engines.push_back({index, engine->name, engine->workspace_bytes, std::nullopt});
+    }
+    require(!candidates_.empty(), "cuDNN has no deterministic engine for ", what_);
+  }
+
+  // Engines above the limit are timed too where they fit with ease, to tell what the limit costs.
+  bool is_timed(const ProductEngine& candidate) const {
+    return settings_.tuning && candidate.workspace_bytes <= std::max(limit_, spare_ / 2);
+  }
+
+  void time_candidates(CudaBackend& backend, const LibraryPlan::Pointers& pointers) {
+    double best_ns = INFINITY;
+    for (size_t i = 0; i < candidates_.size(); ++i) {
+      if (!is_timed(candidates_[i])) continue;
+      const auto run = [&] { candidates_[i].plan->run(backend, pointers); };
+      run();  // loads its kernels
+      double ns = time_launches_ns(backend.stream(), 1, run);
+      if (ns < 1.5 * best_ns + 5000) ns = time_launches_ns(backend.stream(), 4, run);
+      search_.engines[i].ns = std::round(ns);
+      best_ns = std::min(best_ns, ns);
+    }
+  }
+
+  const Convolution conv_;
+  const ConvSettings settings_;
+  Context* context_ = nullptr;
+  std::string what_;
+  PlanKey key_;
+  size_t largest_ = 0;
+  size_t spare_ = 0;
+  size_t limit_ = 0;
+  std::optional<EngineList> list_;
+  std::vector<ProductEngine> candidates_;
+  EngineSearch search_;
+  std::optional<ProductEngine> engine_;
+  bool departs_from_file_ = false;
+};
+
+// Gives a Tuner the convolution's own operands, and an output and scratch memory from the arena. Its result is
+// dropped at once, so nothing of that is kept, not even in a recipe.
+class ConvSearch final : public Op {
+ public:
+  ConvSearch(const Convolution& conv, Tuner& tuner) : conv_(conv), tuner_(tuner) {}
+  const char* name() const override { return "conv2d_search"; }
+  Specs outputs(std::span<const Spec> inputs) const override { return {conv_.result_spec(inputs[0].dtype)}; }
+  Preparation prepare(const Problem& problem) const override { return {tuner_.begin(problem)}; }
+  void run(const Launch& launch) const override { tuner_.finish(launch); }
+  bool is_deterministic() const override { return false; }
+
+ private:
+  Convolution conv_;
+  Tuner& tuner_;
 };
 
 }  // namespace
 
-Preparation prepare_cuda_convolution(const Problem& problem, const Convolution& conv) {
-  static auto* const cache = new PlanCache<ConvPlan>;
+Preparation choose_cuda_convolution(const Convolution& conv, TensorList inputs) {
+  static auto* const cache = new PlanCache<const ProductEngine>;
   const ConvSettings settings = conv_settings();
-  PlanCache<ConvPlan>::Key key = conv.key();
-  key.insert(key.end(), {problem.context.device().index(), static_cast<int64_t>(problem.outputs[0].dtype),
-                         settings.tuning ? 1 : 0, static_cast<int64_t>(settings.workspace_limit.value_or(SIZE_MAX))});
-  // A plan that has never run was made for a call that failed, perhaps under another budget.
-  const std::shared_ptr<ConvPlan> plan = cache->get(key, [&](const std::shared_ptr<ConvPlan>& cached) {
-    return cached && cached->has_run() ? cached : std::make_shared<ConvPlan>(problem, conv, settings);
-  });
-  return {plan->workspace_bytes(), plan};
+  std::vector<int64_t> key = conv.key();
+  key.insert(key.end(), {inputs[0].device().index(), static_cast<int64_t>(inputs[0].dtype()), settings.tuning ? 1 : 0,
+                         static_cast<int64_t>(settings.workspace_limit.value_or(SIZE_MAX))});
+  std::shared_ptr<const ProductEngine> engine = cache->find(key);
+  if (!engine) {
+    Tuner tuner(conv, settings);
+    execute(std::make_shared<ConvSearch>(conv, tuner), inputs);
+    engine = cache->insert(key, std::make_shared<ProductEngine>(tuner.engine()));
+  }
+  return {engine->workspace_bytes, engine->plan};
 }
 
 void run_cuda_convolution(const Launch& launch, const Convolution& conv) {
-  static_cast<const ConvPlan*>(launch.preparation.plan.get())
-      ->run(as_cuda(launch.backend), conv_pointers(launch, conv.pass), launch.workspace);
+  as_cuda(launch.backend)
+      .held()
+      .add(std::static_pointer_cast<const LibraryPlan>(launch.preparation.plan), pointers_of(launch, conv.pass));
 }
 
 }  // namespace remat::internal

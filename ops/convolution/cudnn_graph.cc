@@ -1,6 +1,10 @@
 #include <remat/ops/convolution/cudnn_graph.h>
 
+#include <remat/device/cuda/cuda_backend.h>
+
 #include <cudnn_frontend.h>
+
+#include <mutex>
 
 namespace remat::internal {
 namespace {
@@ -48,16 +52,39 @@ void add_operation(fe::graph::Graph& graph, const Convolution& conv) {
   }
 }
 
+class CudnnConvPlan final : public LibraryPlan {
+ public:
+  CudnnConvPlan(std::shared_ptr<fe::graph::Graph> graph, int64_t index, ConvPass pass)
+      : graph_(std::move(graph)), index_(index), pass_(pass) {}
+
+  void run(CudaBackend& backend, const Pointers& pointers) const override {
+    const Uid result = pass_ == ConvPass::kForward ? kOutput : pass_ == ConvPass::kInputGradient ? kInput : kWeight;
+    std::unordered_map<int64_t, void*> addresses{{result == kOutput ? kInput : kOutput, pointers[ProductEngine::kA]},
+                                                 {result == kWeight ? kInput : kWeight, pointers[ProductEngine::kB]},
+                                                 {result, pointers[ProductEngine::kResult]}};
+    const std::lock_guard lock(mutex_);
+    check_frontend(
+        graph_->execute_plan_at_index(backend.cudnn(), addresses, pointers[ProductEngine::kWorkspace], index_),
+        "running");
+  }
+
+ private:
+  std::shared_ptr<fe::graph::Graph> graph_;
+  int64_t index_;
+  ConvPass pass_;
+  mutable std::mutex mutex_;  // cuDNN runs a plan on one thread at a time
+};
+
 }  // namespace
 
-CudnnConvolution::CudnnConvolution(cudnnHandle_t handle, const Convolution& conv, DType dtype)
-    : graph_(std::make_shared<fe::graph::Graph>()) {
+CudnnEngines::CudnnEngines(CudaBackend& backend, const Convolution& conv, DType dtype)
+    : pass_(conv.pass), graph_(std::make_shared<fe::graph::Graph>()) {
   graph_->set_io_data_type(dtype == kFloat32 ? fe::DataType_t::FLOAT : fe::DataType_t::BFLOAT16)
       .set_intermediate_data_type(fe::DataType_t::FLOAT)
       .set_compute_data_type(fe::DataType_t::FLOAT);
   add_operation(*graph_, conv);
   check_frontend(graph_->validate(), "validating");
-  check_frontend(graph_->build_operation_graph(handle), "describing");
+  check_frontend(graph_->build_operation_graph(backend.cudnn()), "describing");
   check_frontend(graph_->create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}), "planning");
 
   graph_->deselect_numeric_notes({fe::NumericalNote_t::NONDETERMINISTIC, fe::NumericalNote_t::DOWN_CONVERT_INPUTS});
@@ -66,20 +93,16 @@ CudnnConvolution::CudnnConvolution(cudnnHandle_t handle, const Convolution& conv
   graph_->deselect_behavior_notes({fe::BehaviorNote_t::RUNTIME_COMPILATION});
 }
 
-int64_t CudnnConvolution::engine_count() const { return graph_->get_execution_plan_count(); }
+int64_t CudnnEngines::count() const { return graph_->get_execution_plan_count(); }
 
-std::optional<size_t> CudnnConvolution::build(int64_t engine) {
+std::optional<ProductEngine> CudnnEngines::build(int64_t index) {
+  if (graph_->build_plan_at_index(index).is_bad()) return std::nullopt;
   int64_t bytes = 0;
-  if (graph_->build_plan_at_index(engine).is_bad()) return std::nullopt;
-  check_frontend(graph_->get_workspace_size_plan_at_index(engine, bytes), "sizing the workspace of");
-  return static_cast<size_t>(bytes);
-}
-
-void CudnnConvolution::execute(cudnnHandle_t handle, int64_t engine, const ConvPointers& pointers,
-                               std::byte* workspace) const {
-  std::unordered_map<int64_t, void*> addresses{
-      {kInput, pointers.input}, {kWeight, pointers.weight}, {kOutput, pointers.output}};
-  check_frontend(graph_->execute_plan_at_index(handle, addresses, workspace, engine), "running");
+  std::string name;
+  check_frontend(graph_->get_workspace_size_plan_at_index(index, bytes), "sizing the workspace of");
+  check_frontend(graph_->get_plan_name_at_index(index, name), "naming the engine of");
+  return ProductEngine{"cudnn_" + name, static_cast<size_t>(bytes),
+                       std::make_shared<CudnnConvPlan>(graph_, index, pass_)};
 }
 
 }  // namespace remat::internal

@@ -1,9 +1,8 @@
-// The one place that includes cudnn-frontend, which is slow to compile.
+// Keeps cudnn-frontend, which is slow to compile, out of other files.
 #pragma once
 
 #include <remat/ops/convolution/convolution.h>
-
-#include <cudnn.h>
+#include <remat/ops/matmul/gemm_cuda.h>
 
 #include <memory>
 #include <optional>
@@ -14,18 +13,18 @@ class Graph;
 
 namespace remat::internal {
 
-// One convolution problem, with cuDNN's suggested engines for it, best first.
-class CudnnConvolution {
+// cuDNN's suggested engines for one convolution, best first. In a gradient, operand A is the output's gradient.
+class CudnnEngines {
  public:
-  CudnnConvolution(cudnnHandle_t handle, const Convolution& conv, DType dtype);
+  CudnnEngines(CudaBackend& backend, const Convolution& conv, DType dtype);
 
-  int64_t engine_count() const;
-  // The engine's workspace; nothing if it is nondeterministic, has too little precision, or cannot be built.
-  std::optional<size_t> build(int64_t engine);
-  // The engine has been built. Any handle of the same card will do.
-  void execute(cudnnHandle_t handle, int64_t engine, const ConvPointers& pointers, std::byte* workspace) const;
+  int64_t count() const;
+  // Nothing if it is nondeterministic, has too little precision, or cannot be built. It runs on any backend of the
+  // card.
+  std::optional<ProductEngine> build(int64_t index);
 
  private:
+  ConvPass pass_;
   std::shared_ptr<cudnn_frontend::graph::Graph> graph_;
 };
 

@@ -46,12 +46,44 @@ struct Team {
 #ifdef __CUDACC__
 inline constexpr int kBlockThreads = 256;
 
+// Hopper can start a kernel's blocks while the last one's end. The kernel must be compiled to wait for that one.
+inline constexpr bool kKernelsStartEarly = std::min({__CUDA_ARCH_LIST__}) >= 900;
+
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads, Kernel::kBlocksPerMultiprocessor)
+    run_kernel(const __grid_constant__ Kernel kernel) {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+  kernel();
+}
+
+// A kernel is a function object that holds its arguments. Its launch bounds are those below unless it hides them.
+struct CudaKernel {
+  static constexpr int kThreads = kBlockThreads;
+  static constexpr int kBlocksPerMultiprocessor = 0;  // no demand
+};
+
+template <class Kernel>
+void launch_kernel(const Launch& launch, dim3 blocks, dim3 threads, Kernel kernel) {
+  __builtin_clear_padding(&kernel);  // launches are compared byte by byte
+  enqueue_kernel(launch.backend,
+                 {reinterpret_cast<const void*>(run_kernel<Kernel>), blocks, threads, 0, kKernelsStartEarly},
+                 std::as_bytes(std::span(&kernel, 1)));
+}
+
 // The body is called with each index by `kThreadsPerIndex` threads.
 template <int kThreadsPerIndex, class Body>
-__global__ void __launch_bounds__(kBlockThreads) indexed_kernel(int64_t count, const __grid_constant__ Body body) {
-  const int64_t index = (int64_t{blockIdx.x} * kBlockThreads + threadIdx.x) / kThreadsPerIndex;
-  if (index < count) body(index);
-}
+struct IndexedKernel : CudaKernel {
+  int64_t count;
+  Body body;
+
+  __device__ void operator()() const {
+    const int64_t index = (int64_t{blockIdx.x} * kBlockThreads + threadIdx.x) / kThreadsPerIndex;
+    if (index < count) body(index);
+  }
+};
 #endif
 
 template <int kThreadsPerIndex, class Body>
@@ -61,9 +93,7 @@ void launch_indexed([[maybe_unused]] const Launch& launch, int64_t count, [[mayb
 #ifdef __CUDACC__
   if (launch.on_cuda) {
     const auto blocks = static_cast<unsigned>(ceil_div(count * kThreadsPerIndex, kBlockThreads));
-    indexed_kernel<kThreadsPerIndex><<<blocks, kBlockThreads, 0, stream_of(launch.backend)>>>(count, body);
-    check_launch();
-    return;
+    return launch_kernel(launch, blocks, kBlockThreads, IndexedKernel<kThreadsPerIndex, Body>{{}, count, body});
   }
 #endif
   if (work < kParallelWork) {

@@ -1,6 +1,7 @@
 // out = f(inputs...), elementwise, over any strides and with broadcasting.
 #pragma once
 
+#include <remat/ops/kernel/divider.h>
 #include <remat/ops/kernel/launch.h>
 
 namespace remat::internal {
@@ -15,7 +16,7 @@ struct MapInput {
 template <int N>
 struct MapLayout {
   int rank = 0;
-  Array<int64_t, Dims::kCapacity> sizes{};
+  Array<Divider, Dims::kCapacity> sizes{};
   Array<Array<int64_t, N>, Dims::kCapacity> strides{};
 
   MapLayout(const Spec& out, const Array<MapInput, N - 1>& inputs) {
@@ -28,15 +29,32 @@ struct MapLayout {
       if (out.sizes[dim] == 1) continue;
       bool merges = rank > 0;
       for (int k = 0; k < N && merges; ++k) merges = strides[rank - 1][k] == all[k][dim] * out.sizes[dim];
-      if (!merges) sizes[rank++] = 1;
-      sizes[rank - 1] *= out.sizes[dim];
+      if (!merges) ++rank;
+      sizes[rank - 1] = sizes[rank - 1].value() * out.sizes[dim];
       for (int k = 0; k < N; ++k) strides[rank - 1][k] = all[k][dim];
     }
-    if (rank == 0) sizes[rank++] = 1;
+    rank = std::max(rank, 1);
   }
 
-  bool is_flat() const {
-    return rank == 1 && std::all_of(strides[0].items, strides[0].items + N, [](int64_t step) { return step == 1; });
+  // Whether each run of `width` elements is a whole pack in each operand, or in an input one repeated element.
+  bool has_packs(int width) const {
+    bool has = strides[rank - 1][0] == 1 && (rank == 1 || sizes[rank - 1].value() % width == 0);
+    for (int k = 0; k < N; ++k) {
+      has = has && strides[rank - 1][k] <= 1;
+      for (int dim = 0; dim < rank - 1 && strides[rank - 1][k] == 1; ++dim) has = has && strides[dim][k] % width == 0;
+    }
+    return has;
+  }
+
+  REMAT_KERNEL Array<int64_t, N> offsets_of(int64_t index) const {
+    Array<int64_t, N> offsets{};
+    for (int dim = rank - 1; dim >= 0; --dim) {
+      const Divider::Result split = dim == 0 ? Divider::Result{0, index} : sizes[dim].divide(index);
+      REMAT_UNROLL
+      for (int k = 0; k < N; ++k) offsets[k] += split.remainder * strides[dim][k];
+      index = split.quotient;
+    }
+    return offsets;
   }
 };
 
@@ -65,38 +83,36 @@ struct MapOperands {
 };
 
 template <class Out, class In, int N, class Function>
-struct FlatMap {
+struct PackedMap {
   static constexpr int kWidth = sizeof(Out) > sizeof(In) ? kPackWidth<Out> : kPackWidth<In>;
   MapOperands<Out, In, N, Function> operands;
-  int64_t count;
+  MapLayout<N + 1> layout;
+  Array<bool, N> packed;  // otherwise the input is the same along the pack
 
   REMAT_KERNEL void operator()(int64_t pack) const {
-    const int64_t first = pack * kWidth;
-    if (first + kWidth > count) return finish_tail(first);
+    Array<int64_t, N + 1> offsets;
+    if (layout.rank > 1) {
+      offsets = layout.offsets_of(pack * kWidth);
+    } else {
+      REMAT_UNROLL
+      for (int k = 0; k <= N; ++k) offsets[k] = k == 0 || packed[greater(k - 1, 0)] ? pack * kWidth : 0;
+    }
     Array<Pack<In, kWidth>, N> loaded{};
+    Array<Compute<In>, N> repeated = operands.scalars;
     REMAT_UNROLL
     for (int k = 0; k < N; ++k) {
-      if (operands.inputs[k] != nullptr) loaded[k] = load_pack<kWidth>(operands.inputs[k] + first);
+      if (packed[k]) loaded[k] = load_pack<kWidth>(operands.inputs[k] + offsets[k + 1]);
+      if (!packed[k] && operands.inputs[k] != nullptr) repeated[k] = widen(operands.inputs[k][offsets[k + 1]]);
     }
     Pack<Out, kWidth> result;
     REMAT_UNROLL
     for (int lane = 0; lane < kWidth; ++lane) {
       Array<Compute<In>, N> values;
       REMAT_UNROLL
-      for (int k = 0; k < N; ++k) {
-        values[k] = operands.inputs[k] != nullptr ? widen(loaded[k][lane]) : operands.scalars[k];
-      }
+      for (int k = 0; k < N; ++k) values[k] = packed[k] ? widen(loaded[k][lane]) : repeated[k];
       result[lane] = operands.apply(values);
     }
-    store_pack(operands.out + first, result);
-  }
-
-  REMAT_KERNEL void finish_tail(int64_t first) const {
-    for (int64_t i = first; i < count; ++i) {
-      Array<int64_t, N + 1> offsets;
-      for (int k = 0; k <= N; ++k) offsets[k] = i;
-      operands.apply_at(offsets);
-    }
+    store_pack(operands.out + offsets[0], result);
   }
 };
 
@@ -104,16 +120,11 @@ template <class Out, class In, int N, class Function>
 struct StridedMap {
   MapOperands<Out, In, N, Function> operands;
   MapLayout<N + 1> layout;
+  int64_t first;
   int64_t run;  // how many elements of the innermost dimension one call takes: 1 or all
 
   REMAT_KERNEL void operator()(int64_t index) const {
-    Array<int64_t, N + 1> offsets{};
-    for (int dim = layout.rank - (run > 1 ? 2 : 1); dim >= 0; --dim) {
-      const int64_t rest = dim == 0 ? 0 : index / layout.sizes[dim];
-      REMAT_UNROLL
-      for (int k = 0; k <= N; ++k) offsets[k] += (index - rest * layout.sizes[dim]) * layout.strides[dim][k];
-      index = rest;
-    }
+    Array<int64_t, N + 1> offsets = layout.offsets_of(first + index * run);
 #ifdef __CUDA_ARCH__
     operands.apply_at(offsets);
 #else
@@ -138,13 +149,14 @@ void map(const Launch& launch, const Operand& out, const Array<MapInput, N>& inp
     address_bits |= reinterpret_cast<uintptr_t>(inputs[k].tensor.data);
   }
   const MapLayout<N + 1> layout(*out.spec, inputs);
-  if (layout.is_flat() && address_bits % 16 == 0) {
-    using Flat = FlatMap<Out, In, N, Function>;
-    for_each_index(launch, ceil_div(count, Flat::kWidth), Flat::kWidth, Flat{operands, count});
-  } else {
-    const int64_t run = launch.on_cuda ? 1 : layout.sizes[layout.rank - 1];
-    for_each_index(launch, count / run, run, StridedMap<Out, In, N, Function>{operands, layout, run});
-  }
+  using Packed = PackedMap<Out, In, N, Function>;
+  const int64_t packs = layout.has_packs(Packed::kWidth) && address_bits % 16 == 0 ? count / Packed::kWidth : 0;
+  Array<bool, N> packed;
+  for (int k = 0; k < N; ++k) packed[k] = operands.inputs[k] != nullptr && layout.strides[layout.rank - 1][k + 1] == 1;
+  for_each_index(launch, packs, Packed::kWidth, Packed{operands, layout, packed});
+  const int64_t done = packs * Packed::kWidth;
+  const int64_t run = launch.on_cuda || done > 0 ? 1 : layout.sizes[layout.rank - 1].value();
+  for_each_index(launch, (count - done) / run, run, StridedMap<Out, In, N, Function>{operands, layout, done, run});
 }
 
 }  // namespace remat::internal

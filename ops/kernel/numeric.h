@@ -102,6 +102,13 @@ struct alignas(sizeof(T) * N) Pack : Array<T, N> {};
 template <class T>
 inline constexpr int kPackWidth = 16 / sizeof(T);
 
+// A GPU thread loads this many packs before it uses any, to keep the memory system busy.
+#ifdef __CUDA_ARCH__
+inline constexpr int kLoadsInFlight = 4;
+#else
+inline constexpr int kLoadsInFlight = 1;
+#endif
+
 template <int N, class T>
 REMAT_KERNEL Pack<T, N> load_pack(const T* at) {
   Pack<T, N> pack;
@@ -131,6 +138,26 @@ REMAT_KERNEL void store_pack(T* at, const Pack<T, N>& pack) {
 #else
   memcpy(at, &pack, sizeof pack);
 #endif
+}
+
+template <int N>
+using Floats = Array<float, N>;
+
+template <int N, class T>
+REMAT_KERNEL Floats<N> load_floats(const T* at) {
+  const Pack<T, N> pack = load_pack<N>(at);
+  Floats<N> values;
+  REMAT_UNROLL
+  for (int i = 0; i < N; ++i) values[i] = widen(pack[i]);
+  return values;
+}
+
+template <class T, int N>
+REMAT_KERNEL void store_floats(T* at, const Floats<N>& values) {
+  Pack<T, N> pack;
+  REMAT_UNROLL
+  for (int i = 0; i < N; ++i) pack[i] = narrow<T>(values[i]);
+  store_pack(at, pack);
 }
 
 // Each calls `visit` with a value of the dtype's C++ type. The dtype must be one of those that it serves.

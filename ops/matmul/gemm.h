@@ -24,6 +24,6 @@ void cpu_gemm(int64_t m, int64_t n, int64_t k, const float* a, MatrixLayout a_la
 // The inputs are a, b and the optional bias. The CPU's are float32.
 void run_cpu_matmul(const Launch& launch, const GemmShape& shape);
 Preparation prepare_cuda_matmul(const Problem& problem, const GemmShape& shape, bool has_bias, bool tf32);
-void run_cuda_matmul(const Launch& launch, const GemmShape& shape, bool tf32);
+void run_cuda_matmul(const Launch& launch);
 
 }  // namespace remat::internal

@@ -1,7 +1,8 @@
 // cuBLASLt is column-major, so it is asked for the transpose: c' = b' x a'.
+#include <remat/ops/matmul/gemm_cuda.h>
+
 #include <remat/device/check.h>
 #include <remat/device/cuda/cuda_backend.h>
-#include <remat/ops/matmul/gemm.h>
 #include <remat/ops/plan_cache.h>
 #include <remat/runtime/context.h>
 
@@ -14,13 +15,15 @@ constexpr size_t kLargestWorkspace = size_t{32} << 20U;
 
 class Descriptors {
  public:
-  Descriptors(const GemmShape& shape, DType dtype, bool has_bias, bool tf32)
-      : type_(dtype == kFloat32 ? CUDA_R_32F : CUDA_R_16BF), batch_(static_cast<int32_t>(shape.batch)) {
-    const cublasComputeType_t compute = tf32 && dtype == kFloat32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+  explicit Descriptors(const GemmProblem& problem)
+      : type_(problem.dtype == kFloat32 ? CUDA_R_32F : CUDA_R_16BF), batch_(static_cast<int32_t>(problem.shape.batch)) {
+    const GemmShape& shape = problem.shape;
+    const cublasComputeType_t compute =
+        problem.tf32 && problem.dtype == kFloat32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
     check(cublasLtMatmulDescInit(&operation, compute, CUDA_R_32F), "cublasLtMatmulDescInit");
     set(CUBLASLT_MATMUL_DESC_TRANSA, shape.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, shape.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
-    if (has_bias) set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    if (problem.has_bias) set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     describe(a, shape.m, shape.k, shape.a);
     describe(b, shape.k, shape.n, shape.b);
     describe(c, shape.m, shape.n, {false, shape.n, shape.m * shape.n});
@@ -58,36 +61,82 @@ uint32_t alignment_of(const Spec& spec) {
   return uint32_t{1} << static_cast<unsigned>(std::countr_zero(offset | kAlignment));
 }
 
-cublasLtMatmulHeuristicResult_t suggest(const Problem& problem, Descriptors descriptors, size_t workspace_limit) {
+class GemmPlan final : public LibraryPlan {
+ public:
+  GemmPlan(const GemmProblem& problem, const cublasLtMatmulHeuristicResult_t& choice)
+      : problem_(problem), choice_(choice) {}
+
+  void run(CudaBackend& backend, const Pointers& pointers) const override {
+    Descriptors descriptors(problem_);
+    if (problem_.has_bias) descriptors.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, pointers[ProductEngine::kBias]);
+    const float one = 1;
+    const float beta = problem_.has_addend ? 1 : 0;
+    std::byte* result = pointers[ProductEngine::kResult];
+    check(cublasLtMatmul(backend.cublas(), &descriptors.operation, &one, pointers[ProductEngine::kB], &descriptors.b,
+                         pointers[ProductEngine::kA], &descriptors.a, &beta,
+                         problem_.has_addend ? pointers[ProductEngine::kAddend] : result, &descriptors.c, result,
+                         &descriptors.c, &choice_.algo, pointers[ProductEngine::kWorkspace], choice_.workspaceSize,
+                         backend.stream()),
+          "cublasLtMatmul");
+  }
+
+ private:
+  GemmProblem problem_;
+  cublasLtMatmulHeuristicResult_t choice_;
+};
+
+std::string name_of(const cublasLtMatmulAlgo_t& algorithm) {
+  std::string name = "cublaslt";
+  const auto add = [&](cublasLtMatmulAlgoConfigAttributes_t attribute, auto value) {
+    size_t written = 0;
+    check(cublasLtMatmulAlgoConfigGetAttribute(&algorithm, attribute, &value, sizeof value, &written),
+          "cublasLtMatmulAlgoConfigGetAttribute");
+    name += concat("_", value);
+  };
+  for (const auto attribute : {CUBLASLT_ALGO_CONFIG_ID, CUBLASLT_ALGO_CONFIG_TILE_ID, CUBLASLT_ALGO_CONFIG_STAGES_ID,
+                               CUBLASLT_ALGO_CONFIG_SPLITK_NUM, CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION}) {
+    add(attribute, uint32_t{});
+  }
+  add(CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, uint16_t{});
+  return name;
+}
+
+}  // namespace
+
+std::vector<ProductEngine> suggest_gemms(CudaBackend& backend, const GemmProblem& problem, size_t workspace_limit,
+                                         int count) {
   cublasLtMatmulPreferenceOpaque_t preference{};
   check(cublasLtMatmulPreferenceInit(&preference), "cublasLtMatmulPreferenceInit");
   const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
     check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value),
           "cublasLtMatmulPreferenceSetAttribute");
   };
-  prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{workspace_limit});
+  prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{align_down(std::min(kLargestWorkspace, workspace_limit))});
   // Partial sums stay in float32 and are added in a fixed order.
   prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
-  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(problem.inputs[1]));
-  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(problem.inputs[0]));
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.b_alignment);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.a_alignment);
+  if (problem.has_addend) prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, uint32_t{16});
 
-  cublasLtMatmulHeuristicResult_t result{};
+  Descriptors descriptors(problem);
+  std::vector<cublasLtMatmulHeuristicResult_t> choices(static_cast<size_t>(count));
   int found = 0;
-  check(cublasLtMatmulAlgoGetHeuristic(as_cuda(problem.context.backend()).cublas(), &descriptors.operation,
-                                       &descriptors.b, &descriptors.a, &descriptors.c, &descriptors.c, &preference, 1,
-                                       &result, &found),
-        "cublasLtMatmulAlgoGetHeuristic");
-  require(found > 0, "matmul: cuBLASLt has no algorithm for ", problem.inputs[0].sizes, " x ", problem.inputs[1].sizes);
-  return result;
+  const cublasStatus_t status =
+      cublasLtMatmulAlgoGetHeuristic(backend.cublas(), &descriptors.operation, &descriptors.b, &descriptors.a,
+                                     &descriptors.c, &descriptors.c, &preference, count, choices.data(), &found);
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return {};
+  check(status, "cublasLtMatmulAlgoGetHeuristic");
+  std::vector<ProductEngine> engines;
+  for (const cublasLtMatmulHeuristicResult_t& choice : std::span(choices).first(static_cast<size_t>(found))) {
+    engines.push_back({name_of(choice.algo), choice.workspaceSize, std::make_shared<GemmPlan>(problem, choice)});
+  }
+  return engines;
 }
 
-}  // namespace
-
 Preparation prepare_cuda_matmul(const Problem& problem, const GemmShape& shape, bool has_bias, bool tf32) {
-  using Plan = cublasLtMatmulHeuristicResult_t;
-  static auto* const cache = new PlanCache<Plan>;
+  static auto* const cache = new PlanCache<const ProductEngine>;
   const DType dtype = problem.outputs[0].dtype;
-  const PlanCache<Plan>::Key key{problem.context.device().index(),
+  const std::vector<int64_t> key{problem.context.device().index(),
                                  shape.batch,
                                  shape.m,
                                  shape.n,
@@ -103,29 +152,26 @@ Preparation prepare_cuda_matmul(const Problem& problem, const GemmShape& shape, 
                                  static_cast<int64_t>(dtype),
                                  has_bias ? 1 : 0,
                                  tf32 ? 1 : 0};
-  const std::shared_ptr<Plan> plan = cache->get(key, [&](std::shared_ptr<Plan> cached) {
-    if (cached) return cached;
+  std::shared_ptr<const ProductEngine> engine = cache->find(key);
+  if (!engine) {
     // The limit follows from the problem, never from the budget, which must not change the bits.
-    const size_t operand_bytes = problem.inputs[0].bytes() + problem.inputs[1].bytes() + problem.outputs[0].bytes();
-    const size_t limit = align_down(std::min(kLargestWorkspace, operand_bytes));
-    return std::make_shared<Plan>(suggest(problem, Descriptors(shape, dtype, has_bias, tf32), limit));
-  });
-  return {plan->workspaceSize, plan};
+    const size_t limit = problem.inputs[0].bytes() + problem.inputs[1].bytes() + problem.outputs[0].bytes();
+    const GemmProblem gemm{
+        shape, dtype, tf32, has_bias, false, alignment_of(problem.inputs[0]), alignment_of(problem.inputs[1])};
+    const std::vector<ProductEngine> engines = suggest_gemms(as_cuda(problem.context.backend()), gemm, limit, 1);
+    require(!engines.empty(), "matmul: cuBLASLt has no algorithm for ", problem.inputs[0].sizes, " x ",
+            problem.inputs[1].sizes);
+    engine = cache->insert(key, std::make_shared<ProductEngine>(engines[0]));
+  }
+  return {engine->workspace_bytes, engine->plan};
 }
 
-void run_cuda_matmul(const Launch& launch, const GemmShape& shape, bool tf32) {
-  const auto& plan = *static_cast<const cublasLtMatmulHeuristicResult_t*>(launch.preparation.plan.get());
-  const void* bias = launch.inputs[2].data;
-  Descriptors descriptors(shape, launch.outputs[0]->dtype, bias != nullptr, tf32);
-  if (bias != nullptr) descriptors.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
-  const float one = 1;
-  const float zero = 0;
-  CudaBackend& backend = as_cuda(launch.backend);
-  std::byte* c = launch.outputs[0].data;
-  check(cublasLtMatmul(backend.cublas(), &descriptors.operation, &one, launch.inputs[1].data, &descriptors.b,
-                       launch.inputs[0].data, &descriptors.a, &zero, c, &descriptors.c, c, &descriptors.c, &plan.algo,
-                       plan.workspaceSize > 0 ? launch.workspace : nullptr, plan.workspaceSize, backend.stream()),
-        "cublasLtMatmul");
+void run_cuda_matmul(const Launch& launch) {
+  as_cuda(launch.backend)
+      .held()
+      .add(std::static_pointer_cast<const LibraryPlan>(launch.preparation.plan),
+           {launch.inputs[0].data, launch.inputs[1].data, launch.outputs[0].data,
+            launch.preparation.workspace_bytes > 0 ? launch.workspace : nullptr, nullptr, launch.inputs[2].data});
 }
 
 }  // namespace remat::internal

@@ -64,7 +64,7 @@ class Matmul final : public Op {
                        : fill_elements(launch, launch.outputs[0], 0);
     }
     if constexpr (kWithCuda) {
-      if (launch.on_cuda) return run_cuda_matmul(launch, shape_, tf32_);
+      if (launch.on_cuda) return run_cuda_matmul(launch);
     }
     run_cpu_matmul(launch, shape_);
   }

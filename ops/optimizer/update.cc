@@ -80,15 +80,27 @@ struct UpdateKernel {
     const Entry entry = entries[low];
     const int64_t begin = (chunk - entry.first_chunk) * kChunk;
     const int64_t end = lesser(begin + kChunk, entry.count);
-    for (int64_t i = begin + Team::lane(); i < end; i += Team::size()) {
-      float weight = entry.weight[i];
-      float first = entry.first != nullptr ? entry.first[i] : 0.F;
-      float second = entry.second != nullptr ? entry.second[i] : 0.F;
-      rule(entry.step, weight, entry.grad[i], first, second);
-      entry.weight[i] = weight;
-      if (entry.first != nullptr) entry.first[i] = first;
-      if (entry.second != nullptr) entry.second[i] = second;
+    const auto address = [](const float* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
+    constexpr int kWidth = kPackWidth<float>;
+    if (end - begin < kChunk ||
+        (address(entry.weight) | address(entry.grad) | address(entry.first) | address(entry.second)) % 16 != 0) {
+      for (int64_t i = begin + Team::lane(); i < end; i += Team::size()) update<1>(entry, i);
+    } else {
+      for (int64_t i = Team::lane(); i < kChunk / kWidth; i += Team::size()) update<kWidth>(entry, begin + i * kWidth);
     }
+  }
+
+  template <int N>
+  REMAT_KERNEL void update(const Entry& entry, int64_t at) const {
+    Floats<N> weight = load_floats<N>(entry.weight + at);
+    const Floats<N> grad = load_floats<N>(entry.grad + at);
+    Floats<N> first = entry.first != nullptr ? load_floats<N>(entry.first + at) : Floats<N>{};
+    Floats<N> second = entry.second != nullptr ? load_floats<N>(entry.second + at) : Floats<N>{};
+    REMAT_UNROLL
+    for (int i = 0; i < N; ++i) rule(entry.step, weight[i], grad[i], first[i], second[i]);
+    store_floats(entry.weight + at, weight);
+    if (entry.first != nullptr) store_floats(entry.first + at, first);
+    if (entry.second != nullptr) store_floats(entry.second + at, second);
   }
 };
 

@@ -1,5 +1,6 @@
 #include <remat/ops/common.h>
-#include <remat/ops/pooling/kernels.h>
+#include <remat/ops/pooling/average_kernels.h>
+#include <remat/ops/pooling/max_kernels.h>
 #include <remat/runtime/hash.h>
 
 namespace remat {
@@ -30,12 +31,23 @@ class Pool final : public Op {
       using T = typename decltype(pack)::Element;
       constexpr int kWidth = decltype(pack)::kWidth;
       if (!maximum_) return run_average<T, kWidth>(launch);
+      if constexpr (kWidth > 1) {
+        if (halves_with(2)) return run_halving<T, kWidth, 2>(launch);
+        if (halves_with(3)) return run_halving<T, kWidth, 3>(launch);
+      }
       has_small_window() ? run_maximum<T, kWidth, uint8_t>(launch) : run_maximum<T, 1, int64_t>(launch);
     });
   }
 
  private:
   bool has_small_window() const { return int64_t{shape_.rows.kernel} * shape_.columns.kernel <= 256; }
+
+  bool halves_with(int side) const {
+    const auto halves = [&](const PoolAxis& axis) {
+      return axis.kernel == side && axis.stride == 2 && axis.dilation == 1;
+    };
+    return halves(shape_.rows) && halves(shape_.columns);
+  }
 
   template <int N, class Kernel>
   static void for_each_pack(const Launch& launch, const Kernel& kernel) {
@@ -57,6 +69,21 @@ class Pool final : public Op {
     backward_
         ? for_each_pack<N>(launch, MaxPoolBackwardKernel<T, N, Winner>{shape_, in, launch.inputs[1].as<Winner>(), out})
         : for_each_pack<N>(launch, MaxPoolKernel<T, N, Winner>{shape_, in, out, launch.outputs[1].as<Winner>()});
+  }
+
+  template <class T, int N, int kSide>
+  void run_halving(const Launch& launch) const {
+    const T* in = launch.inputs[0].as<T>();
+    T* out = launch.outputs[0].as<T>();
+    if (!backward_) {
+      return for_each_pack<N>(launch,
+                              MaxPoolKernel<T, N, uint8_t, kSide>{shape_, in, out, launch.outputs[1].as<uint8_t>()});
+    }
+    const int64_t high = ceil_div(shape_.rows.input + shape_.rows.padding, 2);
+    const int64_t wide = ceil_div(shape_.columns.input + shape_.columns.padding, 2);
+    for_each_index(launch, launch.outputs[0]->sizes[0] * high * wide * shape_.channels / N, int64_t{8} * N,
+                   HalvingMaxPoolBackwardKernel<T, N, kSide>{
+                       shape_, {high, wide, shape_.channels}, in, launch.inputs[1].as<uint8_t>(), out});
   }
 
   PoolShape shape_;

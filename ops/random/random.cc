@@ -85,20 +85,34 @@ class Draw final : public Op {
   Distribution distribution_;
 };
 
+// Each element takes 16 random bits, so that drawing them keeps up with memory.
 template <class T>
 struct DropoutKernel {
+  static constexpr int kLanes = 8;
   T* out;
   const T* in;
   int64_t count;
   RngState state;
-  float p;
+  uint32_t least_kept;
+  float scale;
 
   REMAT_KERNEL void operator()(int64_t block) const {
     const RandomWords words = philox(state, static_cast<uint64_t>(block));
+    const auto factor = [&](int lane) {
+      return (words[lane / 2] >> (lane % 2 * 16) & 0xFFFFU) >= least_kept ? scale : 0.F;
+    };
+    const int64_t first = block * kLanes;
+    const bool is_whole = first + kLanes <= count;
     REMAT_UNROLL
-    for (int lane = 0; lane < 4; ++lane) {
-      const int64_t i = block * 4 + lane;
-      if (i < count) out[i] = narrow<T>(widen(in[i]) * (unit_interval(words[lane]) >= p ? 1 / (1 - p) : 0.F));
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (!is_whole && first + lane < count) out[first + lane] = narrow<T>(widen(in[first + lane]) * factor(lane));
+    }
+    REMAT_UNROLL
+    for (int lane = 0; lane < kLanes && is_whole; lane += kPackWidth<T>) {
+      Floats<kPackWidth<T>> values = load_floats<kPackWidth<T>>(in + first + lane);
+      REMAT_UNROLL
+      for (int i = 0; i < kPackWidth<T>; ++i) values[i] *= factor(lane + i);
+      store_floats(out + first + lane, values);
     }
   }
 };
@@ -113,8 +127,9 @@ class Dropout final : public Op {
     const int64_t count = launch.inputs[0]->numel();
     visit_floating(launch.inputs[0]->dtype, [&](auto type) {
       using T = decltype(type);
-      for_each_index(launch, ceil_div(count, 4), 16,
-                     DropoutKernel<T>{launch.outputs[0].as<T>(), launch.inputs[0].as<T>(), count, state_, p_});
+      for_each_index(launch, ceil_div(count, DropoutKernel<T>::kLanes), 16,
+                     DropoutKernel<T>{launch.outputs[0].as<T>(), launch.inputs[0].as<T>(), count, state_,
+                                      static_cast<uint32_t>(std::lround(p_ * 0x1p16F)), 1 / (1 - p_)});
     });
   }
 

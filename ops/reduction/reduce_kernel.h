@@ -41,9 +41,17 @@ REMAT_KERNEL typename Reducer::Accumulator accumulate(const Reducer& reducer, co
   const int64_t part_length = ceil_div(shape.length, parts);
   const int64_t end = lesser(shape.length, (part + 1) * part_length);
   typename Reducer::Accumulator total = reducer.identity();
-  for (int64_t position = part * part_length + lane; position < end; position += step) {
-    total = reducer.combine(total, reducer.load((outer * shape.length + position) * shape.inner + inner, position));
+  const auto load = [&](int64_t at) { return reducer.load((outer * shape.length + at) * shape.inner + inner, at); };
+  constexpr int kBatch = 2 * kLoadsInFlight;
+  int64_t position = part * part_length + lane;
+  for (; position + int64_t{kBatch - 1} * step < end; position += int64_t{kBatch} * step) {
+    Array<typename Reducer::Accumulator, kBatch> loaded;
+    REMAT_UNROLL
+    for (int i = 0; i < kBatch; ++i) loaded[i] = load(position + int64_t{i} * step);
+    REMAT_UNROLL
+    for (int i = 0; i < kBatch; ++i) total = reducer.combine(total, loaded[i]);
   }
+  for (; position < end; position += step) total = reducer.combine(total, load(position));
   return total;
 }
 
@@ -51,22 +59,29 @@ REMAT_KERNEL typename Reducer::Accumulator accumulate(const Reducer& reducer, co
 // `lanes` threads share each partial result. With `lanes_adjacent` they are neighbours, which suits inner == 1;
 // otherwise neighbouring threads take neighbouring results.
 template <class Reducer>
-__global__ void __launch_bounds__(kBlockThreads)
-    reduce_kernel(Reducer reducer, ReduceShape shape, int64_t parts, int lanes, bool lanes_adjacent) {
-  __shared__ typename Reducer::Accumulator totals[kBlockThreads];
-  const int thread = static_cast<int>(threadIdx.x);
-  const int per_block = kBlockThreads / lanes;
-  const int lane = lanes_adjacent ? thread % lanes : thread / per_block;
-  const int lane_stride = lanes_adjacent ? 1 : per_block;
-  const int64_t partial = int64_t{blockIdx.x} * per_block + (lanes_adjacent ? thread / lanes : thread % per_block);
-  const bool active = partial < shape.results() * parts;
-  totals[thread] = active ? accumulate(reducer, shape, parts, partial, lane, lanes) : reducer.identity();
-  for (int half = lanes / 2; half > 0; half /= 2) {
-    __syncthreads();
-    if (lane < half) totals[thread] = reducer.combine(totals[thread], totals[thread + half * lane_stride]);
+struct ReduceKernel : CudaKernel {
+  Reducer reducer;
+  ReduceShape shape;
+  int64_t parts;
+  int lanes;
+  bool lanes_adjacent;
+
+  __device__ void operator()() const {
+    __shared__ typename Reducer::Accumulator totals[kBlockThreads];
+    const int thread = static_cast<int>(threadIdx.x);
+    const int per_block = kBlockThreads / lanes;
+    const int lane = lanes_adjacent ? thread % lanes : thread / per_block;
+    const int lane_stride = lanes_adjacent ? 1 : per_block;
+    const int64_t partial = int64_t{blockIdx.x} * per_block + (lanes_adjacent ? thread / lanes : thread % per_block);
+    const bool active = partial < shape.results() * parts;
+    totals[thread] = active ? accumulate(reducer, shape, parts, partial, lane, lanes) : reducer.identity();
+    for (int half = lanes / 2; half > 0; half /= 2) {
+      __syncthreads();
+      if (lane < half) totals[thread] = reducer.combine(totals[thread], totals[thread + half * lane_stride]);
+    }
+    if (active && lane == 0) reducer.store(partial, totals[thread]);
   }
-  if (active && lane == 0) reducer.store(partial, totals[thread]);
-}
+};
 #endif
 
 template <class Reducer>
@@ -76,13 +91,11 @@ void reduce_parts([[maybe_unused]] const Launch& launch, const Reducer& reducer,
 #ifdef __CUDACC__
   if (launch.on_cuda) {
     const bool lanes_adjacent = shape.inner < 8;
-    const auto wanted = static_cast<uint64_t>(shape.length / parts / 4 + 1);
+    const auto wanted = static_cast<uint64_t>(shape.length / parts / 8 + 1);
     const int lanes = static_cast<int>(std::min<uint64_t>(std::bit_floor(wanted), lanes_adjacent ? kBlockThreads : 8));
     const auto blocks = static_cast<unsigned>(ceil_div(partials, kBlockThreads / lanes));
-    reduce_kernel<<<blocks, kBlockThreads, 0, stream_of(launch.backend)>>>(reducer, shape, parts, lanes,
-                                                                           lanes_adjacent);
-    check_launch();
-    return;
+    return launch_kernel(launch, blocks, kBlockThreads,
+                         ReduceKernel<Reducer>{{}, reducer, shape, parts, lanes, lanes_adjacent});
   }
 #endif
 #pragma omp parallel for if (shape.results() * shape.length >= kParallelWork)

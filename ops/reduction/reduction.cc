@@ -61,7 +61,8 @@ Tensor finish(const Tensor& result, DimSet reduced, bool keepdim) {
   return result.view(result_sizes(result.sizes(), reduced, keepdim)).detach();
 }
 
-template <class T>
+// Its positions are packs of N elements.
+template <class T, int N>
 struct SumReducer {
   using Accumulator = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
   const T* in;
@@ -69,7 +70,13 @@ struct SumReducer {
   Accumulator divisor;
 
   REMAT_KERNEL static Accumulator identity() { return 0; }
-  REMAT_KERNEL Accumulator load(int64_t index, int64_t /*position*/) const { return widen(in[index]); }
+  REMAT_KERNEL Accumulator load(int64_t index, int64_t /*position*/) const {
+    const Pack<T, N> pack = load_pack<N>(in + index * N);
+    Compute<T> total = widen(pack[0]);
+    REMAT_UNROLL
+    for (int i = 1; i < N; ++i) total += widen(pack[i]);
+    return total;
+  }
   REMAT_KERNEL static Accumulator combine(Accumulator a, Accumulator b) { return a + b; }
   REMAT_KERNEL void store(int64_t index, Accumulator total) const { out[index] = narrow<T>(total / divisor); }
 };
@@ -84,8 +91,14 @@ class Sum final : public Op {
   void run(const Launch& launch) const override {
     visit_arithmetic(result_.dtype, [&](auto type) {
       using T = decltype(type);
-      const auto divisor = static_cast<typename SumReducer<T>::Accumulator>(averages_ ? shape_.length : 1);
-      reduce(launch, SumReducer<T>{launch.inputs[0].as<T>(), launch.outputs[0].as<T>(), divisor}, shape_);
+      constexpr int kWidth = kPackWidth<T>;
+      const auto divisor = static_cast<typename SumReducer<T, 1>::Accumulator>(averages_ ? shape_.length : 1);
+      const Operand& in = launch.inputs[0];
+      if (shape_.inner == 1 && shape_.length % kWidth == 0 && in->offset % kWidth == 0) {
+        return reduce(launch, SumReducer<T, kWidth>{in.as<T>(), launch.outputs[0].as<T>(), divisor},
+                      {shape_.outer, shape_.length / kWidth, 1});
+      }
+      reduce(launch, SumReducer<T, 1>{in.as<T>(), launch.outputs[0].as<T>(), divisor}, shape_);
     });
   }
 

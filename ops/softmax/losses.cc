@@ -23,9 +23,14 @@ struct CrossEntropyKernel : LabelledRows<T> {
   REMAT_KERNEL void operator()(int64_t row) const {
     const int64_t columns = this->classes;
     const T* x = this->logits + row * columns;
-    const RowStatistics stats = row_statistics(x, columns);
-    const float spread =
-        this->smoothing == 0 ? 0 : row_sum(columns, [&](int64_t i) { return stats.log_probability(widen(x[i])); });
+    const RowStatistics stats = row_statistics(this->logits, row, columns);
+    double spread = 0;
+    if (this->smoothing != 0) {
+      walk_row(this->logits, row, columns, [&](auto run, const auto& values) {
+        spread += sum_over(run, [&](int i) { return stats.log_probability(values[i]); });
+      });
+      spread = Team::sum(spread);
+    }
     if (Team::lane() != 0) return;
     statistics[row] = stats;
     const int64_t label = this->labels[row];
@@ -36,7 +41,7 @@ struct CrossEntropyKernel : LabelledRows<T> {
       *fault = {Fault::kLabelOutOfRange, label, columns};
     } else {
       losses[row] = -(1 - this->smoothing) * stats.log_probability(widen(x[label])) -
-                    this->smoothing * spread / static_cast<float>(columns);
+                    this->smoothing * static_cast<float>(spread) / static_cast<float>(columns);
     }
   }
 };
@@ -51,11 +56,15 @@ struct CrossEntropyBackwardKernel : LabelledRows<T> {
     const int64_t columns = this->classes;
     const int64_t label = this->labels[row];
     const float floor = this->smoothing / static_cast<float>(columns);
-    for (int64_t i = Team::lane(); i < columns; i += Team::size()) {
-      const float probability = expf(statistics[row].log_probability(widen(this->logits[row * columns + i])));
-      const float wanted = floor + (i == label ? 1 - this->smoothing : 0.F);
-      out[row * columns + i] = narrow<T>(label == this->ignore_index ? 0.F : grad[row] * (probability - wanted));
-    }
+    const RowStatistics stats = statistics[row];
+    const float scale = grad[row];
+    const bool ignored = label == this->ignore_index;
+    walk_row(this->logits, row, columns, [&](auto run, const auto& x) {
+      const int64_t labelled = label - (run.at - row * columns);
+      run.store(out, [&](int i) {
+        return ignored ? 0.F : scale * (stats.probability(x[i]) - floor - (i == labelled ? 1 - this->smoothing : 0.F));
+      });
+    });
   }
 };
 
@@ -114,7 +123,7 @@ Tensor cross_entropy(const Tensor& input, const Tensor& target, const CrossEntro
           "cross_entropy: label_smoothing must be from 0 to 1, got ", options.label_smoothing);
 
   const int64_t classes = input.sizes()[axis];
-  const Tensor logits = with_spec(input, rows_along(input.sizes(), axis, input.dtype()));
+  const Tensor logits = with_spec(input, dense_along(input.sizes(), axis, input.dtype()));
   const Tensor labels = target.contiguous();
   const Results results = execute(std::make_shared<CrossEntropy>(classes, options, false), {logits, labels});
   Tensor loss = results[0];

@@ -1,9 +1,22 @@
 #pragma once
 
 #include <remat/ops/common.h>
-#include <remat/ops/kernel/launch.h>
+#include <remat/ops/kernel/row.h>
+
+#include <cfloat>
 
 namespace remat::internal {
+
+// Within a few units in the last place wherever the result is not negligible beside 1.
+REMAT_KERNEL float exp_of_nonpositive(float x) {
+#ifdef __CUDA_ARCH__
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504F));
+  return result;
+#else
+  return expf(x);
+#endif
+}
 
 // A row's log-sum-exp is peak + log_total. They are kept apart so that large logits lose no precision.
 struct RowStatistics {
@@ -11,29 +24,23 @@ struct RowStatistics {
   float log_total;
 
   REMAT_KERNEL float log_probability(float logit) const { return logit - peak - log_total; }
+  REMAT_KERNEL float probability(float logit) const { return exp_of_nonpositive(log_probability(logit)); }
 };
 
-// The whole Team calls these.
-template <class Term>
-REMAT_KERNEL float row_sum(int64_t columns, Term term) {
-  double total = 0;
-  for (int64_t i = Team::lane(); i < columns; i += Team::size()) total += term(i);
-  return static_cast<float>(Team::sum(total));
-}
-
+// In one pass: the total is rescaled whenever the peak rises. The whole Team calls this.
 template <class T>
-REMAT_KERNEL RowStatistics row_statistics(const T* row, int64_t columns) {
-  float peak = -INFINITY;
-  for (int64_t i = Team::lane(); i < columns; i += Team::size()) peak = fmaxf(peak, widen(row[i]));
-  peak = Team::max(peak);
-  return {peak, logf(row_sum(columns, [&](int64_t i) { return expf(widen(row[i]) - peak); }))};
-}
-
-// Dense, with `axis` innermost and the other dimensions in their logical order.
-inline Spec rows_along(const Dims& sizes, size_t axis, DType dtype) {
-  Spec order{dtype, sizes, filled(sizes.size(), 2)};
-  order.strides[axis] = 1;
-  return dense_like(order, dtype);
+REMAT_KERNEL RowStatistics row_statistics(const T* logits, int64_t row, int64_t columns) {
+  float peak = -FLT_MAX;
+  double total = 0;
+  walk_row(logits, row, columns, [&](auto run, const auto& x) {
+    const float old_peak = peak;
+    REMAT_UNROLL
+    for (int i = 0; i < run.kWidth; ++i) peak = fmaxf(peak, x[i]);
+    total = total * exp_of_nonpositive(old_peak - peak) +
+            sum_over(run, [&](int i) { return exp_of_nonpositive(x[i] - peak); });
+  });
+  const float row_peak = Team::max(peak);
+  return {row_peak, logf(Team::sum(static_cast<float>(total) * exp_of_nonpositive(peak - row_peak)))};
 }
 
 }  // namespace remat::internal

@@ -12,12 +12,11 @@ struct SoftmaxKernel {
   bool logarithmic;
 
   REMAT_KERNEL void operator()(int64_t row) const {
-    const T* x = in + row * columns;
-    const RowStatistics statistics = row_statistics(x, columns);
-    for (int64_t i = Team::lane(); i < columns; i += Team::size()) {
-      const float log_probability = statistics.log_probability(widen(x[i]));
-      out[row * columns + i] = narrow<T>(logarithmic ? log_probability : expf(log_probability));
-    }
+    const RowStatistics statistics = row_statistics(in, row, columns);
+    walk_row(in, row, columns, [&](auto run, const auto& x) {
+      run.store(out,
+                [&](int i) { return logarithmic ? statistics.log_probability(x[i]) : statistics.probability(x[i]); });
+    });
   }
 };
 
@@ -30,13 +29,15 @@ struct SoftmaxBackwardKernel {
   bool logarithmic;
 
   REMAT_KERNEL void operator()(int64_t row) const {
-    const T* g = grad + row * columns;
-    const T* y = result + row * columns;
-    const float total = row_sum(columns, [&](int64_t i) { return widen(g[i]) * (logarithmic ? 1.F : widen(y[i])); });
-    for (int64_t i = Team::lane(); i < columns; i += Team::size()) {
-      out[row * columns + i] =
-          narrow<T>(logarithmic ? widen(g[i]) - expf(widen(y[i])) * total : widen(y[i]) * (widen(g[i]) - total));
-    }
+    double own_total = 0;
+    walk_row(grad, result, row, columns, [&](auto run, const auto& g, const auto& y) {
+      own_total += sum_over(run, [&](int i) { return logarithmic ? g[i] : g[i] * y[i]; });
+    });
+    const float total = Team::sum(static_cast<float>(own_total));
+    walk_row(grad, result, row, columns, [&](auto run, const auto& g, const auto& y) {
+      run.store(out,
+                [&](int i) { return logarithmic ? g[i] - exp_of_nonpositive(y[i]) * total : y[i] * (g[i] - total); });
+    });
   }
 };
 
@@ -79,7 +80,7 @@ Tensor softmax_along(const Tensor& input, int64_t dim, bool logarithmic) {
   require_floating(name, input);
   const size_t axis = wrap_dim(name, dim, input.sizes());
   const int64_t columns = input.dim() == 0 ? 1 : input.sizes()[axis];
-  const Spec layout = rows_along(input.sizes(), axis, is_autocast_enabled() ? kFloat32 : input.dtype());
+  const Spec layout = dense_along(input.sizes(), axis, is_autocast_enabled() ? kFloat32 : input.dtype());
   Tensor result =
       execute(std::make_shared<Softmax>(layout, columns, logarithmic, false), {with_spec(input, layout)})[0];
   if (wants_gradient({input})) {

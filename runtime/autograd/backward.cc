@@ -97,14 +97,17 @@ class BackwardPass {
       accumulate(*retainer, pending.mapped().clone());
     }
     require_saved_intact(node);
-    return node.gradient({pending.mapped(), node.saved, node.edges});
+    const auto take_gathered = [&](size_t input) { return std::exchange(gathered(node.edges[input]), {}); };
+    return node.gradient({pending.mapped(), node.saved, node.edges, take_gathered});
   }
+
+  Tensor& gathered(const Edge& edge) { return edge.node ? pending_[edge.node.get()] : leaves_[edge.leaf.get()].grad; }
 
   void send(const Edge& edge, Tensor grad) {
     if (!edge.is_connected()) return;
     if (grad.defined()) {
       grad = sum_to(grad, edge.sizes).to(edge.dtype);
-      add_to(edge.node ? pending_[edge.node.get()] : leaves_[edge.leaf.get()].grad, std::move(grad));
+      add_to(gathered(edge), std::move(grad));
     }
     if (!edge.leaf) return;
     Leaf& leaf = leaves_[edge.leaf.get()];

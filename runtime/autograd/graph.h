@@ -7,6 +7,8 @@
 // Gradients are made of ordinary ops, so they are evicted and recomputed like any other tensor.
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
 #include <remat/runtime/executor.h>
 
 #include <functional>
@@ -27,6 +29,9 @@ struct Backward {
   const Tensor& grad;
   std::span<const Tensor> saved;
   std::span<const Edge> edges;
+  // Hands over what an input's other consumers have sent so far, if anything. The gradient returned for that input must
+  // include it. A kernel that can add as it writes so saves a pass.
+  absl::FunctionRef<Tensor(size_t input)> take_gathered;
 
   bool needs(size_t input) const { return edges[input].is_connected(); }
   const Dims& sizes(size_t input) const { return edges[input].sizes; }

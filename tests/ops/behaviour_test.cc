@@ -160,14 +160,11 @@ TEST(Philox, MatchesItsPublishedVectors) {
 
 TEST(PlanCache, StaysBoundedAndKeepsWhatIsInUse) {
   internal::PlanCache<int> cache;
-  int made = 0;
-  const auto choose = [&](const std::shared_ptr<int>& cached) {
-    return cached ? cached : std::make_shared<int>(made++);
-  };
-  for (int64_t key = 1; key < 10'000; ++key) {
-    ASSERT_EQ(*cache.get({0}, choose), 0);
-    cache.get({key}, choose);
+  for (int key = 0; key < 10'000; ++key) {
+    ASSERT_EQ(*cache.insert({key}, std::make_shared<int>(key)), key);
+    ASSERT_NE(cache.find({0}), nullptr);
   }
+  EXPECT_EQ(*cache.insert({0}, std::make_shared<int>(1)), 0);
   EXPECT_LE(cache.size(), cache.kLargest);
 }
 

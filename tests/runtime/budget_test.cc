@@ -235,7 +235,10 @@ TEST_P(Budget, MeasuredTimesCorrectTheModel) {
   const uint64_t modelled = modelled_or_measured();
   EXPECT_EQ(modelled_or_measured(), modelled);
   (*remat_context)->debug().modelled_costs = false;
-  for (int round = 0; round < 40; ++round) modelled_or_measured();
+  internal::OpRecord idle("idle", 0, 0);
+  for (uint64_t run = 0; run < internal::OpLedger::kRunsPerEpoch; ++run)
+    (*remat_context)->ledger().count_run(idle, true);
+  modelled_or_measured();
   EXPECT_NE(modelled_or_measured(), modelled);
 }
 

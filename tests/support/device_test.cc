@@ -32,7 +32,6 @@ void DeviceTest::SetUp() {
 
 void DeviceTest::TearDown() {
   set_allow_tf32(false);
-  set_conv_tuning(false);
   set_conv_workspace_limit(std::nullopt);
   if (!remat_context) return;
   synchronize(plain);

@@ -12,6 +12,8 @@ namespace remat::testing {
 ScopedContext::ScopedContext(Device device, size_t guard_bytes) : context_(std::make_shared<Context>(device)) {
   context_->debug() = {.poison = true, .guard_bytes = guard_bytes};
   context_->engine().autopilot().library().set_effort(0.01);
+  set_conv_tuning(false);
+  set_plan_cache("");
   previous_ = Context::exchange(device, context_);
 }
 

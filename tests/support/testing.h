@@ -18,7 +18,7 @@ inline constexpr size_t kKiB = 1024;
 inline constexpr size_t kMiB = 1024 * kKiB;
 
 // Gives a device a context of its own for a while: empty, with no budget, with freed blocks poisoned, and quick to
-// plan.
+// plan. It also turns off convolution tuning and the plan cache.
 class ScopedContext {
  public:
   explicit ScopedContext(Device device, size_t guard_bytes = 64);

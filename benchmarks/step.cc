@@ -17,9 +17,9 @@ ABSL_FLAG(std::string, budget, "", "as for train_resnet");
 ABSL_FLAG(std::string, policy, "auto", "as for train_resnet");
 ABSL_FLAG(int64_t, batch, 256, "images in a step");
 ABSL_FLAG(std::string, dtype, "bf16", "bf16, fp32 or tf32");
-ABSL_FLAG(int, warmup, 6, "steps before the timing");
+ABSL_FLAG(int, warmup, 9, "steps before the timing");
 ABSL_FLAG(int, steps, 6, "steps in each of three timed runs, whose median is reported");
-ABSL_FLAG(bool, tune, false, "choose convolution engines by timing them");
+ABSL_FLAG(bool, tune, true, "choose convolution engines by timing them");
 ABSL_FLAG(std::string, trace, "", "record one more step in this file");
 
 namespace {
@@ -84,5 +84,5 @@ int benchmark(const std::vector<std::string>& /*arguments*/) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  return examples::run_program(argc, argv, {"bench_resnet_step [flags]: times a training step.", __FILE__}, benchmark);
+  return examples::run_program(argc, argv, {"bench_step [flags]: times a training step.", __FILE__}, benchmark);
 }

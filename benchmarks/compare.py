@@ -1,0 +1,177 @@
+#!/usr/bin/env python3
+"""Times remat and PyTorch, one after the other on one GPU, and writes tables and charts. The GPU must be idle."""
+
+import argparse
+import os
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import chart
+from runners import MIB, Remat, Step, card_name, fill_compile_caches, pytorch_steps, run_pytorch
+
+RESNET: dict[str, Any] = {"model": "resnet50", "batch": 256}
+# A large step whose wall time is this far above its kernels' was held up by the host.
+HOST_BOUND = 1.15
+
+
+def pytorch_modes(activation_memory_budget: float) -> dict[str, dict[str, Any]]:
+    return {
+        "eager": {},
+        "eager, checkpoints": {"checkpoint": True},
+        "`torch.compile`": {"compile": True},
+        f"compiled, activation budget {activation_memory_budget}": {
+            "compile": True,
+            "activation_memory_budget": activation_memory_budget,
+        },
+        "compiled, checkpoints": {"compile": True, "checkpoint": True},
+    }
+
+
+class Comparison:
+    def __init__(self, remat: Remat, folder: Path) -> None:
+        self.remat = remat
+        self.folder = folder
+        self.card = card_name()
+        self.targets: list[tuple[str, str, str, str]] = []
+        self.report = folder / "results.md"
+        self.report.write_text("")
+        self.write(f"# remat and PyTorch on {self.card}")
+
+    def write(self, line: str) -> None:
+        print(line, flush=True)
+        with self.report.open("a") as file:
+            file.write(line + "\n")
+
+    def table(self, title: str, *columns: str) -> None:
+        self.write(f"\n## {title}\n")
+        self.row(*columns)
+        self.row("---", *["---:"] * (len(columns) - 1))
+
+    def row(self, *cells: object) -> None:
+        texts = (f"{cell:,.{0 if cell >= 200 else 1}f}" if isinstance(cell, float) else str(cell) for cell in cells)
+        self.write("| " + " | ".join(texts) + " |")
+
+    def at_most(self, case: str, measured: float, limit: float) -> None:
+        self.targets.append((case, f"at most {limit:g}", f"{measured:.3f}", "met" if measured <= limit else "MISSED"))
+
+    def at_least(self, case: str, measured: float, limit: float) -> None:
+        self.targets.append((case, f"at least {limit:g}", f"{measured:.2f}", "met" if measured >= limit else "MISSED"))
+
+    def time_against_memory(
+        self, title: str, workload: dict[str, Any], modes: dict[str, dict[str, Any]], budgets_mib: list[int]
+    ) -> tuple[dict[str, Step], dict[int, Step]]:
+        """PyTorch's steps by mode, and ours by budget: none (0), those given, and each mode's peak."""
+        fill_compile_caches([workload | mode for mode in modes.values() if "compile" in mode])
+        columns = ["peak (MiB)", "step (ms)", "kernels (ms)"]
+        self.table(title, "run", *columns, "remat in that memory (ms)")
+        peers = {}
+        ours = {0: self.remat.step(**workload)}
+        for name, mode in modes.items():
+            peer = peers[name] = pytorch_steps(**workload, **mode)[0]
+            own = ours[int(peer.peak_mib)] = self.remat.step(**workload, budget=int(peer.peak_mib) * MIB)
+            doubt = " (host-bound)" if peer.ms > HOST_BOUND * peer.kernel_ms else ""
+            self.row(f"PyTorch {name}{doubt}", peer.peak_mib, peer.ms, peer.kernel_ms, own.ms)
+        for budget in [0, *budgets_mib]:
+            own = ours[budget] = ours.get(budget) or self.remat.step(**workload, budget=budget * MIB)
+            name = f"remat in {budget:,} MiB" if budget else "remat, no budget"
+            self.row(name, own.peak_mib, own.ms, own.kernel_ms, "")
+        chart.draw(f"{title}, {self.card}", list(ours.values()), peers, self.folder / f"{workload['model']}.svg")
+        return peers, ours
+
+    def first_step(self) -> None:
+        self.remat.plan_cache.unlink(missing_ok=True)
+        for cache, limit in (("empty", 10), ("warm", 2)):
+            seconds = self.remat.step(**RESNET, warmup=0, steps=1).first_step_s
+            self.at_most(f"ResNet-50's first step, {cache} plan cache (s)", seconds, limit)
+
+    def resnet(self) -> None:
+        title = "ResNet-50, batch 256, bf16"
+        peers, ours = self.time_against_memory(title, RESNET, pytorch_modes(0.5), [3500, 2600])
+        self.at_most("ResNet-50, no budget, over `torch.compile`", ours[0].ms / peers["`torch.compile`"].ms, 0.95)
+        self.at_most("ResNet-50 in 3,500 MiB, over eager", ours[3500].ms / peers["eager"].ms, 0.85)
+        for name, peer in peers.items():
+            limit = 0.95 if name == "`torch.compile`" else 0.9
+            self.at_most(f"ResNet-50 in the memory of {name}, over it", ours[int(peer.peak_mib)].ms / peer.ms, limit)
+        pairs = [[self.remat.step(**RESNET, device=name).ms for name in ("cuda+remat", "cuda")] for _ in range(3)]
+        self.at_most("`cuda+remat` with room to spare, over `cuda`", statistics.median(a / b for a, b in pairs), 1.01)
+
+    def small_batches(self) -> None:
+        batches = [1, 2, 4, 8, 16]
+        self.table("ResNet-50 at small batches, bf16", "batch", "eager (ms)", "its kernels (ms)", "remat (ms)")
+        for batch, peer in zip(batches, pytorch_steps(model="resnet50", batch=batches, steps=30), strict=True):
+            own = self.remat.step(model="resnet50", batch=batch, steps=30)
+            self.row(batch, peer.ms, peer.kernel_ms, own.ms)
+            self.at_least(f"ResNet-50, batch {batch}, speed over eager's", peer.ms / own.ms, 2)
+
+    def largest_batch(self) -> None:
+        budget = 16 * 1024 * MIB
+        eager = run_pytorch(model="resnet50", batch=512, largest_batch_in=budget)[0]["batch"]
+        free = 256 / self.remat.step(**RESNET).ms
+        self.table("ResNet-50 in 16 GiB, bf16", "run", "batch", "images a second", "of remat's with no budget")
+        self.row("PyTorch eager, its largest", eager, "", "")
+        best = 0.0
+        for multiple in (4.5, 5, 5.5, 6):
+            batch = -int(-multiple * eager // 16) * 16
+            own = self.remat.step_if_it_fits(model="resnet50", batch=batch, budget=budget, warmup=6, steps=1)
+            if own is None:
+                self.row("remat", batch, "out of memory", "")
+                break
+            self.row("remat", batch, 1000 * batch / own.ms, f"{batch / own.ms / free:.0%}")
+            if batch / own.ms < 0.7 * free:
+                break
+            best = batch / eager
+        self.at_least("largest batch in 16 GiB at 70% of our speed, over eager's", best, 4.5)
+
+    def tf32(self) -> None:
+        self.table("ResNet-50, batch 256, fp32 with TF32", "run", "peak (MiB)", "step (ms)")
+        peer = pytorch_steps(**RESNET, dtype="tf32")[0]
+        third = int(peer.peak_mib / 3) * MIB
+        self.row("PyTorch eager", peer.peak_mib, peer.ms)
+        for name, budget in {"remat, no budget": {}, "remat in a third of eager's peak": {"budget": third}}.items():
+            own = self.remat.step(**RESNET, dtype="tf32", **budget)
+            self.row(name, own.peak_mib, own.ms)
+
+    def cpu(self) -> None:
+        workload: dict[str, Any] = {"model": "resnet20", "batch": 128, "dtype": "fp32", "steps": 3}
+        self.table(f"ResNet-20, batch 128, fp32, on {os.cpu_count()} CPU cores", "run", "peak (MiB)", "step (ms)")
+        self.row("PyTorch eager", "", pytorch_steps(**workload, device="cpu")[0].ms)
+        free = self.remat.step(**workload, device="cpu+remat")
+        self.row("remat, no budget", free.peak_mib, free.ms)
+        own = self.remat.step(**workload, device="cpu+remat", budget=int(free.peak_mib / 3 * MIB))
+        self.row("remat in a third of that", own.peak_mib, own.ms)
+
+
+PARTS: dict[str, Callable[[Comparison], None]] = {
+    "first-step": Comparison.first_step,
+    "resnet": Comparison.resnet,
+    "small-batches": Comparison.small_batches,
+    "largest-batch": Comparison.largest_batch,
+    "tf32": Comparison.tf32,
+    "cpu": Comparison.cpu,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--bin", type=Path, default=Path("build/bin"), help="the folder of bench_step")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="for results.md and the charts")
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as caches:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = caches
+        comparison = Comparison(Remat(arguments.bin, Path(caches) / "plans.jsonl"), arguments.out)
+        for part in arguments.parts:
+            PARTS[part](comparison)
+    comparison.table("Targets", "case", "target", "measured", "")
+    for target in comparison.targets:
+        comparison.row(*target)
+    return 0 if all(target[-1] == "met" for target in comparison.targets) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

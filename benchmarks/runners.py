@@ -1,0 +1,80 @@
+"""Runs the two programs that time a step, remat's and PyTorch's, and reads what they print."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+MIB = 2**20
+PYTORCH_STEP = [sys.executable, str(Path(__file__).with_name("pytorch_step.py"))]
+
+
+@dataclass
+class Step:
+    ms: float
+    peak_mib: float
+    kernel_ms: float
+    first_step_s: float = 0
+
+
+def as_flags(**options: object) -> list[str]:
+    flags = []
+    for name, value in options.items():
+        values = [] if value is True else value if isinstance(value, list) else [value]
+        flags += [f"--{name.replace('_', '-')}", *map(str, values)]
+    return flags
+
+
+def card_name() -> str:
+    if shutil.which("nvidia-smi") is None:
+        return "no GPU"
+    command = ["nvidia-smi", "--id=0", "--query-gpu=name", "--format=csv,noheader"]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+
+
+class Remat:
+    def __init__(self, programs: Path, plan_cache: Path) -> None:
+        self.program = programs / "bench_step"
+        self.plan_cache = plan_cache
+
+    def step_if_it_fits(self, **options: object) -> Step | None:
+        environment = os.environ | {"REMAT_PLAN_CACHE": str(self.plan_cache)}
+        command = [str(self.program), *as_flags(**options)]
+        done = subprocess.run(command, capture_output=True, text=True, env=environment)
+        if "is out of memory" in done.stderr:
+            return None
+        if done.returncode != 0:
+            sys.exit(f"{' '.join(command)} failed: {done.stderr}")
+        result = json.loads(done.stdout)
+        stats = result["stats"]
+        kernel_ms = (stats["compute_ns"] + stats["recompute_ns"]) / 1e6 / result["timed_steps"]
+        return Step(result["step_ms"], stats["peak_bytes"] / MIB, kernel_ms, result["first_step_ms"] / 1000)
+
+    def step(self, **options: object) -> Step:
+        return self.step_if_it_fits(**options) or sys.exit(f"remat ran out of memory with {options}")
+
+
+def run_pytorch(**options: object) -> list[dict[str, Any]]:
+    output = subprocess.run([*PYTORCH_STEP, *as_flags(**options)], check=True, stdout=subprocess.PIPE, text=True).stdout
+    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+
+
+def pytorch_steps(**options: object) -> list[Step]:
+    """One for each batch size."""
+    results = run_pytorch(**options)
+    return [Step(each["step_ms"], each.get("peak_bytes", 0) / MIB, each.get("kernel_ms", 0)) for each in results]
+
+
+def fill_compile_caches(runs: list[dict[str, Any]]) -> None:
+    """Side by side. Kernel timings taken on a shared GPU are not kept, so the timed runs tune their own."""
+    environment = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "4"}
+    commands = [[*PYTORCH_STEP, "--fill-cache", *as_flags(**options)] for options in runs]
+    for process in [subprocess.Popen(command, env=environment) for command in commands]:
+        if process.wait() != 0:
+            sys.exit(f"{process.args!r} failed")
+    for choice in Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).rglob("*.best_config"):
+        choice.unlink()

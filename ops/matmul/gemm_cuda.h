@@ -1,0 +1,34 @@
+#pragma once
+
+#include <remat/device/cuda/launch_batch.h>
+#include <remat/ops/matmul/gemm.h>
+
+#include <string>
+
+namespace remat::internal {
+
+// One way to compute result = a x b, be it a matrix product or a convolution.
+struct ProductEngine {
+  // Where each pointer goes in LibraryPlan::Pointers.
+  enum Slot { kA, kB, kResult, kWorkspace, kAddend, kBias };
+
+  std::string name;
+  size_t workspace_bytes = 0;
+  std::shared_ptr<const LibraryPlan> plan;
+};
+
+struct GemmProblem {
+  GemmShape shape;
+  DType dtype;
+  bool tf32;
+  bool has_bias = false;
+  bool has_addend = false;  // a matrix like the result, aligned to 16 bytes
+  uint32_t a_alignment = 16;
+  uint32_t b_alignment = 16;
+};
+
+// Up to `count` of cuBLASLt's deterministic algorithms, best first.
+std::vector<ProductEngine> suggest_gemms(CudaBackend& backend, const GemmProblem& problem, size_t workspace_limit,
+                                         int count);
+
+}  // namespace remat::internal

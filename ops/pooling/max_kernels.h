@@ -1,0 +1,138 @@
+#pragma once
+
+#include <remat/ops/pooling/shape.h>
+
+namespace remat::internal {
+
+// A winner is its place in the window. The first of equals wins, and NaN beats every number. A square window whose side
+// is known, as kSide, is loaded all at once.
+template <class T, int N, class Winner, int kSide = 0>
+struct MaxPoolKernel {
+  PoolShape shape;
+  const T* in;
+  T* out;
+  Winner* winners;
+
+  REMAT_KERNEL void operator()(int64_t pack) const {
+    const Pixel place = shape.output_pixel(pack * N);
+    const int width = kSide > 0 ? kSide : shape.columns.kernel;
+    const auto row_of = [&](int tap) { return shape.rows.origin(place.y) + tap / width * shape.rows.dilation; };
+    const auto column_of = [&](int tap) {
+      return shape.columns.origin(place.x) + tap % width * shape.columns.dilation;
+    };
+    const auto exists = [&](int tap) { return shape.has_input(row_of(tap), column_of(tap)); };
+    const auto load = [&](int tap) { return load_pack<N>(in + shape.input_at(place, row_of(tap), column_of(tap))); };
+
+    Floats<N> best;
+    Array<int, N> winner{};
+    REMAT_UNROLL
+    for (int i = 0; i < N; ++i) best[i] = -INFINITY;
+    bool first = true;
+    const auto compete = [&](int tap, const Pack<T, N>& values) {
+      REMAT_UNROLL
+      for (int i = 0; i < N; ++i) {
+        const float value = widen(values[i]);
+        const bool wins = first || value > best[i] || is_nan(value);
+        best[i] = wins ? value : best[i];
+        winner[i] = wins ? tap : winner[i];
+      }
+      first = false;
+    };
+    if constexpr (kSide > 0) {
+      Array<Pack<T, N>, kSide * kSide> loaded{};
+      REMAT_UNROLL
+      for (int tap = 0; tap < kSide * kSide; ++tap) {
+        if (exists(tap)) loaded[tap] = load(tap);
+      }
+      REMAT_UNROLL
+      for (int tap = 0; tap < kSide * kSide; ++tap) {
+        if (exists(tap)) compete(tap, loaded[tap]);
+      }
+    } else {
+      for (int tap = 0; tap < shape.rows.kernel * width; ++tap) {
+        if (exists(tap)) compete(tap, load(tap));
+      }
+    }
+    store_floats(out + pack * N, best);
+    Pack<Winner, N> places;
+    REMAT_UNROLL
+    for (int i = 0; i < N; ++i) places[i] = static_cast<Winner>(winner[i]);
+    store_pack(winners + pack * N, places);
+  }
+};
+
+template <class T, int N, class Winner>
+struct MaxPoolBackwardKernel {
+  PoolShape shape;
+  const T* grad;
+  const Winner* winners;
+  T* out;
+
+  // The place along one axis of a window at which `position` lies; negative if it falls between dilated taps.
+  REMAT_KERNEL static int tap(const PoolAxis& axis, int window, int position) {
+    const int distance = position - axis.origin(window);
+    return axis.dilation == 1 ? distance : distance % axis.dilation == 0 ? distance / axis.dilation : -1;
+  }
+
+  REMAT_KERNEL void operator()(int64_t pack) const {
+    const Pixel place = shape.input_pixel(pack * N);
+    const Range high = shape.rows.covering(place.y);
+    const Range wide = shape.columns.covering(place.x);
+    Array<float, N> total{};
+    for (int y = high.begin; y < high.end; ++y) {
+      for (int x = wide.begin; x < wide.end; ++x) {
+        const int r = tap(shape.rows, y, place.y);
+        const int s = tap(shape.columns, x, place.x);
+        if (r < 0 || s < 0) continue;
+        const Pack<Winner, N> places = load_pack<N>(winners + shape.output_at(place, y, x));
+        const Pack<T, N> grads = load_pack<N>(grad + shape.output_at(place, y, x));
+        REMAT_UNROLL
+        for (int i = 0; i < N; ++i) total[i] += places[i] == r * shape.columns.kernel + s ? widen(grads[i]) : 0.F;
+      }
+    }
+    store_floats(out + pack * N, total);
+  }
+};
+
+// With a stride of 2 and a square window of 2 or 3, a square of four inputs lies under the same four windows at most.
+// One call takes such a square, in padded coordinates.
+template <class T, int N, int kSide>
+struct HalvingMaxPoolBackwardKernel {
+  PoolShape shape;
+  PixelLocator locate_square;
+  const T* grad;
+  const uint8_t* winners;
+  T* out;
+
+  REMAT_KERNEL void operator()(int64_t pack) const {
+    constexpr int kWindows = kSide - 1;  // along each axis, counting back from the square's own
+    const Pixel square = locate_square(pack * N);
+    Array<Pack<uint8_t, N>, kWindows * kWindows> places{};
+    Array<Pack<T, N>, kWindows * kWindows> grads{};
+    REMAT_UNROLL
+    for (int window = 0; window < kWindows * kWindows; ++window) {
+      const int y = square.y - window / kWindows;
+      const int x = square.x - window % kWindows;
+      if (y < 0 || y >= shape.rows.output || x < 0 || x >= shape.columns.output) continue;
+      places[window] = load_pack<N>(winners + shape.output_at(square, y, x));
+      grads[window] = load_pack<N>(grad + shape.output_at(square, y, x));
+    }
+    REMAT_UNROLL
+    for (int corner = 0; corner < 4; ++corner) {
+      Floats<N> total{};
+      REMAT_UNROLL
+      for (int window = 0; window < kWindows * kWindows; ++window) {
+        const int r = corner / 2 + 2 * (window / kWindows);
+        const int s = corner % 2 + 2 * (window % kWindows);
+        if (r >= kSide || s >= kSide) continue;
+        REMAT_UNROLL
+        for (int i = 0; i < N; ++i) total[i] += places[window][i] == r * kSide + s ? widen(grads[window][i]) : 0.F;
+      }
+      const int y = shape.rows.origin(square.y) + corner / 2;
+      const int x = shape.columns.origin(square.x) + corner % 2;
+      if (shape.has_input(y, x)) store_floats(out + shape.input_at(square, y, x), total);
+    }
+  }
+};
+
+}  // namespace remat::internal
