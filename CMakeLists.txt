@@ -26,6 +26,7 @@ foreach(layer allocator device runtime ops nn)
   add_subdirectory(${layer})
 endforeach()
 remat_add_library()
+include(cmake/Install.cmake)
 
 if(REMAT_BUILD_PROGRAMS OR REMAT_BUILD_TESTS)
   add_subdirectory(examples)

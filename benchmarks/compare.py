@@ -90,14 +90,16 @@ class Comparison:
 
     def resnet(self) -> None:
         title = "ResNet-50, batch 256, bf16"
-        peers, ours = self.time_against_memory(title, RESNET, pytorch_modes(0.5), [3500, 2600])
+        peers, ours = self.time_against_memory(title, RESNET, pytorch_modes(0.5), [3500, 2800])
         self.at_most("ResNet-50, no budget, over `torch.compile`", ours[0].ms / peers["`torch.compile`"].ms, 0.95)
         self.at_most("ResNet-50 in 3,500 MiB, over eager", ours[3500].ms / peers["eager"].ms, 0.85)
         for name, peer in peers.items():
             limit = 0.95 if name == "`torch.compile`" else 0.9
             self.at_most(f"ResNet-50 in the memory of {name}, over it", ours[int(peer.peak_mib)].ms / peer.ms, limit)
-        pairs = [[self.remat.step(**RESNET, device=name).ms for name in ("cuda+remat", "cuda")] for _ in range(3)]
-        self.at_most("`cuda+remat` with room to spare, over `cuda`", statistics.median(a / b for a, b in pairs), 1.01)
+        pairs = [[self.remat.step(**RESNET, device=name) for name in ("cuda+remat", "cuda")] for _ in range(3)]
+        ratio = statistics.median(roomy.ms / plain.ms for roomy, plain in pairs)
+        self.at_most("`cuda+remat` with room to spare, over `cuda`", ratio, 1.01)
+        self.same_bits("ResNet-50", list(ours.values()), pairs[0][1])
 
     def small_batches(self) -> None:
         batches = [1, 2, 4, 8, 16]
@@ -126,6 +128,48 @@ class Comparison:
             best = batch / eager
         self.at_least("largest batch in 16 GiB at 70% of our speed, over eager's", best, 4.5)
 
+    def same_bits(self, case: str, budgeted: list[Step], plain: Step) -> None:
+        same = all(step.weights_hash == plain.weights_hash for step in budgeted)
+        self.targets.append(
+            (f"{case}, the weights against `cuda`'s", "same bits", str(same), "met" if same else "MISSED")
+        )
+
+    def gpt(self) -> None:
+        workload = {"model": "gpt2", "batch": 16}
+        title = "GPT-2 124M, 16 x 1,024 tokens, bf16"
+        peers, ours = self.time_against_memory(title, workload, pytorch_modes(0.3), [3800, 3000])
+        for budget, mode, limit in (
+            (0, "`torch.compile`", 1.05),
+            (3800, "compiled, checkpoints", 1),
+            (3000, "eager", 1),
+        ):
+            case = f"GPT-2 in {budget:,} MiB" if budget else "GPT-2, no budget"
+            self.at_most(f"{case}, over {mode}", ours[budget].ms / peers[mode].ms, limit)
+        self.same_bits("GPT-2", list(ours.values()), self.remat.step(**workload, device="cuda"))
+
+    def against_eager_in_two_fifths(self, title: str, workload: dict[str, Any], of_own: bool) -> list[Step]:
+        self.table(title, "run", "peak (MiB)", "step (ms)", "kernels (ms)")
+        peer, free = pytorch_steps(**workload)[0], self.remat.step(**workload, device="cuda")
+        own = self.remat.step(**workload, budget=int(0.4 * (free if of_own else peer).peak_mib * MIB))
+        whose = "its own" if of_own else "eager's"
+        for name, step in {
+            "PyTorch eager": peer,
+            "remat, no budget": free,
+            f"remat in 40% of {whose} peak": own,
+        }.items():
+            self.row(name, step.peak_mib, step.ms, step.kernel_ms)
+        self.at_most(f"{title.split(',')[0]} in 40% of {whose} peak, over eager", own.ms / peer.ms, 1)
+        self.same_bits(title.split(",")[0], [own], free)
+        return [own, free]
+
+    def unet(self) -> None:
+        self.against_eager_in_two_fifths("U-Net, batch 32, 256 px, bf16", {"model": "unet", "batch": 32}, of_own=False)
+
+    def tree(self) -> None:
+        workload = {"model": "tree", "batch": 256, "dtype": "tf32", "steps": 12}
+        own, free = self.against_eager_in_two_fifths("TreeLSTM, batch 256, 64 leaves, TF32", workload, of_own=True)
+        self.at_most("TreeLSTM in 40% of its own peak, over no budget", own.ms / free.ms, 1.4)
+
     def tf32(self) -> None:
         self.table("ResNet-50, batch 256, fp32 with TF32", "run", "peak (MiB)", "step (ms)")
         peer = pytorch_steps(**RESNET, dtype="tf32")[0]
@@ -150,6 +194,9 @@ PARTS: dict[str, Callable[[Comparison], None]] = {
     "resnet": Comparison.resnet,
     "small-batches": Comparison.small_batches,
     "largest-batch": Comparison.largest_batch,
+    "gpt": Comparison.gpt,
+    "unet": Comparison.unet,
+    "tree": Comparison.tree,
     "tf32": Comparison.tf32,
     "cpu": Comparison.cpu,
 }

@@ -140,6 +140,37 @@ void add_rows(const BandwidthTable& table, int64_t batch) {
             [&] { differentiate(x, {}, [&](const Tensor& in) { return remat::cross_entropy(in, labels); }); });
 }
 
+void add_transformer_ops(const BandwidthTable& table, int64_t batch) {
+  const Tensor x = table.random({256 * batch, 768}, remat::kFloat32);
+  const Tensor narrow = table.random(x.sizes());
+  const Tensor weight = table.random(768, remat::kFloat32).requires_grad_();
+  const double size = bytes_of(narrow);
+  table.add(describe(x) + " to bfloat16",
+            {{"layer_norm", 3 * size}, {"layer_norm_input_grad", 5 * size}, {"layer_norm_weight_grad", 3 * size}}, [&] {
+              differentiate(x, narrow, [&](const Tensor& in) {
+                return remat::layer_norm(in, 768, weight, weight, 1e-5, remat::kBFloat16);
+              });
+            });
+  table.add(describe(x) + " and bfloat16", {{"add", 5 * size}}, [&] { x + narrow; });
+  const Tensor wide = table.random({64 * batch, 3072});
+  table.add(describe(wide), {{"gelu_tanh", 2 * bytes_of(wide)}, {"gelu_tanh_backward", 3 * bytes_of(wide)}},
+            [&] { differentiate(wide, wide * 1, [](const Tensor& in) { return remat::gelu(in, "tanh"); }); });
+  const Tensor rows = remat::randint(x.size(0), x.size(0), {.device = x.device()});
+  table.add(describe(x), {{"embedding", 4 * size}}, [&] { remat::embedding(x, rows); });
+}
+
+void add_unet_ops(const BandwidthTable& table, int64_t batch) {
+  const Tensor x = table.random({batch, 64, 128, 128});
+  const Tensor grad = table.random(x.sizes());
+  const Tensor small = table.random({batch, 64, 64, 64});
+  const double size = bytes_of(x);
+  table.add(describe(x), {{"group_norm", 3 * size}, {"group_norm_backward", 5 * size}},
+            [&] { differentiate(x, grad, [](const Tensor& in) { return remat::group_norm(in, 8); }); });
+  table.add(describe(small), {{"upsample2d", 1.25 * size}, {"upsample2d_backward", 1.25 * size}},
+            [&] { differentiate(small, grad, [](const Tensor& in) { return remat::upsample_bilinear2d(in, 128); }); });
+  table.add(describe(x) + " twice", {{"cat", 4 * size}}, [&] { remat::cat({x, grad}, 1); });
+}
+
 void add_optimizers(const BandwidthTable& table, int64_t batch) {
   const Tensor weight = table.random({256 * batch, 1024}, remat::kFloat32).requires_grad_();
   weight.mutable_grad() = table.random(weight.sizes(), remat::kFloat32);
@@ -157,6 +188,8 @@ int benchmark(const std::vector<std::string>& /*arguments*/) {
   add_batch_norm(table, {batch, 1024, 14, 14});
   add_pooling(table, batch);
   add_rows(table, batch);
+  add_transformer_ops(table, batch);
+  add_unet_ops(table, batch);
   add_optimizers(table, batch);
   return 0;
 }

@@ -1,5 +1,6 @@
 """The benchmark's models in PyTorch, each with one synthetic batch and its optimizer."""
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -52,5 +53,99 @@ def resnet(name: str, batch: int, device: str, dtype: Any) -> Workload:
     )
 
 
+class GptBlock(nn.Module):  # type: ignore[misc]
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.ln_1 = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.mix = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = (part.unflatten(2, (-1, 64)).transpose(1, 2) for part in self.qkv(self.ln_1(x)).chunk(3, 2))
+        x = x + self.mix(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+def adamw(model: Module) -> Any:
+    return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+
+
+def gpt2(batch: int, device: str) -> Workload:
+    """The vocabulary is padded to 50,304, which PyTorch's matrix products need to be fast."""
+    blocks = [GptBlock(768) for _ in range(12)]
+    wte, wpe, body = nn.Embedding(50304, 768), nn.Embedding(1024, 768), nn.Sequential(*blocks, nn.LayerNorm(768))
+    model = nn.ModuleList([wte, wpe, body]).to(device)
+    for matrix in (parameter for parameter in model.parameters() if parameter.dim() == 2):
+        nn.init.normal_(matrix, std=0.02)
+    tokens, targets = torch.randint(50257, (2, batch, 1024), device=device)
+
+    def loss() -> Tensor:
+        return F.cross_entropy(F.linear(body(wte(tokens) + wpe.weight), wte.weight).flatten(0, 1), targets.flatten())
+
+    return Workload(model, blocks, loss, adamw(model))
+
+
+def unet(batch: int, device: str, dtype: Any) -> Workload:
+    def two_convolutions(given: int, made: int) -> Module:
+        convolutions = [nn.Conv2d(channels, made, 3, padding=1, bias=False) for channels in (given, made)]
+        return nn.Sequential(*(part for c in convolutions for part in (c, nn.BatchNorm2d(made), nn.ReLU(inplace=True))))
+
+    widths = [64, 128, 256, 512, 1024]
+    down = [two_convolutions(given, made) for given, made in zip([3, *widths], widths, strict=False)]
+    enlarge = [nn.ConvTranspose2d(2 * width, width, 2, 2) for width in widths[-2::-1]]
+    up = [two_convolutions(2 * width, width) for width in widths[-2::-1]]
+    head = nn.Conv2d(64, 8, 1)
+    model = nn.ModuleList([*down, *enlarge, *up, head]).to(device, memory_format=torch.channels_last)
+    images = torch.randn(batch, 256, 256, 3, device=device, dtype=dtype).permute(0, 3, 1, 2)
+    labels = torch.randint(8, (batch, 256, 256), device=device)
+
+    def loss() -> Tensor:
+        skips = [down[0](images)]
+        for block in down[1:]:
+            skips.append(block(F.max_pool2d(skips[-1], 2)))
+        x = skips.pop()
+        for larger, block in zip(enlarge, up, strict=True):
+            x = block(torch.cat([skips.pop(), larger(x)], 1))
+        return F.cross_entropy(head(x), labels)
+
+    return Workload(model, down + up, loss, adamw(model))
+
+
+def tree_lstm(batch: int, device: str) -> Workload:
+    """A new random tree of 64 leaves at each step."""
+    width = 256
+    embedding, head = nn.Embedding(10, width), nn.Linear(width, 10)
+    joins = [nn.Linear(2 * width, 5 * width) for _ in range(3)]
+    model = nn.ModuleList([embedding, head, *joins]).to(device)
+    digits, values = torch.randint(10, (64, batch), device=device), torch.randint(10, (batch,), device=device)
+    shapes = random.Random(0)
+
+    def loss() -> Tensor:
+        leaves = list(embedding(digits).unbind())
+        subtrees: list[tuple[Tensor, Tensor]] = []
+        while leaves or len(subtrees) > 1:
+            if len(subtrees) < 2 or (leaves and shapes.randrange(2) == 0):
+                cell = leaves.pop()
+                subtrees.append((cell.tanh(), cell))
+                continue
+            (right, right_cell), (left, left_cell) = subtrees.pop(), subtrees.pop()
+            gates, update = shapes.choice(joins)(torch.cat([left, right], 1)).split(4 * width, 1)
+            gate = gates.sigmoid().chunk(4, 1)
+            cell = gate[0] * update.tanh() + gate[1] * left_cell + gate[2] * right_cell
+            subtrees.append((gate[3] * cell.tanh(), cell))
+        return F.cross_entropy(head(subtrees[0][0]), values)
+
+    return Workload(model, [], loss, adamw(model))
+
+
 def make_workload(name: str, batch: int, device: str, dtype: Any) -> Workload:
+    if name == "gpt2":
+        return gpt2(batch, device)
+    if name == "unet":
+        return unet(batch, device, dtype)
+    if name == "tree":
+        return tree_lstm(batch, device)
     return resnet(name, batch, device, dtype)

@@ -19,6 +19,7 @@ class Step:
     peak_mib: float
     kernel_ms: float
     first_step_s: float = 0
+    weights_hash: int = 0
 
 
 def as_flags(**options: object) -> list[str]:
@@ -52,7 +53,8 @@ class Remat:
         result = json.loads(done.stdout)
         stats = result["stats"]
         kernel_ms = (stats["compute_ns"] + stats["recompute_ns"]) / 1e6 / result["timed_steps"]
-        return Step(result["step_ms"], stats["peak_bytes"] / MIB, kernel_ms, result["first_step_ms"] / 1000)
+        first_step_s = result["first_step_ms"] / 1000
+        return Step(result["step_ms"], stats["peak_bytes"] / MIB, kernel_ms, first_step_s, result["weights_hash"])
 
     def step(self, **options: object) -> Step:
         return self.step_if_it_fits(**options) or sys.exit(f"remat ran out of memory with {options}")

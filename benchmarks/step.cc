@@ -1,4 +1,4 @@
-// Times a ResNet's training step (forward, backward and SGD) on one synthetic batch, and prints the result as JSON.
+// Times a training step (forward, backward and the optimizer) on synthetic data, and prints the result as JSON.
 #include <remat/remat.h>
 
 #include <nlohmann/json.hpp>
@@ -8,14 +8,17 @@
 #include <iostream>
 
 #include "command_line.h"
+#include "data/expressions.h"
+#include "data/image_data.h"
+#include "models/gpt.h"
 #include "models/resnet.h"
-#include "training/image_data.h"
+#include "models/unet.h"
 
-ABSL_FLAG(std::string, model, "resnet50", "as for train_resnet");
+ABSL_FLAG(std::string, model, "resnet50", "a ResNet or a GPT-2 as the examples name them, unet, or tree");
 ABSL_FLAG(std::string, device, "cuda+remat", "as for train_resnet");
 ABSL_FLAG(std::string, budget, "", "as for train_resnet");
 ABSL_FLAG(std::string, policy, "auto", "as for train_resnet");
-ABSL_FLAG(int64_t, batch, 256, "images in a step");
+ABSL_FLAG(int64_t, batch, 256, "samples in a step");
 ABSL_FLAG(std::string, dtype, "bf16", "bf16, fp32 or tf32");
 ABSL_FLAG(int, warmup, 9, "steps before the timing");
 ABSL_FLAG(int, steps, 6, "steps in each of three timed runs, whose median is reported");
@@ -31,6 +34,63 @@ double milliseconds_since(Clock::time_point start) {
   return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
 }
 
+// As benchmarks/pytorch_models.py has them.
+struct Workload {
+  std::function<remat::Tensor()> loss;
+  std::shared_ptr<remat::optim::Optimizer> optimizer;
+};
+
+template <class Model, class... Arguments>
+std::shared_ptr<Model> model_on(remat::Device device, const Arguments&... arguments) {
+  auto model = std::make_shared<Model>(arguments...);
+  model->to(device);
+  return model;
+}
+
+Workload make_workload(const std::string& name, int64_t batch_size, remat::Device device, remat::DType dtype) {
+  using namespace examples;
+  if (name.starts_with("gpt2")) {
+    const GptConfig config = gpt_config(name);
+    const auto model = model_on<Gpt>(device, config);
+    const remat::Tensor tokens = remat::randint(config.vocabulary, {2, batch_size, config.context}).to(device);
+    return {[=] { return model->loss(tokens[0], tokens[1]); },
+            std::make_shared<remat::optim::AdamW>(model->parameters(), 1e-4)};
+  }
+  if (name == "unet") {
+    const auto model = model_on<UNet>(device, 8, 64);
+    const Batch batch =
+        Batch{synthetic_batch({batch_size, 3, 256, 256}, 1).images, remat::randint(8, {batch_size, 256, 256})}.to(
+            device, dtype);
+    return {[=] { return remat::cross_entropy(model->forward(batch.images), batch.labels); },
+            std::make_shared<remat::optim::AdamW>(model->parameters(), 1e-4)};
+  }
+  if (name == "tree") {
+    const auto model = model_on<TreeLstm>(device, Expressions::kDigits, Expressions::kOperators, 256);
+    const Expressions data = random_expressions(64, batch_size, {0, 0});
+    return {[model, digits = data.digits.to(device), values = data.values.to(device), step = 0]() mutable {
+              return remat::cross_entropy(model->evaluate(random_expressions(64, 1, {0, step++}).tree, digits), values);
+            },
+            std::make_shared<remat::optim::AdamW>(model->parameters(), 1e-4)};
+  }
+  const ResNetConfig config = resnet_config(name);
+  const int64_t side = config.small_images ? 32 : 224;
+  const Batch batch = synthetic_batch({batch_size, 3, side, side}, config.classes).to(device, dtype);
+  const auto model = model_on<ResNet>(device, config);
+  return {
+      [=] { return remat::cross_entropy(model->forward(batch.images), batch.labels); },
+      std::make_shared<remat::optim::SGD>(model->parameters(), remat::optim::SGDOptions{.lr = 0.01, .momentum = 0.9})};
+}
+
+size_t hash_of(const std::vector<remat::Tensor>& tensors) {
+  size_t hash = 0;
+  for (const remat::Tensor& tensor : tensors) {
+    const std::vector<float> values = tensor.to_vector<float>();
+    hash = 31 * hash +
+           std::hash<std::string_view>()({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)});
+  }
+  return hash;
+}
+
 int benchmark(const std::vector<std::string>& /*arguments*/) {
   const remat::Device device = GetFlag(FLAGS_device);
   if (!GetFlag(FLAGS_budget).empty()) remat::set_budget(device, remat::parse_bytes(GetFlag(FLAGS_budget)));
@@ -39,21 +99,16 @@ int benchmark(const std::vector<std::string>& /*arguments*/) {
   remat::set_allow_tf32(GetFlag(FLAGS_dtype) == "tf32");
   remat::set_conv_tuning(GetFlag(FLAGS_tune));
 
-  const examples::ResNetConfig config = examples::resnet_config(GetFlag(FLAGS_model));
-  const int64_t side = config.small_images ? 32 : 224;
-  const examples::Batch batch = examples::synthetic_batch({GetFlag(FLAGS_batch), 3, side, side}, config.classes)
-                                    .to(device, bf16 ? remat::kBFloat16 : remat::kFloat32);
-  examples::ResNet model(config);
-  model.to(device);
-  remat::optim::SGD sgd(model.parameters(), {.lr = 0.01, .momentum = 0.9});
+  const Workload work =
+      make_workload(GetFlag(FLAGS_model), GetFlag(FLAGS_batch), device, bf16 ? remat::kBFloat16 : remat::kFloat32);
 
   const auto time_steps = [&](int steps) {
     const Clock::time_point start = Clock::now();
     for (int step = 0; step < steps; ++step) {
       const remat::AutocastGuard autocast(bf16);
-      remat::cross_entropy(model.forward(batch.images), batch.labels).backward();
-      sgd.step();
-      sgd.zero_grad();
+      work.loss().backward();
+      work.optimizer->step();
+      work.optimizer->zero_grad();
     }
     remat::synchronize(device);
     return milliseconds_since(start) / steps;
@@ -71,7 +126,8 @@ int benchmark(const std::vector<std::string>& /*arguments*/) {
   const nlohmann::ordered_json result{{"step_ms", runs[1]},
                                       {"first_step_ms", first_step_ms},
                                       {"timed_steps", runs.size() * static_cast<size_t>(GetFlag(FLAGS_steps))},
-                                      {"stats", nlohmann::ordered_json::parse(remat::stats(device).to_json())}};
+                                      {"stats", nlohmann::ordered_json::parse(remat::stats(device).to_json())},
+                                      {"weights_hash", hash_of(work.optimizer->parameters())}};
   std::cout << result.dump() << '\n';
   if (!GetFlag(FLAGS_trace).empty()) {
     remat::start_trace(device);

@@ -19,6 +19,9 @@ void Backend::raise_fault() {
   if (report.fault == Fault::kLabelOutOfRange) {
     fail("cross_entropy: the label ", report.value, " is out of range for ", report.limit, " classes");
   }
+  if (report.fault == Fault::kIndexOutOfRange) {
+    fail("embedding, index_select or gather: the index ", report.value, " is out of range for size ", report.limit);
+  }
   fail("a kernel wrote past the end of its block, at guard byte ", report.value);
 }
 

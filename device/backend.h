@@ -21,7 +21,7 @@ struct Throughput {
 };
 
 // A mistake that only a kernel can see. A GPU reports it at the next synchronization, and stays usable.
-enum class Fault : int32_t { kNone, kLabelOutOfRange, kGuardOverwritten };
+enum class Fault : int32_t { kNone, kLabelOutOfRange, kIndexOutOfRange, kGuardOverwritten };
 
 struct FaultReport {
   Fault fault = Fault::kNone;
@@ -67,6 +67,8 @@ class Backend {
   // Kernels may be held back until a batch of them is ready. Every other call here sends them first.
   virtual void end_op(double /*expected_ns*/) {}
   virtual void flush() {}
+  // For launching directly: a cudaStream_t, or null.
+  virtual void* native_stream() { return nullptr; }
   // The launches so far that went as part of a CUDA graph.
   virtual uint64_t graphed_launches() const { return 0; }
 

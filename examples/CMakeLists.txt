@@ -3,8 +3,26 @@ target_include_directories(remat_command_line PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}
 target_link_libraries(remat_command_line PUBLIC remat::remat remat_options
                       absl::flags absl::flags_parse absl::flags_reflection absl::str_format absl::strings)
 
-add_library(remat_example_support STATIC models/resnet.cc training/image_data.cc training/progress_line.cc)
+add_library(remat_example_support STATIC
+  data/expressions.cc data/image_data.cc data/order.cc
+  models/gpt.cc models/resnet.cc models/tree_lstm.cc models/unet.cc)
 target_link_libraries(remat_example_support PUBLIC remat_command_line)
 
-add_executable(train_resnet train_resnet.cc)
-target_link_libraries(train_resnet PRIVATE remat_example_support)
+add_library(remat_training STATIC
+  data/image_decoding.cc data/image_folders.cc data/image_loader.cc data/image_resizing.cc data/shapes.cc
+  data/token_file.cc training/progress_line.cc training/trainer.cc)
+target_link_libraries(remat_training PUBLIC remat_example_support PRIVATE absl::cleanup Threads::Threads)
+foreach(format JPEG PNG)
+  find_package(${format} QUIET)
+  target_compile_definitions(remat_training PRIVATE REMAT_WITH_${format}=$<BOOL:${${format}_FOUND}>)
+  if(${format}_FOUND)
+    target_link_libraries(remat_training PRIVATE ${format}::${format})
+  else()
+    message(WARNING "remat: the examples will not read ${format} files (Debian and Ubuntu: libjpeg-dev, libpng-dev)")
+  endif()
+endforeach()
+
+foreach(program train_gpt train_resnet train_tree train_unet)
+  add_executable(${program} ${program}.cc)
+  target_link_libraries(${program} PRIVATE remat_training)
+endforeach()

@@ -20,7 +20,8 @@ void print_help(const Usage& usage) {
   const auto file_name = [](const std::string& path) { return std::filesystem::path(path).filename(); };
   std::map<std::string, std::string> lines;
   for (const auto& [name, flag] : absl::GetAllFlags()) {
-    if (file_name(flag->Filename()) != file_name(usage.source_file)) continue;
+    const std::filesystem::path source = file_name(flag->Filename());
+    if (source != file_name(usage.source_file) && source != file_name(usage.shared_source_file)) continue;
     const std::string fallback = flag->DefaultValue();
     const bool shown = !fallback.empty() && fallback != "false";
     lines[absl::StrReplaceAll(name, {{"_", "-"}})] = flag->Help() + (shown ? " (default: " + fallback + ")" : "");

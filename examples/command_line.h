@@ -2,6 +2,7 @@
 #pragma once
 
 #include <absl/flags/flag.h>
+#include <remat/device/check.h>
 
 #include <functional>
 #include <string>
@@ -9,10 +10,13 @@
 
 namespace examples {
 
+using remat::internal::require;
+
 struct Usage {
   const char* synopsis;
   const char* source_file;  // the one whose flags --help lists
   size_t positional_arguments = 0;
+  const char* shared_source_file = "";  // a second one
 };
 
 // Parses the flags, then calls `body` with the other arguments. An exception becomes a message and exit code 1.

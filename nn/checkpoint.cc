@@ -1,5 +1,5 @@
 #include <remat/device/check.h>
-#include <remat/nn/serialize.h>
+#include <remat/nn/shards.h>
 #include <remat/runtime/modes.h>
 
 #include <charconv>
@@ -44,9 +44,8 @@ bool is_checkpoint(const TensorFile& file) { return text_at(file.metadata, "form
 
 template <class Load>
 auto naming_file(const std::string& path, Load load) {
-  const TensorFile file = load_safetensors(path);
   try {
-    return load(file);
+    return load();
   } catch (const OutOfMemory&) {
     throw;
   } catch (const Error& error) {
@@ -60,10 +59,14 @@ void save(const nn::Module& module, const std::string& path) {
   save_safetensors({module.state_dict(), {{"format", "pt"}}}, path);
 }
 
-void load(nn::Module& module, const std::string& path) {
-  naming_file(path, [&](const TensorFile& file) {
-    module.load_state_dict(is_checkpoint(file) ? under(kModelPrefix, file.tensors) : file.tensors);
-  });
+NamedTensors load_weights(const std::string& path) {
+  const TensorFile file = internal::load_any_weights(path);
+  return is_checkpoint(file) ? under(kModelPrefix, file.tensors) : file.tensors;
+}
+
+LoadReport load(nn::Module& module, const std::string& path, const LoadOptions& options) {
+  const NamedTensors weights = load_weights(path);
+  return naming_file(path, [&] { return module.load_state_dict(weights, options); });
 }
 
 void save_checkpoint(const std::string& path, const nn::Module& model, const optim::Optimizer& optimizer,
@@ -85,7 +88,8 @@ void save_checkpoint(const std::string& path, const nn::Module& model, const opt
 
 int64_t load_checkpoint(const std::string& path, nn::Module& model, optim::Optimizer& optimizer,
                         const Metadata& settings) {
-  return naming_file(path, [&](const TensorFile& file) {
+  const TensorFile file = load_safetensors(path);
+  return naming_file(path, [&] {
     require(is_checkpoint(file), "it holds tensors, but is not a checkpoint");
     const int version = number_at<int>(file.metadata, "version");
     require(version == kVersion, "it has checkpoint version ", version, ", and this release reads version ", kVersion);

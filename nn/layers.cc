@@ -1,59 +1,37 @@
 #include <remat/nn/layers.h>
 
-#include <remat/ops/batch_norm/batch_norm.h>
-#include <remat/ops/common.h>
-
-#include <cmath>
+#include <remat/device/check.h>
+#include <remat/nn/init.h>
 
 namespace remat::nn {
-namespace {
 
-Tensor uniform_for_fan_in(const Dims& sizes, int64_t fan_in) {
-  const double bound = fan_in == 0 ? 0 : 1 / std::sqrt(static_cast<double>(fan_in));
-  return zeros(sizes).uniform_(-bound, bound);
-}
-
-}  // namespace
+using internal::require;
+using internal::uniform_for_fan_in;
 
 LinearImpl::LinearImpl(int64_t in_features, int64_t out_features, const LinearOptions& options)
     : weight(register_parameter("weight", uniform_for_fan_in({out_features, in_features}, in_features))) {
   if (options.bias) bias = register_parameter("bias", uniform_for_fan_in(out_features, in_features));
 }
 
-Conv2dImpl::Conv2dImpl(int64_t in_channels, int64_t out_channels, const Dims& kernel_size, const Conv2dOptions& options)
-    : options(options) {
-  internal::require(options.groups > 0 && in_channels % options.groups == 0 && out_channels % options.groups == 0,
-                    "Conv2d: ", in_channels, " and ", out_channels, " channels do not divide into ", options.groups,
-                    " groups");
-  const internal::Extent2d kernel = internal::extent_2d("Conv2d", "kernel_size", kernel_size, 1);
-  const Dims sizes{out_channels, in_channels / options.groups, kernel.h, kernel.w};
-  const int64_t fan_in = sizes[1] * kernel.h * kernel.w;
-  weight = register_parameter("weight", uniform_for_fan_in(sizes, fan_in).contiguous(MemoryFormat::ChannelsLast));
-  if (options.bias) bias = register_parameter("bias", uniform_for_fan_in(out_channels, fan_in));
-}
-
-Tensor Conv2dImpl::forward(const Tensor& input) {
-  return conv2d(input, weight, bias, options.stride, options.padding, options.dilation, options.groups);
-}
-
-BatchNorm2dImpl::BatchNorm2dImpl(int64_t num_features, const BatchNormOptions& options) : options(options) {
-  if (options.affine) {
-    weight = register_parameter("weight", ones(num_features));
-    bias = register_parameter("bias", zeros(num_features));
+EmbeddingImpl::EmbeddingImpl(int64_t num_embeddings, int64_t embedding_dim, const EmbeddingOptions& options) {
+  const Tensor values = randn({num_embeddings, embedding_dim});
+  if (const std::optional<int64_t> row = options.padding_idx) {
+    require(*row >= -num_embeddings && *row < num_embeddings, "Embedding: padding_idx ", *row, " is not among ",
+            num_embeddings, " rows");
+    padding_row_ = *row < 0 ? *row + num_embeddings : *row;
+    values[padding_row_].zero_();
   }
-  if (options.track_running_stats) {
-    running_mean = register_buffer("running_mean", zeros(num_features));
-    running_var = register_buffer("running_var", ones(num_features));
-    num_batches_tracked = register_buffer("num_batches_tracked", zeros({}, {.dtype = kInt64}));
-  }
-}
-
-Tensor BatchNorm2dImpl::normalize(const Tensor& input, const Tensor& residual, bool relu) const {
-  return internal::run_batch_norm({input, residual, weight, bias, running_mean, running_var, num_batches_tracked,
-                                   is_training() || !running_mean.defined(), options.momentum, options.eps, relu});
+  weight = register_parameter("weight", values);
 }
 
 ReLU::ReLU() : Functional([](const Tensor& input) { return input.relu(); }) {}
+
+GELU::GELU(const char* approximate)
+    : Functional([mode = std::string(approximate)](const Tensor& input) { return gelu(input, mode); }) {}
+
+SiLU::SiLU() : Functional([](const Tensor& input) { return silu(input); }) {}
+
+Identity::Identity() : Functional([](const Tensor& input) { return input; }) {}
 
 Flatten::Flatten() : Functional([](const Tensor& input) { return input.flatten(1); }) {}
 
@@ -70,10 +48,20 @@ AvgPool2d::AvgPool2d(const Dims& kernel_size, const PoolOptions& options)
 AdaptiveAvgPool2d::AdaptiveAvgPool2d(const Dims& output_size)
     : Functional([=](const Tensor& input) { return adaptive_avg_pool2d(input, output_size); }) {}
 
-Tensor SequentialImpl::forward(const Tensor& input) {
-  Tensor current = input;
-  for (const auto& step : steps_) current = step(current);
-  return current;
+Upsample::Upsample(const UpsampleOptions& options)
+    : Functional([=](const Tensor& input) {
+        const std::optional<double> scale = options.scale_factor;
+        const auto scaled = [&](int64_t dim) {
+          return static_cast<int64_t>(static_cast<double>(input.size(dim)) * scale.value_or(1));
+        };
+        const Dims size = scale ? Dims{scaled(-2), scaled(-1)} : options.size;
+        return options.mode == "nearest" ? upsample_nearest2d(input, size, scale, scale)
+                                         : upsample_bilinear2d(input, size, options.align_corners, scale, scale);
+      }) {
+  require(options.mode == "nearest" || options.mode == "bilinear", "Upsample: there is no mode \"", options.mode,
+          "\"; choose nearest or bilinear");
+  require(options.size.empty() == options.scale_factor.has_value(),
+          "Upsample: needs a size or a scale_factor, not both");
 }
 
 }  // namespace remat::nn

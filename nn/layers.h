@@ -1,11 +1,12 @@
-// The standard modules. Parameter names, defaults and initial distributions are PyTorch's.
+// Linear layers, embeddings, and modules with no weights. Parameter names, defaults and initial distributions are
+// PyTorch's.
 #pragma once
 
 #include <remat/nn/module.h>
 #include <remat/ops/functions.h>
+#include <remat/ops/layer_functions.h>
 
 #include <functional>
-#include <typeinfo>
 
 namespace remat::nn {
 
@@ -28,58 +29,27 @@ class Linear : public ModuleHolder<LinearImpl> {
       : ModuleHolder(in_features, out_features, options) {}
 };
 
-struct Conv2dOptions {
-  Dims stride = 1;
-  Dims padding = 0;
-  Dims dilation = 1;
-  int64_t groups = 1;
-  bool bias = true;
+struct EmbeddingOptions {
+  std::optional<int64_t> padding_idx{};  // this row starts as zeros and gets no gradient
 };
 
-class Conv2dImpl : public Module {
+class EmbeddingImpl : public Module {
  public:
-  Conv2dImpl(int64_t in_channels, int64_t out_channels, const Dims& kernel_size, const Conv2dOptions& options = {});
-  Tensor forward(const Tensor& input) override;
+  EmbeddingImpl(int64_t num_embeddings, int64_t embedding_dim, const EmbeddingOptions& options = {});
+  Tensor forward(const Tensor& indices) override { return embedding(weight, indices, padding_row_); }
 
-  Conv2dOptions options;
-  Tensor weight, bias;
-};
-
-class Conv2d : public ModuleHolder<Conv2dImpl> {
- public:
-  using ModuleHolder::ModuleHolder;
-  Conv2d(int64_t in_channels, int64_t out_channels, const Dims& kernel_size, const Conv2dOptions& options = {})
-      : ModuleHolder(in_channels, out_channels, kernel_size, options) {}
-};
-
-struct BatchNormOptions {
-  double eps = 1e-5;
-  double momentum = 0.1;
-  bool affine = true;
-  bool track_running_stats = true;
-};
-
-// Takes [N, C] and [N, C, L] as well as images.
-class BatchNorm2dImpl : public Module {
- public:
-  explicit BatchNorm2dImpl(int64_t num_features, const BatchNormOptions& options = {});
-  Tensor forward(const Tensor& input) override { return normalize(input, {}, false); }
-  // relu(forward(input) + residual), fused. The residual may be undefined.
-  Tensor forward_add_relu(const Tensor& input, const Tensor& residual = {}) { return normalize(input, residual, true); }
-
-  BatchNormOptions options;
-  Tensor weight, bias, running_mean, running_var, num_batches_tracked;
+  Tensor weight;
 
  private:
-  Tensor normalize(const Tensor& input, const Tensor& residual, bool relu) const;
+  int64_t padding_row_ = -1;
 };
 
-class BatchNorm2d : public ModuleHolder<BatchNorm2dImpl> {
+class Embedding : public ModuleHolder<EmbeddingImpl> {
  public:
   using ModuleHolder::ModuleHolder;
-  BatchNorm2d(int64_t num_features, const BatchNormOptions& options) : ModuleHolder(num_features, options) {}
+  Embedding(int64_t num_embeddings, int64_t embedding_dim, const EmbeddingOptions& options)
+      : ModuleHolder(num_embeddings, embedding_dim, options) {}
 };
-using BatchNorm1d = BatchNorm2d;
 
 struct PoolOptions {
   Dims stride{};  // the kernel's size
@@ -102,6 +72,19 @@ struct ReLU : Functional {
   using Functional::ModuleHolder;
   ReLU();
 };
+struct GELU : Functional {
+  using Functional::ModuleHolder;
+  GELU() : GELU("none") {}
+  explicit GELU(const char* approximate);
+};
+struct SiLU : Functional {
+  using Functional::ModuleHolder;
+  SiLU();
+};
+struct Identity : Functional {
+  using Functional::ModuleHolder;
+  Identity();
+};
 struct Flatten : Functional {
   using Functional::ModuleHolder;
   Flatten();
@@ -119,6 +102,17 @@ struct AdaptiveAvgPool2d : Functional {
   explicit AdaptiveAvgPool2d(const Dims& output_size);
 };
 
+struct UpsampleOptions {
+  Dims size{};  // this or the scale factor
+  std::optional<double> scale_factor{};
+  std::string mode = "nearest";  // or "bilinear"
+  bool align_corners = false;
+};
+struct Upsample : Functional {
+  using Functional::ModuleHolder;
+  explicit Upsample(const UpsampleOptions& options);
+};
+
 class DropoutImpl : public Module {
  public:
   explicit DropoutImpl(double p = 0.5) : p_(p) {}
@@ -128,47 +122,5 @@ class DropoutImpl : public Module {
   double p_;
 };
 using Dropout = ModuleHolder<DropoutImpl>;
-
-// Its children are named "0", "1", ... A BatchNorm2d followed by a ReLU runs as one op.
-class SequentialImpl : public Module {
- public:
-  template <class... Modules>
-  explicit SequentialImpl(const Modules&... modules) {
-    (push_back(modules), ...);
-  }
-
-  template <class Child>
-  void push_back(const Child& child) {
-    const auto module = register_module(std::to_string(size()), child);
-    ++size_;
-    if (std::is_same_v<Child, ReLU> && last_norm_) {
-      steps_.back() = [norm = last_norm_](const Tensor& input) { return norm->forward_add_relu(input); };
-    } else {
-      steps_.emplace_back([module](const Tensor& input) { return module->forward(input); });
-    }
-    last_norm_ = nullptr;
-    if constexpr (std::is_same_v<Child, BatchNorm2d>) {
-      const BatchNorm2dImpl& norm = *module;
-      if (typeid(norm) == typeid(BatchNorm2dImpl)) last_norm_ = module;
-    }
-  }
-
-  size_t size() const { return size_; }
-  Tensor forward(const Tensor& input) override;
-
- private:
-  std::vector<std::function<Tensor(const Tensor&)>> steps_;
-  size_t size_ = 0;
-  std::shared_ptr<BatchNorm2dImpl> last_norm_;
-};
-
-class Sequential : public ModuleHolder<SequentialImpl> {
- public:
-  Sequential() = default;
-  Sequential(std::nullptr_t) : ModuleHolder(nullptr) {}
-  Sequential(std::shared_ptr<SequentialImpl> impl) : ModuleHolder(std::move(impl)) {}
-  template <class... Modules>
-  explicit Sequential(const Modules&... modules) : ModuleHolder(std::make_shared<SequentialImpl>(modules...)) {}
-};
 
 }  // namespace remat::nn

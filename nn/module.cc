@@ -48,12 +48,8 @@ class Conversion {
   std::vector<std::pair<Tensor, Tensor>> changes_;
 };
 
-std::string keys_missing_from(const NamedTensors& others, const NamedTensors& tensors, const char* heading) {
+std::string list_of(const char* heading, std::vector<std::string> keys) {
   constexpr size_t kListed = 5;
-  std::vector<std::string> keys;
-  for (const auto& item : tensors) {
-    if (!others.contains(item.key())) keys.push_back(item.key());
-  }
   if (keys.empty()) return "";
   const size_t unlisted = keys.size() - std::min(keys.size(), kListed);
   keys.resize(keys.size() - unlisted);
@@ -92,21 +88,40 @@ NamedTensors Module::state_dict() const {
   return all;
 }
 
-void Module::load_state_dict(const NamedTensors& state) {
+LoadReport Module::load_state_dict(const NamedTensors& state, const LoadOptions& options) {
   const NamedTensors own = state_dict();
-  const std::string mismatches =
-      keys_missing_from(state, own, "missing keys") + keys_missing_from(own, state, "unexpected keys");
-  require(mismatches.empty(), "the weights do not fit the model", mismatches);
+  LoadReport report;
+  std::vector<std::string> wrong_shapes;
+  NamedTensors fitting;
+  absl::flat_hash_set<const TensorImpl*> named;
+  for (const auto& [name, source] : state) {
+    if (!own.contains(name)) {
+      report.unexpected_keys.push_back(name);
+      continue;
+    }
+    named.insert(&impl_of(own[name]));
+    if (source.sizes() == own[name].sizes()) {
+      fitting.insert(name, own[name]);
+    } else {
+      report.mismatched_keys.push_back(name);
+      wrong_shapes.push_back(concat(name, " has shape ", source.sizes(), ", but the model's has ", own[name].sizes()));
+    }
+  }
+  for (const auto& [name, target] : own) {
+    if (!named.contains(&impl_of(target))) report.missing_keys.push_back(name);
+  }
+  const std::string faults = list_of("missing keys", report.missing_keys) +
+                             list_of("unexpected keys", report.unexpected_keys) + list_of("wrong shapes", wrong_shapes);
+  require(faults.empty() || !options.strict, "the weights do not fit the model", faults);
+
   const NoGradGuard no_grad;
   Tensors sources;
-  for (const auto& [name, target] : own) {
-    const Tensor& source = state[name];
-    require(source.sizes() == target.sizes(), "the weights do not fit the model: ", name, " has shape ", source.sizes(),
-            ", but the model's has ", target.sizes());
+  for (const auto& [name, target] : fitting) {
     require(spec_of(target).is_dense(), "cannot load into ", name, ", which is a strided view");
-    sources.push_back(with_spec(source.to(kCPU), dense_like(spec_of(target), target.dtype())));
+    sources.push_back(with_spec(state[name].to(kCPU), dense_like(spec_of(target), target.dtype())));
   }
-  overwrite_all(own.values(), sources);
+  overwrite_all(fitting.values(), sources);
+  return report;
 }
 
 void Module::to(Device device) {
@@ -132,6 +147,12 @@ void Module::train(bool on) {
 
 void Module::zero_grad() const {
   for (const Tensor& parameter : parameters()) parameter.mutable_grad() = {};
+}
+
+void Module::requires_grad_(bool requires_grad) const {
+  for (const Tensor& parameter : parameters()) {
+    if (parameter.is_floating_point()) parameter.requires_grad_(requires_grad);
+  }
 }
 
 Tensor Module::register_parameter(const std::string& name, const Tensor& tensor, bool requires_grad) {

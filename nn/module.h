@@ -11,6 +11,17 @@ namespace remat {
 
 using NamedTensors = OrderedDict<Tensor>;
 
+struct LoadOptions {
+  // If false, what fits is loaded and the rest is reported, as when a model has a new head.
+  bool strict = true;
+};
+
+struct LoadReport {
+  std::vector<std::string> missing_keys;
+  std::vector<std::string> unexpected_keys;
+  std::vector<std::string> mismatched_keys;  // of another shape than the model's
+};
+
 namespace nn {
 
 // A shared handle to a module, as in libtorch: `nn::Linear fc(4, 2); fc->forward(x);`.
@@ -56,9 +67,9 @@ class Module {
   NamedTensors named_parameters() const;
   NamedTensors named_buffers() const;
   NamedTensors state_dict() const;
-  // Copies the values in, converting dtypes. A missing key, an extra key or a wrong shape is an error, and any error
-  // leaves the module as it was.
-  void load_state_dict(const NamedTensors& state);
+  // Copies the values in, converting dtypes. If strict, a missing key, an extra key or a wrong shape is an error. A
+  // shared tensor needs only one of its names. Any error leaves the module as it was.
+  LoadReport load_state_dict(const NamedTensors& state, const LoadOptions& options = {});
 
   // Both keep the tensors' identity, so an optimizer made earlier still works. If either throws, nothing has moved.
   void to(Device device);
@@ -69,6 +80,8 @@ class Module {
   void eval() { train(false); }
   bool is_training() const { return training_; }
   void zero_grad() const;
+  // False freezes all the parameters: they get no gradient, and so no optimizer state.
+  void requires_grad_(bool requires_grad = true) const;
 
   Tensor register_parameter(const std::string& name, const Tensor& tensor, bool requires_grad = true);
   Tensor register_buffer(const std::string& name, const Tensor& tensor);

@@ -20,6 +20,7 @@ class Optimizer {
   // Skips parameters that have no gradient.
   void step();
   void zero_grad(bool set_to_none = true) const;
+  virtual double& learning_rate() = 0;
   const std::vector<Tensor>& parameters() const { return parameters_; }
 
   // "<parameter's index>.<name>", with PyTorch's names: step, momentum_buffer, exp_avg, exp_avg_sq. The options are
@@ -28,10 +29,13 @@ class Optimizer {
   // Any error leaves the optimizer as it was.
   void load_state_dict(const NamedTensors& state);
 
- protected:
+ private:
+  // Another rule needs no subclass: it updates the parameters in place, under NoGradGuard.
+  friend class SGD;
+  friend class Adam;
+  friend class AdamW;
   explicit Optimizer(std::vector<Tensor> parameters);
 
- private:
   struct State {
     int64_t step = 0;
     std::vector<Tensor> moments;
@@ -58,6 +62,7 @@ class SGD : public Optimizer {
   SGD(std::vector<Tensor> parameters, double lr) : SGD(std::move(parameters), {.lr = lr}) {}
   // May be changed between steps.
   SGDOptions& options() { return options_; }
+  double& learning_rate() override { return options_.lr; }
 
  private:
   std::vector<const char*> moment_names() const override;
@@ -78,6 +83,7 @@ class Adam : public Optimizer {
   explicit Adam(std::vector<Tensor> parameters, const AdamOptions& options = {});
   Adam(std::vector<Tensor> parameters, double lr) : Adam(std::move(parameters), {.lr = lr}) {}
   AdamOptions& options() { return options_; }
+  double& learning_rate() override { return options_.lr; }
 
  private:
   std::vector<const char*> moment_names() const override;
@@ -98,6 +104,7 @@ class AdamW : public Optimizer {
   explicit AdamW(std::vector<Tensor> parameters, const AdamWOptions& options = {});
   AdamW(std::vector<Tensor> parameters, double lr) : AdamW(std::move(parameters), {.lr = lr}) {}
   AdamWOptions& options() { return options_; }
+  double& learning_rate() override { return options_.lr; }
 
  private:
   std::vector<const char*> moment_names() const override;

@@ -1,5 +1,6 @@
 // The format: the header's length as 8 little-endian bytes, a JSON header, then each tensor's bytes in row-major order.
 #include <remat/nn/serialize.h>
+#include <remat/nn/stored_dtypes.h>
 #include <remat/ops/common.h>
 #include <remat/runtime/atomic_file.h>
 #include <remat/runtime/memory.h>
@@ -21,12 +22,14 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr uint64_t kLargestHeader = uint64_t{32} << 20U;
 constexpr const char* kMetadataKey = "__metadata__";
-constexpr std::array kDTypeCodes{"BOOL", "U8", "I64", "BF16", "F32"};  // in DType's order
 
 struct Entry {
   std::string name;
   Spec spec;
-  uint64_t begin;
+  const StoredDType* stored;
+  uint64_t begin = 0;
+
+  uint64_t bytes() const { return static_cast<uint64_t>(spec.numel()) * stored->bytes; }
 };
 
 json parse_header(const std::string& text) {
@@ -61,14 +64,15 @@ std::vector<int64_t> whole_numbers(const json& tensor, const char* key) {
 
 Entry parse_entry(const std::string& name, const json& tensor) try {
   require(tensor.is_object() && tensor.contains("dtype") && tensor["dtype"].is_string(), "has no dtype");
-  const auto* code = std::find(kDTypeCodes.begin(), kDTypeCodes.end(), tensor["dtype"].get<std::string>());
-  require(code != kDTypeCodes.end(), "has the dtype ", tensor["dtype"].dump().substr(0, 40),
-          "; supported are F32, BF16, I64, U8 and BOOL");
-  const Spec spec = contiguous_spec(whole_numbers(tensor, "shape"), static_cast<DType>(code - kDTypeCodes.begin()));
+  const StoredDType* stored = find_stored_dtype(tensor["dtype"].get<std::string>());
+  if (stored == nullptr)
+    fail("has the dtype ", tensor["dtype"].dump().substr(0, 40), "; supported are ", list_stored_dtypes());
+  Entry entry{name, contiguous_spec(whole_numbers(tensor, "shape"), stored->dtype), stored};
   const std::vector<int64_t> offsets = whole_numbers(tensor, "data_offsets");
-  require(offsets.size() == 2 && offsets[1] - offsets[0] == static_cast<int64_t>(spec.bytes()), "needs ", spec.bytes(),
-          " bytes for shape ", spec.sizes, ", which its data_offsets do not span");
-  return {name, spec, static_cast<uint64_t>(offsets[0])};
+  require(offsets.size() == 2 && offsets[1] - offsets[0] == static_cast<int64_t>(entry.bytes()), "needs ",
+          entry.bytes(), " bytes for shape ", entry.spec.sizes, ", which its data_offsets do not span");
+  entry.begin = static_cast<uint64_t>(offsets[0]);
+  return entry;
 } catch (const Error& error) {
   fail("the tensor \"", name.substr(0, 200), "\": ", error.what());
 }
@@ -86,13 +90,13 @@ Metadata parse_metadata(const json& object) {
 // Sorts the entries, and checks that they use each byte of the data once.
 void require_tiling(std::vector<Entry>& entries, uint64_t data_bytes) {
   std::stable_sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) {
-    return std::pair(a.begin, a.spec.bytes()) < std::pair(b.begin, b.spec.bytes());
+    return std::pair(a.begin, a.bytes()) < std::pair(b.begin, b.bytes());
   });
   uint64_t end = 0;
   for (const Entry& entry : entries) {
     require(entry.begin == end, "the tensor \"", entry.name,
             entry.begin < end ? "\" overlaps another" : "\" follows a gap");
-    end += entry.spec.bytes();
+    end += entry.bytes();
     require(end <= data_bytes, "it is cut off: the tensor \"", entry.name, "\" ends at byte ", end,
             " of the data, but there are only ", data_bytes);
   }
@@ -113,7 +117,8 @@ TensorFile read_file(const std::string& path) {
 
   uint64_t header_bytes = 0;
   read(sizeof header_bytes);
-  require(!buffer.starts_with("PK\3\4"), "it is a zip file, such as PyTorch's .pth, not safetensors");
+  require(!buffer.starts_with("PK\3\4"),
+          "it is a zip file, such as PyTorch's .pth, not safetensors; tools/pth_to_safetensors.py converts those");
   require(buffer != "version ", "it is a Git LFS pointer, not the weights themselves");
   std::memcpy(&header_bytes, buffer.data(), sizeof header_bytes);
   require(header_bytes <= kLargestHeader, "its header claims ", header_bytes,
@@ -135,10 +140,8 @@ TensorFile read_file(const std::string& path) {
   for (const Entry& entry : entries) {
     require(entry.spec.bytes() <= stats(kCPU).budget_bytes, "the tensor \"", entry.name,
             "\" is larger than the memory");
-    read(entry.spec.bytes());
-    if (entry.spec.dtype == kBool)
-      std::replace_if(
-          buffer.begin(), buffer.end(), [](char byte) { return byte != 0; }, 1);
+    read(entry.bytes());
+    buffer = entry.stored->decode(std::move(buffer));
     file.tensors.insert(entry.name, upload(kCPU, entry.spec, buffer.data()));
   }
   return file;
@@ -163,7 +166,7 @@ void save_safetensors(const TensorFile& file, const std::string& path) {
   size_t offset = 0;
   for (const auto& [name, tensor] : items) {
     require(name != kMetadataKey, "cannot write ", path, ": a tensor cannot be named ", kMetadataKey);
-    header[name] = {{"dtype", kDTypeCodes.at(static_cast<size_t>(tensor.dtype()))},
+    header[name] = {{"dtype", stored_code(tensor.dtype())},
                     {"shape", tensor.sizes().vec()},
                     {"data_offsets", {offset, offset + tensor.nbytes()}}};
     offset += tensor.nbytes();

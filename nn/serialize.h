@@ -18,17 +18,22 @@ struct TensorFile {
 };
 
 void save_safetensors(const TensorFile& file, const std::string& path);
-// The tensors are on the CPU. The header may be up to 32 MiB, and a tensor may have up to 8 dimensions.
+// The tensors are on the CPU; float16 and float64 become float32, and narrow signed integers int64.
+// The header may be up to 32 MiB, and a tensor may have up to 8 dimensions.
 TensorFile load_safetensors(const std::string& path);
 
 // A module's state_dict(), under PyTorch's names and in its layout.
 void save(const nn::Module& module, const std::string& path);
-void load(nn::Module& module, const std::string& path);
+// `path` is a safetensors file, a checkpoint, the JSON index of a sharded file, or a folder with a file or an index.
+NamedTensors load_weights(const std::string& path);
+LoadReport load(nn::Module& module, const std::string& path, const LoadOptions& options = {});
 
 template <class Handle>
 concept ModuleHandle = std::is_base_of_v<nn::Module, std::remove_reference_t<decltype(*std::declval<Handle>())>>;
 void save(const ModuleHandle auto& module, const std::string& path) { save(*module, path); }
-void load(const ModuleHandle auto& module, const std::string& path) { load(*module, path); }
+LoadReport load(const ModuleHandle auto& module, const std::string& path, const LoadOptions& options = {}) {
+  return load(*module, path, options);
+}
 
 // Where a run stands.
 struct Progress {

@@ -1,14 +1,20 @@
 remat_add_layer(ops
   SOURCES
+    attention/attention.cc
+    attention/blockwise.cc
     common.cc
     convolution/convolution.cc
     convolution/convolution_cpu.cc
     convolution/engine_choice.cc
+    convolution/functions.cc
     convolution/plan_file.cc
     copy/cat.cc
     copy/copy.cc
+    custom/custom_op.cc
+    indexing/pad.cc
     matmul/gemm_cpu.cc
     matmul/matmul.cc
+    softmax/linear_cross_entropy.cc
     views/views.cc
   PORTABLE_SOURCES
     batch_norm/batch_norm.cc
@@ -18,15 +24,22 @@ remat_add_layer(ops
     elementwise/binary.cc
     elementwise/compare.cc
     elementwise/unary.cc
+    elementwise/where.cc
+    indexing/indexing.cc
+    norm/group_norm.cc
+    norm/row_norm.cc
     optimizer/update.cc
     pooling/pooling.cc
     random/random.cc
     reduction/reduction.cc
     softmax/losses.cc
     softmax/softmax.cc
+    upsampling/upsampling.cc
   CUDA_SOURCES
+    attention/cudnn_attention.cc
     convolution/convolution_cuda.cc
     convolution/cudnn_graph.cc
+    indexing/sort_cuda.cu
     matmul/gemm_cuda.cc
   USES runtime
   LIBRARIES ${OPENBLAS_LIBRARY})

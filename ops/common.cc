@@ -33,14 +33,34 @@ Tensor unaliased(const Tensor& input, const Tensor& target) {
   return shares && spec_of(input) != spec_of(target) ? input.clone() : input;
 }
 
-Extent2d extent_2d(const char* op, const char* argument, const Dims& values, int64_t least) {
+Dims per_dimension(const char* op, const char* argument, const Dims& values, size_t count, int64_t least) {
   constexpr int64_t kLargest = int64_t{1} << 20U;
-  require(values.size() == 1 || values.size() == 2, op, ": ", argument, " takes one number or two, got ", values);
+  require(values.size() == 1 || values.size() == count, op, ": ", argument, " takes one number or ",
+          count == 2   ? "two"
+          : count == 3 ? "three"
+                       : "a list of one",
+          ", got ", values);
   for (const int64_t value : values) {
     require(value >= least && value <= kLargest, op, ": ", argument, " must be from ", least, " to ", kLargest,
             ", got ", values);
   }
-  return {values[0], values.back()};
+  return values.size() == count ? values : filled(count, values[0]);
+}
+
+Extent2d extent_2d(const char* op, const char* argument, const Dims& values, int64_t least) {
+  const Dims both = per_dimension(op, argument, values, 2, least);
+  return {both[0], both[1]};
+}
+
+Dims batch_sizes(const Tensor& matrices) {
+  const Dims& sizes = matrices.sizes();
+  return without(without(sizes, sizes.size() - 1), sizes.size() - 2);
+}
+
+Dims with_matrix(Dims batch, int64_t rows, int64_t columns) {
+  batch.push_back(rows);
+  batch.push_back(columns);
+  return batch;
 }
 
 }  // namespace remat::internal

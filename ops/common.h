@@ -3,6 +3,7 @@
 
 #include <remat/device/check.h>
 #include <remat/ops/functions.h>
+#include <remat/ops/layer_functions.h>
 #include <remat/runtime/autograd/graph.h>
 #include <remat/runtime/executor.h>
 #include <remat/runtime/modes.h>
@@ -24,9 +25,18 @@ Tensor with_spec(const Tensor& tensor, const Spec& spec);
 inline Tensor as_contiguous(const Tensor& tensor) {
   return with_spec(tensor, contiguous_spec(tensor.sizes(), tensor.dtype()));
 }
+// With dimension 1 innermost, whatever the rank.
 inline Tensor as_channels_last(const Tensor& tensor, DType dtype) {
-  return with_spec(tensor, channels_last_spec(tensor.sizes(), dtype));
+  return with_spec(tensor, dense_along(tensor.sizes(), 1, dtype));
 }
+// A norm's weight or bias as its kernels read it. An undefined tensor stays so.
+inline Tensor as_float_vector(const Tensor& tensor) {
+  return tensor.defined() ? with_spec(tensor, contiguous_spec(tensor.sizes(), kFloat32)) : tensor;
+}
+
+// All but the last two sizes; and such sizes with two more.
+Dims batch_sizes(const Tensor& matrices);
+Dims with_matrix(Dims batch, int64_t rows, int64_t columns);
 
 // `input`, or a copy of it if writing `target` could change it before it has been read.
 Tensor unaliased(const Tensor& input, const Tensor& target);
@@ -36,7 +46,8 @@ struct Extent2d {
   int64_t h = 0;
   int64_t w = 0;
 };
-// From one number or two, each at least `least`.
+// From one number or `count`, each at least `least`: one for each of `count` dimensions.
+Dims per_dimension(const char* op, const char* argument, const Dims& values, size_t count, int64_t least);
 Extent2d extent_2d(const char* op, const char* argument, const Dims& values, int64_t least);
 
 }  // namespace remat::internal

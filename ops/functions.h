@@ -1,9 +1,10 @@
-// The ops that are not Tensor's methods. Names, argument order and defaults are libtorch's.
+// Making and combining tensors. Names, argument order and defaults are libtorch's.
 #pragma once
 
 #include <remat/runtime/tensor.h>
 
 #include <optional>
+#include <string_view>
 #include <tuple>
 #include <vector>
 
@@ -99,6 +100,42 @@ Tensor operator>(const Tensor& a, const Tensor& b);
 Tensor operator>(const Tensor& a, const Scalar& b);
 Tensor operator>=(const Tensor& a, const Tensor& b);
 Tensor operator>=(const Tensor& a, const Scalar& b);
+template <class Other>
+Tensor eq(const Tensor& a, const Other& b) {
+  return a == b;
+}
+template <class Other>
+Tensor ne(const Tensor& a, const Other& b) {
+  return a != b;
+}
+template <class Other>
+Tensor lt(const Tensor& a, const Other& b) {
+  return a < b;
+}
+template <class Other>
+Tensor le(const Tensor& a, const Other& b) {
+  return a <= b;
+}
+template <class Other>
+Tensor gt(const Tensor& a, const Other& b) {
+  return a > b;
+}
+template <class Other>
+Tensor ge(const Tensor& a, const Other& b) {
+  return a >= b;
+}
+inline Tensor logical_not(const Tensor& input) { return input == 0; }
+inline Tensor logical_and(const Tensor& a, const Tensor& b) { return minimum(a != 0, b != 0); }
+inline Tensor logical_or(const Tensor& a, const Tensor& b) { return maximum(a != 0, b != 0); }
+Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b);
+Tensor where(const Tensor& condition, const Tensor& a, const Scalar& b);
+Tensor where(const Tensor& condition, const Scalar& a, const Tensor& b);
+Tensor where(const Tensor& condition, const Scalar& a, const Scalar& b);
+inline Tensor masked_fill(const Tensor& input, const Tensor& mask, const Scalar& value) {
+  return input.masked_fill(mask, value);
+}
+Tensor tril(const Tensor& input, int64_t diagonal = 0);
+Tensor triu(const Tensor& input, int64_t diagonal = 0);
 // The same shape and elements. Waits for the device.
 bool equal(const Tensor& a, const Tensor& b);
 
@@ -118,6 +155,8 @@ inline Tensor sigmoid(const Tensor& input) { return input.sigmoid(); }
 inline Tensor tanh(const Tensor& input) { return input.tanh(); }
 Tensor leaky_relu(const Tensor& input, const Scalar& negative_slope = 0.01);
 Tensor gelu(const Tensor& input);
+// "none" or "tanh".
+Tensor gelu(const Tensor& input, std::string_view approximate);
 Tensor silu(const Tensor& input);
 inline Tensor softmax(const Tensor& input, int64_t dim) { return input.softmax(dim); }
 inline Tensor log_softmax(const Tensor& input, int64_t dim) { return input.log_softmax(dim); }
@@ -138,46 +177,24 @@ inline Tensor flatten(const Tensor& input, int64_t start_dim = 0, int64_t end_di
 Tensor cat(const std::vector<Tensor>& tensors, int64_t dim = 0);
 Tensor stack(const std::vector<Tensor>& tensors, int64_t dim = 0);
 
+inline std::vector<Tensor> split(const Tensor& input, int64_t split_size, int64_t dim = 0) {
+  return input.split(split_size, dim);
+}
+inline std::vector<Tensor> split_with_sizes(const Tensor& input, const std::vector<int64_t>& sizes, int64_t dim = 0) {
+  return input.split_with_sizes(sizes, dim);
+}
+inline std::vector<Tensor> chunk(const Tensor& input, int64_t chunks, int64_t dim = 0) {
+  return input.chunk(chunks, dim);
+}
+inline Tensor index_select(const Tensor& input, int64_t dim, const Tensor& index) {
+  return input.index_select(dim, index);
+}
+inline Tensor gather(const Tensor& input, int64_t dim, const Tensor& index) { return input.gather(dim, index); }
+// A pair of amounts for each of the last dimensions, the last first; negative ones cut. The modes are "constant",
+// "reflect", "replicate" and "circular".
+Tensor pad(const Tensor& input, const Dims& pad, std::string_view mode = "constant", const Scalar& value = 0);
+
 inline Tensor matmul(const Tensor& a, const Tensor& b) { return a.matmul(b); }
-Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias = {});
-
-// Sizes along height and width are one number for both, or two. Results are stored channels-last.
-Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& bias = {}, const Dims& stride = 1,
-              const Dims& padding = 0, const Dims& dilation = 1, int64_t groups = 1);
-// No stride means the kernel's size.
-Tensor max_pool2d(const Tensor& input, const Dims& kernel_size, const Dims& stride = {}, const Dims& padding = 0,
-                  const Dims& dilation = 1, bool ceil_mode = false);
-Tensor avg_pool2d(const Tensor& input, const Dims& kernel_size, const Dims& stride = {}, const Dims& padding = 0,
-                  bool ceil_mode = false, bool count_include_pad = true);
-Tensor adaptive_avg_pool2d(const Tensor& input, const Dims& output_size);
-
-// These choose the engine of a convolution on a GPU. The choice is made once for each problem and setting, and all
-// devices of a card share it. With tuning, the default, it is the fastest by timing, and the plan cache keeps it for
-// later runs. Without, it is the libraries' first suggestion. The default limit on the workspace is twice the bytes of
-// the operands, and a quarter of what the budget can spare.
-void set_conv_tuning(bool enabled);
-void set_conv_workspace_limit(std::optional<size_t> bytes);
-// An empty path for none. The default is $REMAT_PLAN_CACHE, or else ~/.cache/remat/plans.jsonl.
-void set_plan_cache(const std::string& path);
-
-// The weight, the bias and, in training, the running statistics may be undefined.
-Tensor batch_norm(const Tensor& input, const Tensor& weight, const Tensor& bias, const Tensor& running_mean,
-                  const Tensor& running_var, bool training, double momentum = 0.1, double eps = 1e-5);
-// relu(batch_norm(input) + residual), fused. The residual may be undefined.
-Tensor batch_norm_add_relu(const Tensor& input, const Tensor& residual, const Tensor& weight, const Tensor& bias,
-                           const Tensor& running_mean, const Tensor& running_var, bool training, double momentum = 0.1,
-                           double eps = 1e-5);
-
-enum class Reduction : uint8_t { None, Mean, Sum };
-
-struct CrossEntropyOptions {
-  int64_t ignore_index = -100;
-  Reduction reduction = Reduction::Mean;
-  double label_smoothing = 0;
-};
-// Logits of [C], [N, C] or [N, C, ...], and int64 class indices. On a GPU, a label out of range makes the loss NaN and
-// is reported by the next call that waits for the device.
-Tensor cross_entropy(const Tensor& input, const Tensor& target, const CrossEntropyOptions& options = {});
-Tensor mse_loss(const Tensor& input, const Tensor& target, Reduction reduction = Reduction::Mean);
+Tensor bmm(const Tensor& a, const Tensor& b);
 
 }  // namespace remat

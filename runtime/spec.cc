@@ -15,19 +15,6 @@ Dims ascending(size_t count) {
   return order;
 }
 
-Spec spec_in_order(const Dims& sizes, DType dtype, const Dims& order) {
-  Spec spec{dtype, sizes, sizes};
-  int64_t stride = 1;
-  for (size_t i = order.size(); i-- > 0;) {
-    const auto dim = static_cast<size_t>(order[i]);
-    require(sizes[dim] >= 0, "a size cannot be negative, got ", sizes);
-    spec.strides[dim] = stride;
-    const bool overflows = __builtin_mul_overflow(stride, std::max<int64_t>(sizes[dim], 1), &stride);
-    require(!overflows && stride <= kLargestNumel, "the shape ", sizes, " has too many elements");
-  }
-  return spec;
-}
-
 bool is_dense_in_order(const Spec& spec, const Dims& order) {
   int64_t stride = 1;
   for (size_t i = order.size(); i-- > 0;) {
@@ -60,16 +47,29 @@ bool Spec::is_broadcast() const {
   return false;
 }
 
-Spec contiguous_spec(const Dims& sizes, DType dtype) { return spec_in_order(sizes, dtype, ascending(sizes.size())); }
+Spec dense_in_order(const Dims& sizes, DType dtype, const Dims& order) {
+  Spec spec{dtype, sizes, sizes};
+  int64_t stride = 1;
+  for (size_t i = order.size(); i-- > 0;) {
+    const auto dim = static_cast<size_t>(order[i]);
+    require(sizes[dim] >= 0, "a size cannot be negative, got ", sizes);
+    spec.strides[dim] = stride;
+    const bool overflows = __builtin_mul_overflow(stride, std::max<int64_t>(sizes[dim], 1), &stride);
+    require(!overflows && stride <= kLargestNumel, "the shape ", sizes, " has too many elements");
+  }
+  return spec;
+}
+
+Spec contiguous_spec(const Dims& sizes, DType dtype) { return dense_in_order(sizes, dtype, ascending(sizes.size())); }
 
 Spec channels_last_spec(const Dims& sizes, DType dtype) {
   require(sizes.size() == 4, "channels-last needs 4 dimensions, got ", sizes);
-  return spec_in_order(sizes, dtype, {0, 2, 3, 1});
+  return dense_in_order(sizes, dtype, {0, 2, 3, 1});
 }
 
 Spec dense_like(const Spec& model, DType dtype) {
   return model.is_broadcast() ? contiguous_spec(model.sizes, dtype)
-                              : spec_in_order(model.sizes, dtype, memory_order(model));
+                              : dense_in_order(model.sizes, dtype, memory_order(model));
 }
 
 Spec dense_along(const Dims& sizes, size_t dim, DType dtype) {

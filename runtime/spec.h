@@ -33,6 +33,8 @@ struct Spec {
 // These throw on a negative size, or one whose bytes would overflow.
 Spec contiguous_spec(const Dims& sizes, DType dtype);
 Spec channels_last_spec(const Dims& sizes, DType dtype);
+// `order` lists the dimensions from the outermost.
+Spec dense_in_order(const Dims& sizes, DType dtype, const Dims& order);
 // Dense, with the dimensions in the same order in memory as `model` has them.
 Spec dense_like(const Spec& model, DType dtype);
 // Dense, with one dimension innermost and the others in their logical order.

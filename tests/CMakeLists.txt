@@ -6,7 +6,8 @@ endif()
 
 add_library(remat_test_support STATIC
   programs/instructions.cc programs/machine.cc programs/random_program.cc
-  support/elementwise_cases.cc support/layer_cases.cc support/layout_cases.cc support/op_cases.cc support/testing.cc)
+  support/elementwise_cases.cc support/layer_cases.cc support/layout_cases.cc support/op_cases.cc support/testing.cc
+  support/transformer_cases.cc support/volume_cases.cc)
 target_include_directories(remat_test_support PUBLIC .)
 target_link_libraries(remat_test_support PUBLIC remat_example_support $<TARGET_NAME_IF_EXISTS:remat_cuda_libraries>)
 # The tests' own code is quicker to run than to optimize.
@@ -16,11 +17,15 @@ add_executable(remat_tests
   allocator/arena_test.cc
   device/device_test.cc
   device/launch_queue_test.cc
+  examples/image_test.cc
   nn/files_test.cc
+  nn/fine_tuning_test.cc
   nn/module_test.cc
   ops/behaviour_test.cc
   ops/conv_tuning_test.cc
+  ops/custom_op_test.cc
   ops/op_table_test.cc
+  ops/transformer_test.cc
   programs/random_program_test.cc
   runtime/autograd_test.cc
   runtime/budget_test.cc
@@ -29,27 +34,36 @@ add_executable(remat_tests
   runtime/lifetime_test.cc
   runtime/planning_test.cc
   support/device_test.cc)
-target_link_libraries(remat_tests PRIVATE remat_test_support GTest::gtest_main ZLIB::ZLIB)
+target_link_libraries(remat_tests PRIVATE remat_test_support remat_training GTest::gtest_main ZLIB::ZLIB)
 
 add_executable(random_programs programs/main.cc)
 target_link_libraries(random_programs PRIVATE remat_test_support)
 add_executable(dump_cases pytorch/dump_cases.cc)
 target_link_libraries(dump_cases PRIVATE remat_test_support)
+add_executable(run_published pytorch/run_published.cc)
+target_link_libraries(run_published PRIVATE remat_example_support)
 
 # Every test that needs a GPU has "cuda" in its name. Each group is one process, since starting CUDA takes a while.
 add_test(NAME cpu COMMAND remat_tests --gtest_brief=1 --gtest_filter=-*cuda*)
 add_test(NAME cuda COMMAND remat_tests --gtest_brief=1 --gtest_filter=*cuda*)
 set_tests_properties(cuda PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests")
+if(NOT REMAT_SANITIZE)
+  add_test(NAME package COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -P ${CMAKE_CURRENT_SOURCE_DIR}/package/custom_op.cmake)
+endif()
 
 find_package(Python3 3.9 QUIET COMPONENTS Interpreter)
 if(Python3_FOUND)
   add_test(NAME train_resnet COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_resnet_test.py)
+  add_test(NAME own_data COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples/own_data_test.py)
+  set_tests_properties(own_data PROPERTIES ENVIRONMENT "PROGRAMS=$<TARGET_FILE_DIR:train_gpt>")
   add_test(NAME replay COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/tools/replay_test.py)
   set_tests_properties(train_resnet replay PROPERTIES ENVIRONMENT
                        "TRAIN_RESNET=$<TARGET_FILE:train_resnet>;REMAT_REPLAY=$<TARGET_FILE:remat-replay>")
   add_test(NAME pytorch
            COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/pytorch/check_against_pytorch.py $<TARGET_FILE:dump_cases>)
-  set_tests_properties(pytorch PROPERTIES SKIP_RETURN_CODE 77)
+  add_test(NAME published_weights COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/pytorch/check_published_weights.py)
+  set_tests_properties(published_weights PROPERTIES ENVIRONMENT "RUN_PUBLISHED=$<TARGET_FILE:run_published>")
+  set_tests_properties(pytorch published_weights PROPERTIES SKIP_RETURN_CODE 77)
 endif()
 
 # Only Clang links libFuzzer; other compilers still check that the target builds.

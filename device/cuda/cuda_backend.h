@@ -44,6 +44,7 @@ class CudaBackend final : public Backend {
   void synchronize() override;
   void end_op(double expected_ns) override { queue_.end_op(expected_ns); }
   void flush() override { queue_.flush(); }
+  void* native_stream() override { return stream(); }
   uint64_t graphed_launches() const override { return queue_.graphed_launches(); }
   FaultReport* fault_report() override { return static_cast<FaultReport*>(fault_.get()); }
 

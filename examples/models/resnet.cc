@@ -1,6 +1,9 @@
 #include "models/resnet.h"
 
 #include <cmath>
+#include <numeric>
+
+#include "command_line.h"
 
 namespace examples {
 namespace {
@@ -72,6 +75,24 @@ ResNetConfig resnet_config(const std::string& name) {
   if (name == "resnet152") return {{3, 8, 36, 3}, 64, true, false};
   throw remat::Error("there is no model \"" + name +
                      "\"; choose resnet20, resnet18, resnet50, resnet152 or resnet1202");
+}
+
+int ResNetConfig::depth() const { return 2 + (bottleneck ? 3 : 2) * std::accumulate(blocks.begin(), blocks.end(), 0); }
+
+ResNetConfig resnet_config_of(const remat::NamedTensors& weights) {
+  const Tensor* stem = weights.find("conv1.weight");
+  require(stem != nullptr && stem->dim() == 4,
+          "the weights have no conv1.weight of 4 dimensions, so they are no ResNet with torchvision's names");
+  ResNetConfig config{{}, stem->size(0), weights.contains("layer1.0.conv3.weight"), stem->size(2) == 3, stem->size(1)};
+  const auto has_block = [&](size_t stage, int block) {
+    return weights.contains("layer" + std::to_string(stage) + "." + std::to_string(block) + ".conv1.weight");
+  };
+  while (has_block(config.blocks.size() + 1, 0)) {
+    int& count = config.blocks.emplace_back();
+    while (has_block(config.blocks.size(), count)) ++count;
+  }
+  if (const Tensor* head = weights.find("fc.weight")) config.classes = head->size(0);
+  return config;
 }
 
 ResNet::ResNet(const ResNetConfig& config)

@@ -16,10 +16,13 @@ struct ResNetConfig {
   bool small_images;  // a 3x3 stem with no pooling, for images of about 32 pixels
   int64_t in_channels = 3;
   int64_t classes = 1000;
+
+  int depth() const;
 };
 
 // resnet18, resnet50 and resnet152 come set up for ImageNet; resnet20 and resnet1202 for CIFAR-10.
 ResNetConfig resnet_config(const std::string& name);
+ResNetConfig resnet_config_of(const remat::NamedTensors& weights);
 
 class ResNet : public remat::nn::Module {
  public:

@@ -12,9 +12,9 @@ void ProgressLine::update(int64_t step, const remat::Tensor& loss) {
   const Clock::time_point now = Clock::now();
   const double seconds = std::chrono::duration<double>(now - shown_at_).count();
   const remat::Stats stats = remat::stats(device_);
-  std::cout << absl::StrFormat("step %*d/%d  loss %.4f  %8.1f images/s  peak memory %s of %s  %d evictions\n",
+  std::cout << absl::StrFormat("step %*d/%d  loss %.4f  %8.1f %s/s  peak memory %s of %s  %d evictions\n",
                                std::to_string(last_step_).size(), step, last_step_, value,
-                               static_cast<double>((step - shown_step_) * batch_size_) / seconds,
+                               static_cast<double>((step - shown_step_) * units_per_step_) / seconds, unit_,
                                remat::format_bytes(stats.peak_bytes), remat::format_bytes(stats.budget_bytes),
                                stats.evictions)
             << std::flush;

@@ -10,11 +10,12 @@ namespace examples {
 // waits for the device, so the other steps do not.
 class ProgressLine {
  public:
-  ProgressLine(remat::Device device, int64_t first_step, int64_t last_step, int64_t batch_size)
+  ProgressLine(remat::Device device, int64_t first_step, int64_t last_step, int64_t units_per_step, std::string unit)
       : device_(device),
         first_step_(first_step),
         last_step_(last_step),
-        batch_size_(batch_size),
+        units_per_step_(units_per_step),
+        unit_(std::move(unit)),
         shown_step_(first_step) {}
 
   // `step` counts the steps that are done.
@@ -26,7 +27,8 @@ class ProgressLine {
   remat::Device device_;
   int64_t first_step_;
   int64_t last_step_;
-  int64_t batch_size_;
+  int64_t units_per_step_;
+  std::string unit_;
   int64_t shown_step_;
   Clock::time_point shown_at_ = Clock::now();
 };

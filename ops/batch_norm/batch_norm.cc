@@ -187,11 +187,8 @@ Tensor run_batch_norm(const BatchNormCall& call) {
   const Spec layout = channels_innermost(call.input.sizes(), call.input.dtype());
   const Tensor x = with_spec(call.input, layout);
   const Tensor residual = call.residual.defined() ? with_spec(call.residual, layout) : Tensor();
-  const auto as_vector = [](const Tensor& tensor) {
-    return tensor.defined() ? tensor.to(kFloat32).contiguous() : tensor;
-  };
-  const Tensor weight = as_vector(call.weight);
-  const Tensor bias = as_vector(call.bias);
+  const Tensor weight = as_float_vector(call.weight);
+  const Tensor bias = as_float_vector(call.bias);
 
   const OpPtr measure = std::make_shared<Statistics>(call);
   const Tensor statistics =

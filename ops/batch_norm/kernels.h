@@ -2,7 +2,7 @@
 // then 1 / sqrt(variance + eps).
 #pragma once
 
-#include <remat/ops/batch_norm/strips.h>
+#include <remat/ops/kernel/strips.h>
 
 namespace remat::internal {
 
@@ -14,7 +14,7 @@ struct MomentsKernel {
   int64_t channels;
 
   REMAT_KERNEL StripSums<N> operator()(const Strip& strip) const {
-    const Pack<T, N> origin = load_pack<N>(x + strip.channel);
+    const Pack<T, N> origin = load_pack<N>(x + strip.image_row * channels + strip.channel);
     StripSums<N> sums{};
     strip.walk(
         channels, [&](int64_t at) { return load_pack<N>(x + at); },

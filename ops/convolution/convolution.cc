@@ -1,6 +1,5 @@
 #include <remat/ops/convolution/convolution.h>
 
-#include <remat/ops/convolution/fold.h>
 #include <remat/ops/convolution/plan_file.h>
 #include <remat/runtime/hash.h>
 
@@ -25,8 +24,8 @@ class Conv final : public Op {
   Specs outputs(std::span<const Spec> inputs) const override { return {conv_.result_spec(inputs[0].dtype)}; }
 
   double flops(const Problem& /*problem*/) const override {
-    const int64_t taps = conv_.in_channels / conv_.groups * conv_.kernel.h * conv_.kernel.w;
-    return 2 * static_cast<double>(conv_.batch * conv_.output.h * conv_.output.w * conv_.out_channels) *
+    const int64_t taps = conv_.in_channels / conv_.groups * conv_.kernel.volume();
+    return 2 * static_cast<double>(conv_.batch * conv_.output.volume() * conv_.out_channels) *
            static_cast<double>(taps);
   }
 
@@ -52,7 +51,9 @@ class Conv final : public Op {
   Preparation engine_;
 };
 
-Tensor convolve(Convolution conv, ConvPass pass, const Tensor& first, const Tensor& second, const Tensor& addend = {}) {
+}  // namespace
+
+Tensor convolve(Convolution conv, ConvPass pass, const Tensor& first, const Tensor& second, const Tensor& addend) {
   const NoGradGuard no_grad;
   conv.pass = pass;
   if (conv.batch == 0) return full_with_spec(conv.result_spec(first.dtype()), first.device(), 0);
@@ -70,58 +71,28 @@ Tensor convolve(Convolution conv, ConvPass pass, const Tensor& first, const Tens
   return addend.defined() && !conv.has_addend ? result.add_(addend) : result;
 }
 
-Convolution describe(const Tensor& input, const Tensor& weight, const Dims& stride, const Dims& padding,
-                     const Dims& dilation, int64_t groups) {
-  require(input.dim() == 4 && weight.dim() == 4 && weight.numel() > 0, "conv2d: needs an input [N, C, H, W] and a ",
-          "weight [K, C / groups, R, S], got ", input.sizes(), " and ", weight.sizes());
-  require(groups > 0 && weight.size(0) % groups == 0 && weight.size(1) * groups == input.size(1),
-          "conv2d: an input of shape ", input.sizes(), " does not go with a weight of shape ", weight.sizes(), " in ",
-          groups, groups == 1 ? " group" : " groups");
-  Convolution conv{.pass = ConvPass::kForward,
-                   .batch = input.size(0),
-                   .in_channels = input.size(1),
-                   .out_channels = weight.size(0),
-                   .groups = groups,
-                   .input = {input.size(2), input.size(3)},
-                   .kernel = {weight.size(2), weight.size(3)},
-                   .output = {},
-                   .stride = extent_2d("conv2d", "stride", stride, 1),
-                   .padding = extent_2d("conv2d", "padding", padding, 0),
-                   .dilation = extent_2d("conv2d", "dilation", dilation, 1),
-                   .tf32 = allow_tf32()};
-  const int64_t spare_h = conv.input.h + 2 * conv.padding.h - conv.dilation.h * (conv.kernel.h - 1) - 1;
-  const int64_t spare_w = conv.input.w + 2 * conv.padding.w - conv.dilation.w * (conv.kernel.w - 1) - 1;
-  require(spare_h >= 0 && spare_w >= 0 && conv.input.h > 0 && conv.input.w > 0, "conv2d: an input of shape ",
-          input.sizes(), " with padding ", padding, " is smaller than the kernel of a weight of shape ",
-          weight.sizes());
-  conv.output = {spare_h / conv.stride.h + 1, spare_w / conv.stride.w + 1};
-  return conv;
-}
-
-}  // namespace
-
 const char* Convolution::name() const {
-  return pass == ConvPass::kForward         ? "conv2d"
-         : pass == ConvPass::kInputGradient ? "conv2d_input_grad"
-                                            : "conv2d_weight_grad";
+  constexpr std::array kNames{"conv2d", "conv2d_input_grad", "conv2d_weight_grad",
+                              "conv3d", "conv3d_input_grad", "conv3d_weight_grad"};
+  return kNames.at(static_cast<size_t>(pass) + (is_3d ? 3 : 0));
 }
 
 Spec Convolution::result_spec(DType dtype) const {
-  return channels_last_spec(pass == ConvPass::kForward         ? output_sizes()
-                            : pass == ConvPass::kInputGradient ? input_sizes()
-                                                               : weight_sizes(),
-                            dtype);
+  return dense_along(pass == ConvPass::kForward         ? output_sizes()
+                     : pass == ConvPass::kInputGradient ? input_sizes()
+                                                        : weight_sizes(),
+                     1, dtype);
 }
 
 bool Convolution::is_pointwise() const {
-  return groups == 1 && kernel.h * kernel.w * stride.h * stride.w == 1 && padding.h + padding.w == 0 &&
-         batch * input.h * input.w <= INT32_MAX;
+  return groups == 1 && kernel.volume() * stride.volume() == 1 && padding == Extent3d{} &&
+         batch * input.volume() <= INT32_MAX;
 }
 
 std::string Convolution::describe() const {
   std::string text = concat(name(), " of ", input_sizes(), " by ", weight_sizes());
-  const auto add = [&](const char* attribute, Extent2d value, int64_t usual) {
-    if (value.h != usual || value.w != usual) text += concat(", ", attribute, " ", Dims{value.h, value.w});
+  const auto add = [&](const char* attribute, const Extent3d& value, int64_t usual) {
+    if (value != Extent3d{usual, usual, usual}) text += concat(", ", attribute, " ", spatial(value));
   };
   add("stride", stride, 1);
   add("padding", padding, 0);
@@ -130,23 +101,18 @@ std::string Convolution::describe() const {
 }
 
 std::vector<int64_t> Convolution::key() const {
-  return {static_cast<int64_t>(pass),
-          batch,
-          in_channels,
-          out_channels,
-          groups,
-          input.h,
-          input.w,
-          kernel.h,
-          kernel.w,
-          stride.h,
-          stride.w,
-          padding.h,
-          padding.w,
-          dilation.h,
-          dilation.w,
-          tf32 ? 1 : 0,
-          has_addend ? 1 : 0};
+  std::vector<int64_t> key{static_cast<int64_t>(pass),
+                           is_3d ? 1 : 0,
+                           tf32 ? 1 : 0,
+                           has_addend ? 1 : 0,
+                           batch,
+                           in_channels,
+                           out_channels,
+                           groups};
+  key.reserve(32);
+  for (const Extent3d& extent : {input, kernel, stride, padding, dilation})
+    key.insert(key.end(), {extent.d, extent.h, extent.w});
+  return key;
 }
 
 ConvPointers conv_pointers(const Launch& launch, ConvPass pass) {
@@ -179,42 +145,6 @@ void set_conv_workspace_limit(std::optional<size_t> bytes) {
 void set_plan_cache(const std::string& path) {
   const std::lock_guard lock(settings_mutex);
   settings().cache = path;
-}
-
-Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& bias, const Dims& stride, const Dims& padding,
-              const Dims& dilation, int64_t groups) {
-  if (input.dim() == 3) return conv2d(input.unsqueeze(0), weight, bias, stride, padding, dilation, groups).squeeze(0);
-  require_same_device("conv2d", {input, weight, bias});
-  require_floating("conv2d", input);
-  require_floating("conv2d", weight);
-  if (!is_autocast_enabled()) require_same_dtype("conv2d", input, {weight, bias});
-  const Convolution conv = describe(input, weight, stride, padding, dilation, groups);
-  if (bias.defined()) {
-    require(bias.sizes() == conv.out_channels, "conv2d: a bias of shape ", bias.sizes(),
-            " does not go with a weight of shape ", weight.sizes());
-  }
-
-  const DType dtype = is_autocast_enabled() ? kBFloat16 : input.dtype();
-  const Tensor x = as_channels_last(input, dtype);
-  const Tensor w = as_channels_last(weight, dtype);
-  const bool uses_tensor_cores = dtype == kBFloat16 || conv.tf32;
-  if (uses_tensor_cores && gains_from_folding(conv))
-    return conv2d(fold_input(conv, x), fold_weight(conv, w), cast_if_defined(bias, dtype));
-  Tensor result = convolve(conv, ConvPass::kForward, x, w);
-  if (wants_gradient({x, w})) {
-    attach_gradient(result, "conv2d", {x, w}, {w.requires_grad() ? x : Tensor(), x.requires_grad() ? w : Tensor()},
-                    [conv](const Backward& b) {
-                      const Tensor grad = as_channels_last(b.grad, b.grad.dtype());
-                      Tensors grads(2);
-                      if (b.needs(1)) grads[1] = convolve(conv, ConvPass::kWeightGradient, b.saved[0], grad);
-                      if (b.needs(0)) {
-                        const Tensor gathered = conv.is_pointwise() ? b.take_gathered(0) : Tensor();
-                        grads[0] = convolve(conv, ConvPass::kInputGradient, b.saved[1], grad, gathered);
-                      }
-                      return grads;
-                    });
-  }
-  return bias.defined() ? result.add_(bias.to(dtype).view({-1, 1, 1})) : result;
 }
 
 }  // namespace remat

@@ -20,8 +20,8 @@ class Tiling {
       : c(conv),
         group_in(conv.in_channels / conv.groups),
         group_out(conv.out_channels / conv.groups),
-        taps(group_in * conv.kernel.h * conv.kernel.w),
-        image_pixels(conv.output.h * conv.output.w),
+        taps(group_in * conv.kernel.volume()),
+        image_pixels(conv.output.volume()),
         pixels(conv.batch * image_pixels),
         rows(std::min(std::max<int64_t>(kTileFloats / taps, 32), by_image() ? image_pixels : pixels)),
         tiles(ceil_div(pixels, rows)),
@@ -44,16 +44,21 @@ class Tiling {
     int64_t at = 0;
     for (int64_t pixel = first_pixel; pixel < first_pixel + count; ++pixel) {
       const int64_t image = pixel / image_pixels;
-      const int64_t top = pixel % image_pixels / c.output.w * c.stride.h - c.padding.h;
+      const int64_t front = pixel % image_pixels / c.output.w / c.output.h * c.stride.d - c.padding.d;
+      const int64_t top = pixel / c.output.w % c.output.h * c.stride.h - c.padding.h;
       const int64_t left = pixel % c.output.w * c.stride.w - c.padding.w;
       const int64_t step = rows_are_contiguous && left >= 0 && left + c.kernel.w <= c.input.w ? c.kernel.w : 1;
-      for (int64_t r = 0; r < c.kernel.h; ++r) {
-        const int64_t y = top + r * c.dilation.h;
-        for (int64_t s = 0; s < c.kernel.w; s += step, at += step * group_in) {
-          const int64_t x = left + s * c.dilation.w;
-          const bool inside = y >= 0 && y < c.input.h && x >= 0 && x < c.input.w;
-          visit(at, inside ? ((image * c.input.h + y) * c.input.w + x) * c.in_channels + group * group_in : -1,
-                step * group_in);
+      for (int64_t q = 0; q < c.kernel.d; ++q) {
+        for (int64_t r = 0; r < c.kernel.h; ++r) {
+          const int64_t z = front + q * c.dilation.d;
+          const int64_t y = top + r * c.dilation.h;
+          const bool has_row = z >= 0 && z < c.input.d && y >= 0 && y < c.input.h;
+          const int64_t row = ((image * c.input.d + z) * c.input.h + y) * c.input.w;
+          for (int64_t s = 0; s < c.kernel.w; s += step, at += step * group_in) {
+            const int64_t x = left + s * c.dilation.w;
+            visit(at, has_row && x >= 0 && x < c.input.w ? (row + x) * c.in_channels + group * group_in : -1,
+                  step * group_in);
+          }
         }
       }
     }
@@ -92,7 +97,7 @@ void forward_tile(const Tiling& t, const ConvData& data, int64_t tile, float* pa
 }
 
 void input_gradient_of_image(const Tiling& t, const ConvData& data, int64_t image, float* patches) {
-  const int64_t image_floats = t.c.input.h * t.c.input.w * t.c.in_channels;
+  const int64_t image_floats = t.c.input.volume() * t.c.in_channels;
   std::fill_n(data.input + image * image_floats, image_floats, 0.F);
   const int64_t end = (image + 1) * t.image_pixels;
   for (int64_t first = image * t.image_pixels; first < end; first += t.rows) {

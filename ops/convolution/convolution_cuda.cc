@@ -30,7 +30,7 @@ class EngineList {
     if (index < 0 || !conv_.is_pointwise()) return std::nullopt;
     if (gemms_.empty()) {
       const GemmProblem problem{
-          .shape = as_gemm(), .dtype = dtype_, .tf32 = conv_.tf32, .has_addend = conv_.has_addend};
+          .shape = as_gemm(), .dtype = dtype_, .options = {dtype_, conv_.tf32, false, conv_.has_addend}};
       gemms_ = suggest_gemms(backend_, problem, largest_workspace_, kGemmEngines - 1);
       // One that needs no workspace is always on offer.
       for (ProductEngine& lean : suggest_gemms(backend_, problem, 0, 1)) gemms_.push_back(std::move(lean));
@@ -42,7 +42,7 @@ class EngineList {
   CudnnEngines& cudnn() { return cudnn_ ? *cudnn_ : cudnn_.emplace(backend_, conv_, dtype_); }
 
   GemmShape as_gemm() const {
-    const int64_t pixels = conv_.batch * conv_.output.h * conv_.output.w;
+    const int64_t pixels = conv_.batch * conv_.output.volume();
     const int64_t in = conv_.in_channels;
     const int64_t out = conv_.out_channels;
     if (conv_.pass == ConvPass::kForward) return {1, pixels, out, in, {false, in}, {true, in}};
@@ -208,7 +208,7 @@ class Tuner {
 class ConvSearch final : public Op {
  public:
   ConvSearch(const Convolution& conv, Tuner& tuner) : conv_(conv), tuner_(tuner) {}
-  const char* name() const override { return "conv2d_search"; }
+  const char* name() const override { return "conv_search"; }
   Specs outputs(std::span<const Spec> inputs) const override { return {conv_.result_spec(inputs[0].dtype)}; }
   Preparation prepare(const Problem& problem) const override { return {tuner_.begin(problem)}; }
   void run(const Launch& launch) const override { tuner_.finish(launch); }

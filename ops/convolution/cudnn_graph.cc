@@ -18,15 +18,15 @@ void check_frontend(fe::error_t status, const char* step) {
 }
 
 fe::graph::Tensor_attributes& describe(fe::graph::Tensor_attributes& tensor, Uid uid, const Dims& sizes) {
-  return tensor.set_uid(uid).set_dim(sizes).set_stride(channels_last_spec(sizes, kFloat32).strides);
+  return tensor.set_uid(uid).set_dim(sizes).set_stride(dense_along(sizes, 1, kFloat32).strides);
 }
 
 template <class Attributes>
 Attributes attributes_of(const Convolution& conv) {
   return Attributes()
-      .set_padding({conv.padding.h, conv.padding.w})
-      .set_stride({conv.stride.h, conv.stride.w})
-      .set_dilation({conv.dilation.h, conv.dilation.w});
+      .set_padding(conv.spatial(conv.padding))
+      .set_stride(conv.spatial(conv.stride))
+      .set_dilation(conv.spatial(conv.dilation));
 }
 
 void add_operation(fe::graph::Graph& graph, const Convolution& conv) {

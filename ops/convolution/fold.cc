@@ -124,12 +124,14 @@ Tensor fold(const Convolution& conv, const Tensor& source, Extent2d outputs, Ext
 bool gains_from_folding(const Convolution& conv) {
   constexpr int64_t kFewChannels = 4;
   constexpr int64_t kLongestSide = 1 << 24;
-  return conv.in_channels <= kFewChannels && conv.groups == 1 && conv.dilation.h * conv.dilation.w == 1 &&
-         conv.kernel.w > 1 && conv.stride.h * run_length(conv) <= conv.out_channels &&
-         std::max(conv.input.h, conv.input.w) <= kLongestSide;
+  return !conv.is_3d && conv.in_channels <= kFewChannels && conv.groups == 1 &&
+         conv.dilation.h * conv.dilation.w == 1 && conv.kernel.w > 1 &&
+         conv.stride.h * run_length(conv) <= conv.out_channels && std::max(conv.input.h, conv.input.w) <= kLongestSide;
 }
 
-Tensor fold_input(const Convolution& conv, const Tensor& input) { return fold(conv, input, conv.output, conv.padding); }
+Tensor fold_input(const Convolution& conv, const Tensor& input) {
+  return fold(conv, input, {conv.output.h, conv.output.w}, {conv.padding.h, conv.padding.w});
+}
 Tensor fold_weight(const Convolution& conv, const Tensor& weight) { return fold(conv, weight, {1, 1}, {0, 0}); }
 
 }  // namespace remat::internal

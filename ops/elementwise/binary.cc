@@ -35,6 +35,48 @@ struct Extreme {
   }
 };
 
+struct WideningAddKernel {
+  static constexpr int kWidth = kPackWidth<float>;
+  const float* wide;
+  const BFloat16* narrow;
+  float* out;
+
+  REMAT_KERNEL void operator()(int64_t pack) const {
+    Floats<kWidth> total = load_floats<kWidth>(wide + pack * kWidth);
+    const Floats<kWidth> other = load_floats<kWidth>(narrow + pack * kWidth);
+    REMAT_UNROLL
+    for (int i = 0; i < kWidth; ++i) total[i] += other[i];
+    store_floats(out + pack * kWidth, total);
+  }
+};
+
+// float32 + bfloat16 with no cast between, which is every residual connection of a transformer under autocast.
+class WideningAdd final : public Op {
+ public:
+  static bool suits(const Tensor& wide, const Tensor& narrow) {
+    const Spec& a = spec_of(wide);
+    const Spec& b = spec_of(narrow);
+    return a.dtype == kFloat32 && b.dtype == kBFloat16 && a.is_dense() && same_layout(a, b) &&
+           (a.numel() | a.offset | b.offset) % WideningAddKernel::kWidth == 0;
+  }
+
+  const char* name() const override { return "add"; }
+  Specs outputs(std::span<const Spec> inputs) const override { return {dense_like(inputs[0], kFloat32)}; }
+  void run(const Launch& launch) const override {
+    for_each_index(launch, launch.outputs[0]->numel() / WideningAddKernel::kWidth, WideningAddKernel::kWidth,
+                   WideningAddKernel{launch.inputs[0].as<float>(), launch.inputs[1].as<BFloat16>(),
+                                     launch.outputs[0].as<float>()});
+  }
+};
+
+Tensor add_widening(const Tensor& wide, const Tensor& narrow) {
+  Tensor result = execute(std::make_shared<WideningAdd>(), {wide, narrow})[0];
+  if (wants_gradient({wide, narrow})) {
+    attach_gradient(result, "add", {wide, narrow}, {}, [](const Backward& b) { return Tensors{b.grad, b.grad}; });
+  }
+  return result;
+}
+
 // One call of a binary op: its kernel, its result's dtype, and its gradient with the sides that this reads.
 struct BinaryCall {
   Side a;
@@ -141,7 +183,12 @@ Tensor extreme(const Tensor& a, const Tensor& b, bool largest) {
 
 using namespace internal;
 
-Tensor Tensor::add(const Tensor& other, const Scalar& alpha) const { return adding(*this, other, alpha, 1).run(); }
+Tensor Tensor::add(const Tensor& other, const Scalar& alpha) const {
+  if (alpha.to<double>() == 1 && WideningAdd::suits(*this, other)) return add_widening(*this, other);
+  if (alpha.to<double>() == 1 && WideningAdd::suits(other, *this)) return add_widening(other, *this);
+  return adding(*this, other, alpha, 1).run();
+}
+
 Tensor Tensor::add(const Scalar& other) const { return adding(*this, other, 1, 1).run(); }
 Tensor Tensor::sub(const Tensor& other, const Scalar& alpha) const { return adding(*this, other, alpha, -1).run(); }
 Tensor Tensor::sub(const Scalar& other) const { return adding(*this, other, 1, -1).run(); }

@@ -120,6 +120,27 @@ struct Gelu : OnFloats {
   REMAT_KERNEL static float gradient(float g, float x) { return g * (normal_cdf(x) + x * normal_pdf(x)); }
 };
 
+// 0.5 (1 + tanh z) is sigmoid(2 z), which a GPU computes as fast as it moves the bytes.
+struct TanhGelu : OnFloats {
+  static constexpr const char* kName = "gelu_tanh";
+  static constexpr Reads kReads = Reads::kInput;
+  static constexpr float kLinear = 1.59576912F;
+  static constexpr float kCubic = kLinear * 0.044715F;
+
+  REMAT_KERNEL static float gate(float x) {
+#ifdef __CUDA_ARCH__
+    return __fdividef(1, 1 + __expf(-x * (kLinear + kCubic * x * x)));
+#else
+    return Sigmoid{}(x * (kLinear + kCubic * x * x));
+#endif
+  }
+  REMAT_KERNEL float operator()(float x) const { return x * gate(x); }
+  REMAT_KERNEL static float gradient(float g, float x) {
+    const float s = gate(x);
+    return g * (s + x * s * (1 - s) * (kLinear + 3 * kCubic * x * x));
+  }
+};
+
 struct Silu : OnFloats {
   static constexpr const char* kName = "silu";
   static constexpr Reads kReads = Reads::kInput;
@@ -249,6 +270,12 @@ Tensor Tensor::sigmoid() const { return unary(Sigmoid{}, *this); }
 Tensor Tensor::tanh() const { return unary(Tanh{}, *this); }
 Tensor gelu(const Tensor& input) { return unary(Gelu{}, input); }
 Tensor silu(const Tensor& input) { return unary(Silu{}, input); }
+
+Tensor gelu(const Tensor& input, std::string_view approximate) {
+  require(approximate == "none" || approximate == "tanh", "gelu: approximate must be \"none\" or \"tanh\", got \"",
+          approximate, '"');
+  return approximate == "tanh" ? unary(TanhGelu{}, input) : gelu(input);
+}
 
 Tensor leaky_relu(const Tensor& input, const Scalar& negative_slope) {
   return unary(LeakyRelu{{}, negative_slope.to<float>()}, input);

@@ -43,6 +43,14 @@ struct Team {
 #endif
 };
 
+// Several threads may report at once; any one of their faults will do.
+REMAT_KERNEL void report_fault(FaultReport* report, const FaultReport& fault) {
+#ifndef __CUDA_ARCH__
+#pragma omp critical(remat_fault)
+#endif
+  *report = fault;
+}
+
 #ifdef __CUDACC__
 inline constexpr int kBlockThreads = 256;
 

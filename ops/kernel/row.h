@@ -25,13 +25,12 @@ struct Run {
   }
 };
 
-// Calls use(run, load(run)) for this thread's runs of the row: whole packs, and single elements at the two ends.
-// Several loads are under way at once.
-template <class T, class Load, class Use>
-REMAT_KERNEL void walk_row(int64_t row, int64_t columns, Load load, Use use) {
-  constexpr int kWidth = kPackWidth<T>;
-  const int64_t end = (row + 1) * columns;
-  const int64_t packed_begin = lesser(ceil_div(row * columns, kWidth) * kWidth, end);
+// Calls use(run, load(run)) for this thread's runs of the `columns` elements from `begin`: whole packs, and single
+// elements at the two ends. Several loads are under way at once.
+template <int kWidth, class Load, class Use>
+REMAT_KERNEL void walk_row(int64_t begin, int64_t columns, Load load, Use use) {
+  const int64_t end = begin + columns;
+  const int64_t packed_begin = lesser(ceil_div(begin, kWidth) * kWidth, end);
   const int64_t packed_end = greater(end / kWidth * kWidth, packed_begin);
   const int64_t step = int64_t{Team::size()} * kWidth;
   int64_t at = packed_begin + int64_t{Team::lane()} * kWidth;
@@ -43,25 +42,25 @@ REMAT_KERNEL void walk_row(int64_t row, int64_t columns, Load load, Use use) {
     for (int i = 0; i < kLoadsInFlight; ++i) use(Run<kWidth>{at + i * step}, loaded[i]);
   }
   for (; at < packed_end; at += step) use(Run<kWidth>{at}, load(Run<kWidth>{at}));
-  const int64_t head = packed_begin - row * columns;
+  const int64_t head = packed_begin - begin;
   for (int64_t i = Team::lane(); i < head + end - packed_end; i += Team::size()) {
-    const Run<1> run{i < head ? row * columns + i : packed_end + i - head};
+    const Run<1> run{i < head ? begin + i : packed_end + i - head};
     use(run, load(run));
   }
 }
 
 // For a pass that reads one tensor.
 template <class T, class Use>
-REMAT_KERNEL void walk_row(const T* tensor, int64_t row, int64_t columns, Use use) {
-  walk_row<T>(
-      row, columns, [&](auto run) { return run.load(tensor); }, use);
+REMAT_KERNEL void walk_row(const T* tensor, int64_t begin, int64_t columns, Use use) {
+  walk_row<kPackWidth<T>>(
+      begin, columns, [&](auto run) { return run.load(tensor); }, use);
 }
 
 // For a pass that reads two: use(run, first's values, second's values).
 template <class T, class Use>
-REMAT_KERNEL void walk_row(const T* first, const T* second, int64_t row, int64_t columns, Use use) {
-  walk_row<T>(
-      row, columns,
+REMAT_KERNEL void walk_row(const T* first, const T* second, int64_t begin, int64_t columns, Use use) {
+  walk_row<kPackWidth<T>>(
+      begin, columns,
       [&](auto run) {
         return Array<Floats<decltype(run)::kWidth>, 2>{{run.load(first), run.load(second)}};
       },

@@ -15,18 +15,17 @@ constexpr size_t kLargestWorkspace = size_t{32} << 20U;
 
 class Descriptors {
  public:
-  explicit Descriptors(const GemmProblem& problem)
-      : type_(problem.dtype == kFloat32 ? CUDA_R_32F : CUDA_R_16BF), batch_(static_cast<int32_t>(problem.shape.batch)) {
+  explicit Descriptors(const GemmProblem& problem) : batch_(static_cast<int32_t>(problem.shape.batch)) {
     const GemmShape& shape = problem.shape;
     const cublasComputeType_t compute =
-        problem.tf32 && problem.dtype == kFloat32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+        problem.options.tf32 && problem.dtype == kFloat32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
     check(cublasLtMatmulDescInit(&operation, compute, CUDA_R_32F), "cublasLtMatmulDescInit");
     set(CUBLASLT_MATMUL_DESC_TRANSA, shape.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, shape.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
-    if (problem.has_bias) set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-    describe(a, shape.m, shape.k, shape.a);
-    describe(b, shape.k, shape.n, shape.b);
-    describe(c, shape.m, shape.n, {false, shape.n, shape.m * shape.n});
+    if (problem.options.has_bias) set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    describe(a, problem.dtype, shape.m, shape.k, shape.a);
+    describe(b, problem.dtype, shape.k, shape.n, shape.b);
+    describe(c, problem.options.result, shape.m, shape.n, {false, shape.n, shape.m * shape.n});
   }
 
   template <class T>
@@ -38,10 +37,11 @@ class Descriptors {
   cublasLtMatrixLayoutOpaque_t a{}, b{}, c{};
 
  private:
-  void describe(cublasLtMatrixLayoutOpaque_t& layout, int64_t rows, int64_t columns, MatrixLayout stored) const {
+  void describe(cublasLtMatrixLayoutOpaque_t& layout, DType dtype, int64_t rows, int64_t columns,
+                MatrixLayout stored) const {
     if (stored.transposed) std::swap(rows, columns);
-    check(cublasLtMatrixLayoutInit(&layout, type_, static_cast<uint64_t>(columns), static_cast<uint64_t>(rows),
-                                   stored.leading),
+    check(cublasLtMatrixLayoutInit(&layout, dtype == kFloat32 ? CUDA_R_32F : CUDA_R_16BF,
+                                   static_cast<uint64_t>(columns), static_cast<uint64_t>(rows), stored.leading),
           "cublasLtMatrixLayoutInit");
     if (batch_ == 1) return;
     check(cublasLtMatrixLayoutSetAttribute(&layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &batch_, sizeof batch_),
@@ -51,7 +51,6 @@ class Descriptors {
           "setting a batch stride");
   }
 
-  cudaDataType_t type_;
   int32_t batch_;
 };
 
@@ -68,15 +67,15 @@ class GemmPlan final : public LibraryPlan {
 
   void run(CudaBackend& backend, const Pointers& pointers) const override {
     Descriptors descriptors(problem_);
-    if (problem_.has_bias) descriptors.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, pointers[ProductEngine::kBias]);
+    if (problem_.options.has_bias) descriptors.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, pointers[ProductEngine::kBias]);
     const float one = 1;
-    const float beta = problem_.has_addend ? 1 : 0;
+    const float beta = problem_.options.has_addend ? 1 : 0;
     std::byte* result = pointers[ProductEngine::kResult];
     check(cublasLtMatmul(backend.cublas(), &descriptors.operation, &one, pointers[ProductEngine::kB], &descriptors.b,
                          pointers[ProductEngine::kA], &descriptors.a, &beta,
-                         problem_.has_addend ? pointers[ProductEngine::kAddend] : result, &descriptors.c, result,
-                         &descriptors.c, &choice_.algo, pointers[ProductEngine::kWorkspace], choice_.workspaceSize,
-                         backend.stream()),
+                         problem_.options.has_addend ? pointers[ProductEngine::kAddend] : result, &descriptors.c,
+                         result, &descriptors.c, &choice_.algo, pointers[ProductEngine::kWorkspace],
+                         choice_.workspaceSize, backend.stream()),
           "cublasLtMatmul");
   }
 
@@ -116,7 +115,7 @@ std::vector<ProductEngine> suggest_gemms(CudaBackend& backend, const GemmProblem
   prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.b_alignment);
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.a_alignment);
-  if (problem.has_addend) prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, uint32_t{16});
+  if (problem.options.has_addend) prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, uint32_t{16});
 
   Descriptors descriptors(problem);
   std::vector<cublasLtMatmulHeuristicResult_t> choices(static_cast<size_t>(count));
@@ -133,9 +132,9 @@ std::vector<ProductEngine> suggest_gemms(CudaBackend& backend, const GemmProblem
   return engines;
 }
 
-Preparation prepare_cuda_matmul(const Problem& problem, const GemmShape& shape, bool has_bias, bool tf32) {
+Preparation prepare_cuda_matmul(const Problem& problem, const GemmShape& shape, const GemmOptions& options) {
   static auto* const cache = new PlanCache<const ProductEngine>;
-  const DType dtype = problem.outputs[0].dtype;
+  const DType dtype = problem.inputs[0].dtype;
   const std::vector<int64_t> key{problem.context.device().index(),
                                  shape.batch,
                                  shape.m,
@@ -150,14 +149,15 @@ Preparation prepare_cuda_matmul(const Problem& problem, const GemmShape& shape, 
                                  alignment_of(problem.inputs[0]),
                                  alignment_of(problem.inputs[1]),
                                  static_cast<int64_t>(dtype),
-                                 has_bias ? 1 : 0,
-                                 tf32 ? 1 : 0};
+                                 static_cast<int64_t>(options.result),
+                                 options.has_bias ? 1 : 0,
+                                 options.has_addend ? 1 : 0,
+                                 options.tf32 ? 1 : 0};
   std::shared_ptr<const ProductEngine> engine = cache->find(key);
   if (!engine) {
     // The limit follows from the problem, never from the budget, which must not change the bits.
     const size_t limit = problem.inputs[0].bytes() + problem.inputs[1].bytes() + problem.outputs[0].bytes();
-    const GemmProblem gemm{
-        shape, dtype, tf32, has_bias, false, alignment_of(problem.inputs[0]), alignment_of(problem.inputs[1])};
+    const GemmProblem gemm{shape, dtype, options, alignment_of(problem.inputs[0]), alignment_of(problem.inputs[1])};
     const std::vector<ProductEngine> engines = suggest_gemms(as_cuda(problem.context.backend()), gemm, limit, 1);
     require(!engines.empty(), "matmul: cuBLASLt has no algorithm for ", problem.inputs[0].sizes, " x ",
             problem.inputs[1].sizes);
@@ -171,7 +171,8 @@ void run_cuda_matmul(const Launch& launch) {
       .held()
       .add(std::static_pointer_cast<const LibraryPlan>(launch.preparation.plan),
            {launch.inputs[0].data, launch.inputs[1].data, launch.outputs[0].data,
-            launch.preparation.workspace_bytes > 0 ? launch.workspace : nullptr, nullptr, launch.inputs[2].data});
+            launch.preparation.workspace_bytes > 0 ? launch.workspace : nullptr, launch.inputs[3].data,
+            launch.inputs[2].data});
 }
 
 }  // namespace remat::internal

@@ -20,9 +20,7 @@ struct ProductEngine {
 struct GemmProblem {
   GemmShape shape;
   DType dtype;
-  bool tf32;
-  bool has_bias = false;
-  bool has_addend = false;  // a matrix like the result, aligned to 16 bytes
+  GemmOptions options;
   uint32_t a_alignment = 16;
   uint32_t b_alignment = 16;
 };

@@ -1,6 +1,7 @@
 #include <remat/ops/common.h>
 #include <remat/ops/copy/copy_kernel.h>
 #include <remat/ops/matmul/gemm.h>
+#include <remat/ops/matmul/multiply.h>
 
 #include <climits>
 
@@ -26,25 +27,24 @@ std::optional<MatrixLayout> matrix_layout(const Spec& spec) {
 // Both operands have rank 2, or both rank 3.
 class Matmul final : public Op {
  public:
-  Matmul(const Spec& a, const Spec& b, bool has_bias, bool tf32)
+  Matmul(const Spec& a, const Spec& b, const GemmOptions& options)
       : shape_{a.rank() == 3 ? a.sizes[0] : 1,
                a.sizes[a.rank() - 2],
                b.sizes.back(),
                a.sizes.back(),
                matrix_layout(a).value_or(MatrixLayout{}),
                matrix_layout(b).value_or(MatrixLayout{})},
-        has_bias_(has_bias),
-        tf32_(tf32) {}
+        options_(options) {}
 
   const char* name() const override { return "matmul"; }
-  uint64_t variant() const override { return tf32_ ? 1 : 0; }
+  uint64_t variant() const override { return options_.tf32 ? 1 : 0; }
 
   Specs outputs(std::span<const Spec> inputs) const override {
     require(std::max({shape_.batch, shape_.m, shape_.n, shape_.k}) <= INT_MAX, "matmul: a size of ", inputs[0].sizes,
             " x ", inputs[1].sizes, " is above the limit of 2^31 - 1");
     Dims sizes = inputs[0].sizes;
     sizes[sizes.size() - 1] = shape_.n;
-    return {contiguous_spec(sizes, inputs[0].dtype)};
+    return {contiguous_spec(sizes, options_.result)};
   }
 
   double flops(const Problem& problem) const override {
@@ -53,15 +53,15 @@ class Matmul final : public Op {
 
   Preparation prepare(const Problem& problem) const override {
     if constexpr (kWithCuda) {
-      if (problem.on_cuda && shape_.k > 0) return prepare_cuda_matmul(problem, shape_, has_bias_, tf32_);
+      if (problem.on_cuda && shape_.k > 0) return prepare_cuda_matmul(problem, shape_, options_);
     }
     return {};
   }
 
   void run(const Launch& launch) const override {
     if (shape_.k == 0) {
-      return has_bias_ ? copy_elements(launch, launch.outputs[0], launch.inputs[2])
-                       : fill_elements(launch, launch.outputs[0], 0);
+      return options_.has_bias ? copy_elements(launch, launch.outputs[0], launch.inputs[2])
+                               : fill_elements(launch, launch.outputs[0], 0);
     }
     if constexpr (kWithCuda) {
       if (launch.on_cuda) return run_cuda_matmul(launch);
@@ -71,41 +71,24 @@ class Matmul final : public Op {
 
  private:
   GemmShape shape_;
-  bool has_bias_;
-  bool tf32_;
+  GemmOptions options_;
 };
-
-Tensor multiply(const Tensor& a, const Tensor& b, const Tensor& bias, bool tf32) {
-  const NoGradGuard no_grad;
-  // OpenBLAS has no bfloat16, so the CPU widens the operands and rounds the result.
-  const DType dtype = a.device().is_cpu() ? kFloat32 : a.dtype();
-  const auto operand = [&](const Tensor& tensor) {
-    const Tensor converted = tensor.to(dtype);
-    return matrix_layout(spec_of(converted)) ? converted : converted.contiguous();
-  };
-  const Tensor left = operand(a);
-  const Tensor right = operand(b);
-  // cuBLASLt assumes that a bias is as aligned as a block.
-  const Tensor row = !bias.defined() ? bias : covers_storage(bias) ? bias.to(dtype) : bias.clone().to(dtype);
-  const OpPtr op = std::make_shared<Matmul>(spec_of(left), spec_of(right), bias.defined(), tf32);
-  return execute(op, {left, right, row})[0].to(a.dtype());
-}
 
 Tensor transposed(const Tensor& matrices) { return matrices.transpose(-2, -1); }
 
 Tensor product(const Tensor& a, const Tensor& b, const Tensor& bias) {
   const bool tf32 = allow_tf32();
-  Tensor result = multiply(a, b, bias, tf32);
+  Tensor result = multiply(a, b, {tf32, bias});
   if (!wants_gradient({a, b, bias})) return result;
   // A linear layer's weight arrives transposed; its gradient is made in that layout, to save a copy.
   const bool b_transposed = matrix_layout(spec_of(b)).value_or(MatrixLayout{}).transposed;
   attach_gradient(result, "matmul", {a, b, bias}, {b.requires_grad() ? a : Tensor(), a.requires_grad() ? b : Tensor()},
                   [=](const Backward& back) {
                     Tensors grads{{}, {}, back.grad};
-                    if (back.needs(0)) grads[0] = multiply(back.grad, transposed(back.saved[1]), {}, tf32);
+                    if (back.needs(0)) grads[0] = multiply(back.grad, transposed(back.saved[1]), {tf32});
                     if (back.needs(1)) {
-                      grads[1] = b_transposed ? transposed(multiply(transposed(back.grad), back.saved[0], {}, tf32))
-                                              : multiply(transposed(back.saved[0]), back.grad, {}, tf32);
+                      grads[1] = b_transposed ? transposed(multiply(transposed(back.grad), back.saved[0], {tf32}))
+                                              : multiply(transposed(back.saved[0]), back.grad, {tf32});
                     }
                     return grads;
                   });
@@ -120,18 +103,32 @@ Tensor product_by_rows(const Tensor& a, const Tensor& b, const Tensor& bias) {
   return product(a.dim() == 1 ? a.unsqueeze(0) : a.flatten(0, -2), b, bias).view(sizes);
 }
 
-Dims batch_sizes(const Tensor& matrices) {
-  const Dims& sizes = matrices.sizes();
-  return without(without(sizes, sizes.size() - 1), sizes.size() - 2);
-}
-
-Dims with_matrix(Dims batch, int64_t rows, int64_t columns) {
-  batch.push_back(rows);
-  batch.push_back(columns);
-  return batch;
-}
-
 }  // namespace
+
+Tensor multiply(const Tensor& a, const Tensor& b, const ProductOptions& options) {
+  const NoGradGuard no_grad;
+  // OpenBLAS has no bfloat16, so the CPU widens the operands and rounds the result.
+  const bool on_cpu = a.device().is_cpu();
+  const DType dtype = on_cpu ? kFloat32 : a.dtype();
+  const DType result_dtype = options.dtype.value_or(a.dtype());
+  const auto operand = [&](const Tensor& tensor) {
+    const Tensor converted = tensor.to(dtype);
+    return matrix_layout(spec_of(converted)) ? converted : converted.contiguous();
+  };
+  const Tensor left = operand(a);
+  const Tensor right = operand(b);
+  // cuBLASLt assumes that a bias is as aligned as a block.
+  const Tensor& bias = options.bias;
+  const Tensor row = !bias.defined() ? bias : covers_storage(bias) ? bias.to(dtype) : bias.clone().to(dtype);
+  const bool fuses_addend = options.addend.defined() && !on_cpu && a.size(-1) > 0;
+  const OpPtr op = std::make_shared<Matmul>(
+      spec_of(left), spec_of(right),
+      GemmOptions{on_cpu ? kFloat32 : result_dtype, options.tf32, bias.defined(), fuses_addend});
+  Tensor result =
+      execute(op, {left, right, row, fuses_addend ? as_contiguous(options.addend) : Tensor()})[0].to(result_dtype);
+  return options.addend.defined() && !fuses_addend ? result.add_(options.addend) : result;
+}
+
 }  // namespace internal
 
 using namespace internal;
@@ -154,6 +151,12 @@ Tensor Tensor::matmul(const Tensor& other) const {
     return side.expand(with_matrix(*batch, side.size(-2), side.size(-1))).flatten(0, -3);
   };
   return product(batched(a), batched(b), {}).view(with_matrix(*batch, a.size(-2), b.size(-1)));
+}
+
+Tensor bmm(const Tensor& a, const Tensor& b) {
+  require(a.dim() == 3 && b.dim() == 3 && a.size(0) == b.size(0),
+          "bmm: needs two batches of as many matrices, got shapes ", a.sizes(), " and ", b.sizes());
+  return a.matmul(b);
 }
 
 Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias) {

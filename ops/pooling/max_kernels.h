@@ -4,9 +4,34 @@
 
 namespace remat::internal {
 
-// A winner is its place in the window. The first of equals wins, and NaN beats every number. A square window whose side
-// is known, as kSide, is loaded all at once.
-template <class T, int N, class Winner, int kSide = 0>
+// A winner is its place in the window. The first of equals wins, and NaN beats every number.
+template <int N>
+struct Contest {
+  Floats<N> best;
+  Array<int, N> winner;
+
+  template <class T>
+  REMAT_KERNEL void enter(int tap, const Pack<T, N>& values, bool is_first) {
+    REMAT_UNROLL
+    for (int i = 0; i < N; ++i) {
+      const float value = widen(values[i]);
+      const bool wins = is_first | (value > best[i]) | is_nan(value);  // NOLINT: no branches
+      best[i] = wins ? value : best[i];
+      winner[i] = wins ? tap : winner[i];
+    }
+  }
+
+  template <class T, class Winner>
+  REMAT_KERNEL void store(T* out, Winner* winners) const {
+    store_floats(out, best);
+    Pack<Winner, N> places;
+    REMAT_UNROLL
+    for (int i = 0; i < N; ++i) places[i] = static_cast<Winner>(winner[i]);
+    store_pack(winners, places);
+  }
+};
+
+template <class T, int N, class Winner>
 struct MaxPoolKernel {
   PoolShape shape;
   const T* in;
@@ -15,49 +40,44 @@ struct MaxPoolKernel {
 
   REMAT_KERNEL void operator()(int64_t pack) const {
     const Pixel place = shape.output_pixel(pack * N);
-    const int width = kSide > 0 ? kSide : shape.columns.kernel;
-    const auto row_of = [&](int tap) { return shape.rows.origin(place.y) + tap / width * shape.rows.dilation; };
-    const auto column_of = [&](int tap) {
-      return shape.columns.origin(place.x) + tap % width * shape.columns.dilation;
-    };
-    const auto exists = [&](int tap) { return shape.has_input(row_of(tap), column_of(tap)); };
-    const auto load = [&](int tap) { return load_pack<N>(in + shape.input_at(place, row_of(tap), column_of(tap))); };
-
-    Floats<N> best;
-    Array<int, N> winner{};
+    Contest<N> contest{};
     REMAT_UNROLL
-    for (int i = 0; i < N; ++i) best[i] = -INFINITY;
-    bool first = true;
-    const auto compete = [&](int tap, const Pack<T, N>& values) {
-      REMAT_UNROLL
-      for (int i = 0; i < N; ++i) {
-        const float value = widen(values[i]);
-        const bool wins = first || value > best[i] || is_nan(value);
-        best[i] = wins ? value : best[i];
-        winner[i] = wins ? tap : winner[i];
-      }
-      first = false;
-    };
-    if constexpr (kSide > 0) {
-      Array<Pack<T, N>, kSide * kSide> loaded{};
-      REMAT_UNROLL
-      for (int tap = 0; tap < kSide * kSide; ++tap) {
-        if (exists(tap)) loaded[tap] = load(tap);
-      }
-      REMAT_UNROLL
-      for (int tap = 0; tap < kSide * kSide; ++tap) {
-        if (exists(tap)) compete(tap, loaded[tap]);
-      }
-    } else {
-      for (int tap = 0; tap < shape.rows.kernel * width; ++tap) {
-        if (exists(tap)) compete(tap, load(tap));
+    for (int i = 0; i < N; ++i) contest.best[i] = -INFINITY;
+    bool is_first = true;
+    for (int r = 0; r < shape.rows.kernel; ++r) {
+      const int y = shape.rows.origin(place.y) + r * shape.rows.dilation;
+      for (int s = 0; s < shape.columns.kernel; ++s) {
+        const int x = shape.columns.origin(place.x) + s * shape.columns.dilation;
+        if (!shape.has_input(y, x)) continue;
+        contest.enter(r * shape.columns.kernel + s, load_pack<N>(in + shape.input_at(place, y, x)), is_first);
+        is_first = false;
       }
     }
-    store_floats(out + pack * N, best);
-    Pack<Winner, N> places;
+    contest.store(out + pack * N, winners + pack * N);
+  }
+};
+
+// For a square, undilated window. A tap in the padding repeats the nearest real one, so nothing branches.
+template <class T, int N, int kSide>
+struct SquareMaxPoolKernel {
+  PoolShape shape;
+  const T* in;
+  T* out;
+  uint8_t* winners;
+
+  REMAT_KERNEL void operator()(int64_t pack) const {
+    const Pixel place = shape.output_pixel(pack * N);
+    const int top = shape.rows.origin(place.y);
+    const int left = shape.columns.origin(place.x);
+    Contest<N> contest{};
     REMAT_UNROLL
-    for (int i = 0; i < N; ++i) places[i] = static_cast<Winner>(winner[i]);
-    store_pack(winners + pack * N, places);
+    for (int tap = 0; tap < kSide * kSide; ++tap) {
+      const int y = lesser(greater(top + tap / kSide, 0), shape.rows.input - 1);
+      const int x = lesser(greater(left + tap % kSide, 0), shape.columns.input - 1);
+      const T* row = in + shape.input_at(place, y, 0);
+      contest.enter((y - top) * kSide + x - left, load_pack<N>(row + x * shape.channels), tap == 0);
+    }
+    contest.store(out + pack * N, winners + pack * N);
   }
 };
 

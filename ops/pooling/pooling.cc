@@ -77,7 +77,7 @@ class Pool final : public Op {
     T* out = launch.outputs[0].as<T>();
     if (!backward_) {
       return for_each_pack<N>(launch,
-                              MaxPoolKernel<T, N, uint8_t, kSide>{shape_, in, out, launch.outputs[1].as<uint8_t>()});
+                              SquareMaxPoolKernel<T, N, kSide>{shape_, in, out, launch.outputs[1].as<uint8_t>()});
     }
     const int64_t high = ceil_div(shape_.rows.input + shape_.rows.padding, 2);
     const int64_t wide = ceil_div(shape_.columns.input + shape_.columns.padding, 2);

@@ -1,5 +1,7 @@
 #include <remat/ops/common.h>
+#include <remat/ops/kernel/strips.h>
 #include <remat/ops/reduction/reduce_kernel.h>
+#include <remat/ops/reduction/squares.h>
 
 #include <bitset>
 
@@ -68,44 +70,89 @@ struct SumReducer {
   const T* in;
   T* out;
   Accumulator divisor;
+  bool squares;
 
   REMAT_KERNEL static Accumulator identity() { return 0; }
   REMAT_KERNEL Accumulator load(int64_t index, int64_t /*position*/) const {
     const Pack<T, N> pack = load_pack<N>(in + index * N);
-    Compute<T> total = widen(pack[0]);
+    Compute<T> total = 0;
     REMAT_UNROLL
-    for (int i = 1; i < N; ++i) total += widen(pack[i]);
+    for (int i = 0; i < N; ++i) total += widen(pack[i]) * (squares ? widen(pack[i]) : 1);
     return total;
   }
   REMAT_KERNEL static Accumulator combine(Accumulator a, Accumulator b) { return a + b; }
   REMAT_KERNEL void store(int64_t index, Accumulator total) const { out[index] = narrow<T>(total / divisor); }
 };
 
+template <class T>
+struct ColumnSumsKernel {
+  static constexpr int kWidth = kPackWidth<T>;
+  const T* in;
+  int64_t columns;
+
+  REMAT_KERNEL StripSums<kWidth> operator()(const Strip& strip) const {
+    StripSums<kWidth> sums{};
+    strip.walk(
+        columns, [&](int64_t at) { return load_pack<kWidth>(in + at); },
+        [&](int64_t /*at*/, const Pack<T, kWidth>& row) {
+          REMAT_UNROLL
+          for (int i = 0; i < kWidth; ++i) sums[0][i] += widen(row[i]);
+        });
+    return sums;
+  }
+};
+
+enum class Summand { kValue, kShare, kSquare };
+
 class Sum final : public Op {
  public:
-  Sum(const Arranged& arranged, bool averages)
-      : shape_(arranged.shape), result_(dense_like(arranged.result, arranged.result.dtype)), averages_(averages) {}
-  const char* name() const override { return averages_ ? "mean" : "sum"; }
+  Sum(const Arranged& arranged, Summand summand)
+      : shape_(arranged.shape), result_(dense_like(arranged.result, arranged.result.dtype)), summand_(summand) {}
+  const char* name() const override { return summand_ == Summand::kShare ? "mean" : "sum"; }
   Specs outputs(std::span<const Spec> /*inputs*/) const override { return {result_}; }
-  Preparation prepare(const Problem& /*problem*/) const override { return {shape_.workspace_bytes(sizeof(double))}; }
+  Preparation prepare(const Problem& problem) const override {
+    return {goes_by_strips(problem.inputs[0]) ? strips(problem.on_cuda).partials_bytes()
+                                              : shape_.workspace_bytes(sizeof(double))};
+  }
+
   void run(const Launch& launch) const override {
+    const Operand& in = launch.inputs[0];
+    const int64_t divisor = summand_ == Summand::kShare ? shape_.length : 1;
+    if (goes_by_strips(*in.spec)) {
+      return visit_floating(result_.dtype, [&](auto type) {
+        using T = decltype(type);
+        auto* partials = reinterpret_cast<float*>(launch.workspace);
+        for_each_strip(launch, strips(launch.on_cuda), ColumnSumsKernel<T>{in.as<T>(), shape_.inner}, partials);
+        finish_strip_sums(launch, strips(launch.on_cuda), partials, launch.outputs[0].as<T>(), nullptr,
+                          static_cast<double>(divisor));
+      });
+    }
     visit_arithmetic(result_.dtype, [&](auto type) {
       using T = decltype(type);
       constexpr int kWidth = kPackWidth<T>;
-      const auto divisor = static_cast<typename SumReducer<T, 1>::Accumulator>(averages_ ? shape_.length : 1);
-      const Operand& in = launch.inputs[0];
+      const auto by = static_cast<typename SumReducer<T, 1>::Accumulator>(divisor);
+      const bool squares = summand_ == Summand::kSquare;
+      T* out = launch.outputs[0].as<T>();
       if (shape_.inner == 1 && shape_.length % kWidth == 0 && in->offset % kWidth == 0) {
-        return reduce(launch, SumReducer<T, kWidth>{in.as<T>(), launch.outputs[0].as<T>(), divisor},
+        return reduce(launch, SumReducer<T, kWidth>{in.as<T>(), out, by, squares},
                       {shape_.outer, shape_.length / kWidth, 1});
       }
-      reduce(launch, SumReducer<T, 1>{in.as<T>(), launch.outputs[0].as<T>(), divisor}, shape_);
+      reduce(launch, SumReducer<T, 1>{in.as<T>(), out, by, squares}, shape_);
     });
   }
 
  private:
+  // Many rows of whole packs, as in a bias's gradient.
+  bool goes_by_strips(const Spec& input) const {
+    constexpr int64_t kManyRows = 1024;
+    const int width = channel_pack_width(input.dtype, shape_.inner);
+    return is_floating_point(input.dtype) && shape_.length >= kManyRows && width > 1 && input.offset % width == 0;
+  }
+  StripGrid strips(bool on_cuda) const { return {shape_.length, shape_.inner, result_.dtype, on_cuda, shape_.outer}; }
+
   ReduceShape shape_;
   Spec result_;
-  bool averages_;
+  Summand summand_;
 };
 
 // NaN beats every number, and the first of equals wins.
@@ -174,7 +221,9 @@ Tensor total(const Tensor& input, const Dims& dims, bool keepdim, bool averages)
   }
   if (dims.empty()) reduced.set();
   const Arranged arranged = arrange(widened(input), reduced);
-  Tensor result = finish(execute(std::make_shared<Sum>(arranged, averages), {arranged.input})[0], reduced, keepdim);
+  Tensor result = finish(
+      execute(std::make_shared<Sum>(arranged, averages ? Summand::kShare : Summand::kValue), {arranged.input})[0],
+      reduced, keepdim);
   if (wants_gradient({input})) {
     const int64_t divisor = averages ? arranged.shape.length : 1;
     attach_gradient(result, name, {input}, {}, [reduced, divisor](const Backward& b) {
@@ -225,6 +274,12 @@ Tensor position_of_extremum(const Tensor& input, std::optional<int64_t> dim, boo
 }
 
 }  // namespace
+
+Tensor sum_of_squares(const Tensor& input) {
+  const Arranged arranged = arrange(input.detach().to(kFloat32), DimSet().set());
+  return finish(execute(std::make_shared<Sum>(arranged, Summand::kSquare), {arranged.input})[0], DimSet().set(), false);
+}
+
 }  // namespace internal
 
 using namespace internal;

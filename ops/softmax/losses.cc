@@ -1,3 +1,4 @@
+#include <remat/ops/softmax/cross_entropy.h>
 #include <remat/ops/softmax/row_statistics.h>
 
 namespace remat {
@@ -10,6 +11,7 @@ struct LabelledRows {
   const T* logits;
   const int64_t* labels;
   int64_t classes;
+  int64_t pitch;  // from one row to the next
   int64_t ignore_index;
   float smoothing;
 };
@@ -22,11 +24,11 @@ struct CrossEntropyKernel : LabelledRows<T> {
 
   REMAT_KERNEL void operator()(int64_t row) const {
     const int64_t columns = this->classes;
-    const T* x = this->logits + row * columns;
-    const RowStatistics stats = row_statistics(this->logits, row, columns);
+    const T* x = this->logits + row * this->pitch;
+    const RowStatistics stats = row_statistics(this->logits, row * this->pitch, columns);
     double spread = 0;
     if (this->smoothing != 0) {
-      walk_row(this->logits, row, columns, [&](auto run, const auto& values) {
+      walk_row(this->logits, row * this->pitch, columns, [&](auto run, const auto& values) {
         spread += sum_over(run, [&](int i) { return stats.log_probability(values[i]); });
       });
       spread = Team::sum(spread);
@@ -38,7 +40,7 @@ struct CrossEntropyKernel : LabelledRows<T> {
       losses[row] = 0;
     } else if (label < 0 || label >= columns) {
       losses[row] = NAN;
-      *fault = {Fault::kLabelOutOfRange, label, columns};
+      report_fault(fault, {Fault::kLabelOutOfRange, label, columns});
     } else {
       losses[row] = -(1 - this->smoothing) * stats.log_probability(widen(x[label])) -
                     this->smoothing * static_cast<float>(spread) / static_cast<float>(columns);
@@ -59,8 +61,8 @@ struct CrossEntropyBackwardKernel : LabelledRows<T> {
     const RowStatistics stats = statistics[row];
     const float scale = grad[row];
     const bool ignored = label == this->ignore_index;
-    walk_row(this->logits, row, columns, [&](auto run, const auto& x) {
-      const int64_t labelled = label - (run.at - row * columns);
+    walk_row(this->logits, row * this->pitch, columns, [&](auto run, const auto& x) {
+      const int64_t labelled = label - (run.at - row * this->pitch);
       run.store(out, [&](int i) {
         return ignored ? 0.F : scale * (stats.probability(x[i]) - floor - (i == labelled ? 1 - this->smoothing : 0.F));
       });
@@ -86,15 +88,18 @@ class CrossEntropy final : public Op {
     const int64_t rows = launch.inputs[1]->numel();
     visit_floating(launch.inputs[0]->dtype, [&](auto type) {
       using T = decltype(type);
-      const LabelledRows<T> in{launch.inputs[0].as<T>(), launch.inputs[1].as<int64_t>(), classes_,
-                               options_.ignore_index, static_cast<float>(options_.label_smoothing)};
+      const LabelledRows<T> in{launch.inputs[0].as<T>(),
+                               launch.inputs[1].as<int64_t>(),
+                               classes_,
+                               launch.inputs[0]->numel() / rows,
+                               options_.ignore_index,
+                               static_cast<float>(options_.label_smoothing)};
       if (backward_) {
         for_each_row(launch, rows, classes_,
                      CrossEntropyBackwardKernel<T>{in, launch.inputs[2].as<RowStatistics>(),
                                                    launch.inputs[3].as<float>(), launch.outputs[0].as<T>()});
       } else {
-        // One CPU thread, since rows may race to report a label.
-        for_each_row(launch, rows, 0,
+        for_each_row(launch, rows, classes_,
                      CrossEntropyKernel<T>{in, launch.outputs[0].as<float>(), launch.outputs[1].as<RowStatistics>(),
                                            launch.backend.fault_report()});
       }
@@ -108,6 +113,28 @@ class CrossEntropy final : public Op {
 };
 
 }  // namespace
+
+Results cross_entropy_rows(const Tensor& logits, int64_t classes, const Tensor& labels,
+                           const CrossEntropyOptions& options) {
+  return execute(std::make_shared<CrossEntropy>(classes, options, false), {logits, labels});
+}
+
+void overwrite_with_gradient(const Tensor& logits, int64_t classes, const Tensor& labels, const Tensor& statistics,
+                             const Tensor& losses_grad, const CrossEntropyOptions& options) {
+  execute_in_place(std::make_shared<CrossEntropy>(classes, options, true), {logits, labels, statistics, losses_grad},
+                   logits);
+}
+
+void require_labels(const char* op, const Tensor& target, const CrossEntropyOptions& options) {
+  require(target.dtype() == kInt64, op, ": the target must hold int64 class indices, got ", target.dtype());
+  require(options.label_smoothing >= 0 && options.label_smoothing <= 1, op,
+          ": label_smoothing must be from 0 to 1, got ", options.label_smoothing);
+}
+
+Tensor count_labels(const Tensor& labels, const CrossEntropyOptions& options) {
+  return (labels != options.ignore_index).to(kFloat32).sum();
+}
+
 }  // namespace internal
 
 using namespace internal;
@@ -115,17 +142,15 @@ using namespace internal;
 Tensor cross_entropy(const Tensor& input, const Tensor& target, const CrossEntropyOptions& options) {
   require_same_device("cross_entropy", {input, target});
   require_floating("cross_entropy", input);
-  require(target.dtype() == kInt64, "cross_entropy: the target must hold int64 class indices, got ", target.dtype());
+  require_labels("cross_entropy", target, options);
   const size_t axis = input.dim() > 1 ? 1 : 0;
   require(input.dim() > 0 && without(input.sizes(), axis) == target.sizes(), "cross_entropy: logits of shape ",
           input.sizes(), " do not go with a target of shape ", target.sizes());
-  require(options.label_smoothing >= 0 && options.label_smoothing <= 1,
-          "cross_entropy: label_smoothing must be from 0 to 1, got ", options.label_smoothing);
 
   const int64_t classes = input.sizes()[axis];
   const Tensor logits = with_spec(input, dense_along(input.sizes(), axis, input.dtype()));
   const Tensor labels = target.contiguous();
-  const Results results = execute(std::make_shared<CrossEntropy>(classes, options, false), {logits, labels});
+  const Results results = cross_entropy_rows(logits, classes, labels, options);
   Tensor loss = results[0];
   if (wants_gradient({logits})) {
     attach_gradient(loss, "cross_entropy", {logits}, {logits, labels, results[1]}, [=](const Backward& b) {
@@ -134,7 +159,7 @@ Tensor cross_entropy(const Tensor& input, const Tensor& target, const CrossEntro
     });
   }
   if (options.reduction != Reduction::None) loss = loss.sum();
-  if (options.reduction == Reduction::Mean) loss = loss / (labels != options.ignore_index).to(kFloat32).sum();
+  if (options.reduction == Reduction::Mean) loss = loss / count_labels(labels, options);
   return is_autocast_enabled() ? loss : loss.to(input.dtype());
 }
 

@@ -29,10 +29,10 @@ struct RowStatistics {
 
 // In one pass: the total is rescaled whenever the peak rises. The whole Team calls this.
 template <class T>
-REMAT_KERNEL RowStatistics row_statistics(const T* logits, int64_t row, int64_t columns) {
+REMAT_KERNEL RowStatistics row_statistics(const T* logits, int64_t begin, int64_t columns) {
   float peak = -FLT_MAX;
   double total = 0;
-  walk_row(logits, row, columns, [&](auto run, const auto& x) {
+  walk_row(logits, begin, columns, [&](auto run, const auto& x) {
     const float old_peak = peak;
     REMAT_UNROLL
     for (int i = 0; i < run.kWidth; ++i) peak = fmaxf(peak, x[i]);

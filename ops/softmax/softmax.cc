@@ -12,8 +12,8 @@ struct SoftmaxKernel {
   bool logarithmic;
 
   REMAT_KERNEL void operator()(int64_t row) const {
-    const RowStatistics statistics = row_statistics(in, row, columns);
-    walk_row(in, row, columns, [&](auto run, const auto& x) {
+    const RowStatistics statistics = row_statistics(in, row * columns, columns);
+    walk_row(in, row * columns, columns, [&](auto run, const auto& x) {
       run.store(out,
                 [&](int i) { return logarithmic ? statistics.log_probability(x[i]) : statistics.probability(x[i]); });
     });
@@ -30,11 +30,11 @@ struct SoftmaxBackwardKernel {
 
   REMAT_KERNEL void operator()(int64_t row) const {
     double own_total = 0;
-    walk_row(grad, result, row, columns, [&](auto run, const auto& g, const auto& y) {
+    walk_row(grad, result, row * columns, columns, [&](auto run, const auto& g, const auto& y) {
       own_total += sum_over(run, [&](int i) { return logarithmic ? g[i] : g[i] * y[i]; });
     });
     const float total = Team::sum(static_cast<float>(own_total));
-    walk_row(grad, result, row, columns, [&](auto run, const auto& g, const auto& y) {
+    walk_row(grad, result, row * columns, columns, [&](auto run, const auto& g, const auto& y) {
       run.store(out,
                 [&](int i) { return logarithmic ? g[i] - exp_of_nonpositive(y[i]) * total : y[i] * (g[i] - total); });
     });

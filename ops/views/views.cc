@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 namespace remat {
 namespace internal {
@@ -122,8 +123,8 @@ Tensor Tensor::slice(int64_t dim, std::optional<int64_t> start, std::optional<in
   const bool channels_last = is_contiguous(MemoryFormat::ChannelsLast) && !is_contiguous();
   return make_view(*this, spec, "slice", [=](const Backward& b) {
     const Spec layout = (channels_last ? channels_last_spec : contiguous_spec)(b.sizes(0), b.grad.dtype());
-    const Tensor grad = full_with_spec(layout, b.grad.device(), 0);
-    grad.slice(dim, first, last, step).copy_(b.grad);
+    const Tensor grad = gathered_to_add_to(b, 0, layout);
+    grad.slice(dim, first, last, step).add_(b.grad);
     return Tensors{grad};
   });
 }
@@ -133,6 +134,31 @@ Tensor Tensor::narrow(int64_t dim, int64_t start, int64_t length) const {
   require(first >= 0 && length >= 0 && length <= size(dim) - first, "narrow: ", length, " elements from ", start,
           " do not lie within dimension ", dim, " of ", sizes());
   return slice(dim, first, first + length);
+}
+
+std::vector<Tensor> Tensor::split_with_sizes(const std::vector<int64_t>& sizes, int64_t dim) const {
+  const int64_t length = size(dim);
+  Tensors parts;
+  int64_t start = 0;
+  for (const int64_t part : sizes) {
+    if (part < 0 || part > length - start) break;
+    parts.push_back(narrow(dim, std::exchange(start, start + part), part));
+  }
+  require(parts.size() == sizes.size() && start == length, "split: the sizes do not add up to dimension ", dim, " of ",
+          this->sizes());
+  return parts;
+}
+
+std::vector<Tensor> Tensor::split(int64_t split_size, int64_t dim) const {
+  require(split_size > 0, "split: the size must be positive, got ", split_size);
+  std::vector<int64_t> lengths(static_cast<size_t>(size(dim) / split_size), split_size);
+  if (size(dim) % split_size != 0 || lengths.empty()) lengths.push_back(size(dim) % split_size);
+  return split_with_sizes(lengths, dim);
+}
+
+std::vector<Tensor> Tensor::chunk(int64_t chunks, int64_t dim) const {
+  require(chunks > 0, "chunk: the count must be positive, got ", chunks);
+  return split(std::max<int64_t>(size(dim) - 1, 0) / chunks + 1, dim);
 }
 
 Tensor Tensor::select(int64_t dim, int64_t index) const {

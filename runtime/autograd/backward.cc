@@ -122,6 +122,14 @@ class BackwardPass {
 };
 
 }  // namespace
+
+Tensor gathered_to_add_to(const Backward& b, size_t input, const Spec& layout) {
+  Tensor gathered = b.take_gathered(input);
+  if (!gathered.defined()) return full_with_spec(layout, b.grad.device(), 0);
+  return is_sole_owner(gathered) && same_layout(spec_of(gathered), layout) ? gathered
+                                                                           : copy_with_spec(gathered, layout);
+}
+
 }  // namespace internal
 
 void Tensor::backward(const BackwardOptions& options) const { backward(Tensor(), options); }

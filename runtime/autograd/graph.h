@@ -74,6 +74,9 @@ void require_writable(const char* op, const Tensor& target, TensorList other_inp
 void attach_gradient_in_place(const Tensor& target, const char* name, TensorList other_inputs, TensorList saved,
                               GradientFunction gradient);
 
+// What has been gathered for an input so far, or zeros, as a tensor of this dense layout that the caller may add to.
+Tensor gathered_to_add_to(const Backward& b, size_t input, const Spec& layout);
+
 // Sums a gradient over the dimensions that broadcasting added or stretched.
 Tensor sum_to(const Tensor& grad, const Dims& sizes);
 

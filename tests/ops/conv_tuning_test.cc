@@ -191,7 +191,7 @@ TEST_P(ConvTuning, SearchesOnceForBothDevicesAndKeepsNoScratch) {
   });
   const auto searches = [](Device device) {
     for (const OpStats& op : stats(device).ops) {
-      if (op.name == "conv2d_search") return op.runs;
+      if (op.name == "conv_search") return op.runs;
     }
     return uint64_t{0};
   };

@@ -221,6 +221,37 @@ std::vector<Machine::Kind> Machine::op_kinds() {
          const uint32_t which = m.choose(3);
          m.keep(which == 0 ? max_pool2d(x, 3, 1, 1) : which == 1 ? avg_pool2d(x, 2) : adaptive_avg_pool2d(x, 4));
        }},
+      {"index", 3,
+       [](Machine& m) {
+         const Tensor x = m.pick([](const Tensor& t) { return t.dim() > 0 && t.numel() > 0; });
+         const int64_t dim = m.pick_dim(x);
+         const Tensor index = randint(x.size(dim), x.sizes(), {.device = m.device_});
+         m.keep(m.choose(2) == 0 ? x.gather(dim, index) : x.index_select(dim, index.flatten().slice(0, 0, 4)));
+       }},
+      {"where and pad", 2,
+       [](Machine& m) {
+         const Tensor a = m.pick([](const Tensor& t) { return t.dim() > 0 && t.numel() > 0; });
+         const Tensor b = m.pick_beside(a);
+         m.keep(pad(where(a > 0, a, b), {1, -1}, m.choose(2) == 0 || a.size(-1) == 1 ? "constant" : "replicate"));
+       }},
+      {"transformer", 4,
+       [](Machine& m) {
+         const Tensor x = m.pick([](const Tensor& t) { return t.dim() > 1 && t.size(-1) == 4; }).to(kFloat32);
+         const uint32_t which = m.choose(4);
+         const Tensor labels = randint(4, internal::without(x.sizes(), x.sizes().size() - 1), {.device = m.device_});
+         m.keep(which == 0   ? layer_norm(x, 4, m.parameters_[3])
+                : which == 1 ? rms_norm(x, 4) + embedding(m.parameters_[1], labels)
+                : which == 2 ? scaled_dot_product_attention(x, x, x, {}, 0, true)
+                             : linear_cross_entropy(x, m.parameters_[1], labels, m.parameters_[3]));
+       }},
+      {"U-Net", 3,
+       [](Machine& m) {
+         const Tensor x = m.pick_image().to(kFloat32);
+         const uint32_t which = m.choose(3);
+         m.keep(which == 0   ? group_norm(x, 2, m.parameters_[3])
+                : which == 1 ? upsample_bilinear2d(x, 4)
+                             : conv_transpose2d(x, m.parameters_[0], {}, 1, 1));
+       }},
       {"loss", 2,
        [](Machine& m) {
          const Tensor x = m.pick([](const Tensor& t) { return t.is_floating_point() && t.dim() > 1 && t.size(1) > 0; });

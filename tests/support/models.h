@@ -1,8 +1,8 @@
 #pragma once
 
+#include "data/image_data.h"
 #include "models/resnet.h"
 #include "support/testing.h"
-#include "training/image_data.h"
 
 namespace remat::testing {
 

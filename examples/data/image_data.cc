@@ -1,23 +1,12 @@
-#include "training/image_data.h"
+#include "data/image_data.h"
 
 #include <algorithm>
 #include <numeric>
-#include <random>
 
 namespace examples {
 namespace {
 
 constexpr int64_t kLargestShift = 2;
-
-// The standard fixes this generator's output, but not that of its distributions or of std::shuffle.
-std::mt19937_64 generator_for(uint64_t seed, int purpose, int64_t count) {
-  std::seed_seq sequence{seed, seed >> 32U, static_cast<uint64_t>(purpose), static_cast<uint64_t>(count)};
-  return std::mt19937_64(sequence);
-}
-
-int64_t below(std::mt19937_64& random, int64_t bound) {
-  return static_cast<int64_t>(random() % static_cast<uint64_t>(bound));
-}
 
 }  // namespace
 
@@ -41,22 +30,11 @@ std::string GreyImages::fingerprint() const {
          std::to_string(std::accumulate(pixels_.begin(), pixels_.end(), int64_t{0}));
 }
 
-Batch GreyImages::training_batch(int64_t step, int64_t batch_size, uint64_t seed) {
-  const int64_t steps_per_epoch = size() / batch_size;
-  if (const int64_t epoch = step / steps_per_epoch; epoch != ordered_epoch_) {
-    std::mt19937_64 random = generator_for(seed, 0, epoch);
-    order_.resize(labels_.size());
-    std::iota(order_.begin(), order_.end(), 0);
-    for (int64_t i = size() - 1; i > 0; --i) std::iter_swap(order_.begin() + i, order_.begin() + below(random, i + 1));
-    ordered_epoch_ = epoch;
-  }
-  std::mt19937_64 random = generator_for(seed, 1, step);
-  const auto shift = [&] { return below(random, 2 * kLargestShift + 1) - kLargestShift; };
+Batch GreyImages::shifted_batch(const std::vector<int64_t>& indices, StepRandom random) const {
+  const auto shift = [&] { return random.below(2 * kLargestShift + 1) - kLargestShift; };
   std::vector<Pick> picks;
-  for (int64_t i = 0; i < batch_size; ++i) {
-    const auto position = static_cast<size_t>(step % steps_per_epoch * batch_size + i);
-    picks.push_back({order_[position], shift(), shift(), below(random, 2) == 1});
-  }
+  picks.reserve(indices.size());
+  for (const int64_t index : indices) picks.push_back({index, shift(), shift(), random.below(2) == 1});
   return assemble(picks);
 }
 

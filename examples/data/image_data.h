@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "data/order.h"
+
 namespace examples {
 
 struct Batch {
@@ -18,8 +20,7 @@ struct Batch {
 // Random images and labels from the library's generator, on the CPU and channels-last.
 Batch synthetic_batch(const remat::Dims& sizes, int64_t classes);
 
-// One split of a folder in MNIST's layout. A batch depends on its arguments alone, so a step's number is a position in
-// the data that a run can resume from.
+// One split of a folder in MNIST's layout.
 class GreyImages {
  public:
   GreyImages(const std::string& folder, remat::data::Split split);
@@ -29,8 +30,8 @@ class GreyImages {
   // Tells one data set from another.
   std::string fingerprint() const;
 
-  // Shuffled anew each epoch, with each image shifted and perhaps mirrored. A short last batch is left out.
-  Batch training_batch(int64_t step, int64_t batch_size, uint64_t seed);
+  // Each image is shifted and perhaps mirrored.
+  Batch shifted_batch(const std::vector<int64_t>& indices, StepRandom random) const;
   // In order and unchanged.
   Batch test_batch(int64_t first, int64_t count) const;
 
@@ -48,8 +49,6 @@ class GreyImages {
   int64_t width_;
   std::vector<uint8_t> pixels_;
   std::vector<int64_t> labels_;
-  std::vector<int64_t> order_;
-  int64_t ordered_epoch_ = -1;
 };
 
 }  // namespace examples

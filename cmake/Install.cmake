@@ -1,0 +1,33 @@
+# Installs the library, the public headers, and what find_package(remat) reads.
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+
+# The public headers are those that api/remat.h reaches.
+set(pending api/remat.h)
+set(public_headers "")
+while(pending)
+  list(POP_FRONT pending header)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})
+  file(STRINGS ${PROJECT_SOURCE_DIR}/${header} included REGEX "^#include <remat/")
+  list(TRANSFORM included REPLACE "^#include <remat/(.*)>.*" "\\1")
+  foreach(next ${included})
+    if(NOT next IN_LIST public_headers)
+      list(APPEND public_headers ${next})
+      list(APPEND pending ${next})
+    endif()
+  endforeach()
+endwhile()
+foreach(header ${public_headers})
+  cmake_path(GET header PARENT_PATH folder)
+  install(FILES ${header} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/remat/${folder})
+endforeach()
+install(FILES api/remat.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/remat)
+install(TARGETS remat)
+install(PROGRAMS tools/pth_to_safetensors.py TYPE BIN)
+install(FILES LICENSE TYPE DOC)
+
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/remat)
+configure_package_config_file(cmake/remat-config.cmake.in ${PROJECT_BINARY_DIR}/package/remat-config.cmake
+                              INSTALL_DESTINATION ${package_folder} PATH_VARS CMAKE_INSTALL_INCLUDEDIR CMAKE_INSTALL_LIBDIR)
+write_basic_package_version_file(${PROJECT_BINARY_DIR}/package/remat-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(DIRECTORY ${PROJECT_BINARY_DIR}/package/ DESTINATION ${package_folder})

@@ -1,0 +1,116 @@
+#include "data/image_loader.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <iostream>
+
+#include "command_line.h"
+
+namespace examples {
+namespace {
+
+constexpr int64_t kStepsAhead = 2;
+
+Batch read_in_parallel(size_t count, const std::function<std::optional<Sample>(size_t)>& read) {
+  std::vector<std::optional<Sample>> samples(count);
+  std::atomic<size_t> next = 0;
+  std::vector<std::future<void>> workers;
+  while (workers.size() < std::min<size_t>(count, std::max(1U, std::thread::hardware_concurrency()))) {
+    workers.push_back(std::async(std::launch::async, [&] {
+      for (size_t i = next++; i < count; i = next++) samples[i] = read(i);
+    }));
+  }
+  for (std::future<void>& worker : workers) worker.get();
+
+  std::vector<uint8_t> bytes;
+  std::vector<int64_t> labels;
+  int64_t images = 0;
+  int64_t side = 0;
+  for (const std::optional<Sample>& sample : samples) {
+    if (!sample) continue;
+    bytes.insert(bytes.end(), sample->image.bytes.begin(), sample->image.bytes.end());
+    labels.insert(labels.end(), sample->labels.begin(), sample->labels.end());
+    side = sample->image.height;
+    ++images;
+  }
+  if (images == 0) return {};
+  return {remat::from_data(bytes.data(), {images, side, side, 3}, {.dtype = remat::kUInt8}).permute({0, 3, 1, 2}),
+          remat::from_data(labels.data(),
+                           std::ssize(labels) == images ? remat::Dims{images} : remat::Dims{images, side, side},
+                           {.dtype = remat::kInt64})};
+}
+
+}  // namespace
+
+Crop random_crop(const Image& image, StepRandom& random) {
+  const double area = random.between(0.25, 1);
+  const double stretch =
+      std::pow(4.0 / 3, random.between(-1, 1)) * static_cast<double>(image.height) / static_cast<double>(image.width);
+  const double height = std::min(1.0, std::sqrt(area / stretch));
+  const double width = std::min(1.0, std::sqrt(area * stretch));
+  return {random.between(0, 1 - height), random.between(0, 1 - width), height, width, random.below(2) == 1};
+}
+
+std::string ImageLoader::fingerprint() const {
+  uint64_t hash = 0;
+  for (const std::string& name : source_.names) {
+    for (const char letter : std::filesystem::path(name).filename().string())
+      hash = hash * 257 + static_cast<uint8_t>(letter);
+  }
+  return std::to_string(size()) + " images with name hash " + std::to_string(hash);
+}
+
+ShuffledBatches& ImageLoader::order() {
+  return order_ ? *order_ : order_.emplace(size(), batch_size_, seed_, "training images");
+}
+
+Batch ImageLoader::training_batch(int64_t step) {
+  for (int64_t later = step; later <= step + kStepsAhead; ++later) {
+    if (coming_.contains(later)) continue;
+    coming_[later] = std::async(std::launch::async, [this, later, indices = order().indices(later)] {
+      return read_in_parallel(indices.size(), [&](size_t i) {
+        return read_this_or_next(indices[i], {seed_, later, static_cast<int64_t>(i)});
+      });
+    });
+  }
+  return coming_.extract(step).mapped().get();
+}
+
+Batch ImageLoader::test_batch(int64_t first) {
+  return read_in_parallel(static_cast<size_t>(std::min(batch_size_, size() - first)),
+                          [&](size_t i) { return try_read(first + static_cast<int64_t>(i), nullptr); });
+}
+
+std::optional<Sample> ImageLoader::try_read(int64_t index, StepRandom* random) {
+  if (const std::lock_guard lock(mutex_); unreadable_.contains(index)) return std::nullopt;
+  try {
+    return source_.read(index, random);
+  } catch (const remat::Error& error) {
+    const std::lock_guard lock(mutex_);
+    if (unreadable_.insert(index).second)
+      std::cerr << "warning: skipping " + source_.names[static_cast<size_t>(index)] + ": " + error.what() + "\n";
+    return std::nullopt;
+  }
+}
+
+Sample ImageLoader::read_this_or_next(int64_t index, const StepRandom& random) {
+  for (int64_t tried = 0; tried < size(); ++tried) {
+    StepRandom afresh = random;
+    if (std::optional<Sample> sample = try_read((index + tried) % size(), &afresh)) return std::move(*sample);
+  }
+  throw remat::Error("none of the " + std::to_string(size()) + " images can be read");
+}
+
+ImageNormalizer::ImageNormalizer(remat::Device device, remat::DType dtype)
+    : mean_((remat::tensor({0.485, 0.456, 0.406}) * 255).view({3, 1, 1}).to(device)),
+      deviation_((remat::tensor({0.229, 0.224, 0.225}) * 255).view({3, 1, 1}).to(device)),
+      dtype_(dtype) {}
+
+Batch ImageNormalizer::operator()(const Batch& bytes) const {
+  if (!bytes.images.defined()) return bytes;
+  const remat::Device device = mean_.device();
+  return {((bytes.images.to(device) - mean_) / deviation_).to(dtype_), bytes.labels.to(device)};
+}
+
+}  // namespace examples

@@ -1,0 +1,31 @@
+#include "data/order.h"
+
+#include <numeric>
+
+#include "command_line.h"
+
+namespace examples {
+
+StepRandom::StepRandom(uint64_t seed, int64_t step, int64_t item) {
+  std::seed_seq sequence{seed, seed >> 32U, static_cast<uint64_t>(step), static_cast<uint64_t>(item)};
+  engine_.seed(sequence);
+}
+
+ShuffledBatches::ShuffledBatches(int64_t size, int64_t batch_size, uint64_t seed, const char* items)
+    : batch_size_(batch_size), seed_(seed), order_(static_cast<size_t>(size)) {
+  require(batch_size <= size, "--batch ", batch_size, " is more than the ", size, " ", items);
+}
+
+std::vector<int64_t> ShuffledBatches::indices(int64_t step) {
+  if (const int64_t epoch = step / steps_per_epoch(); epoch != epoch_) {
+    StepRandom random(seed_, epoch, -1);
+    std::iota(order_.begin(), order_.end(), 0);
+    for (int64_t i = std::ssize(order_) - 1; i > 0; --i)
+      std::iter_swap(order_.begin() + i, order_.begin() + random.below(i + 1));
+    epoch_ = epoch;
+  }
+  const auto first = order_.begin() + step % steps_per_epoch() * batch_size_;
+  return {first, first + batch_size_};
+}
+
+}  // namespace examples

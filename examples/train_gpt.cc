@@ -1,0 +1,136 @@
+// Trains or fine-tunes GPT-2 under a memory budget.
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_format.h>
+
+#include <cmath>
+#include <iostream>
+
+#include "data/order.h"
+#include "data/token_file.h"
+#include "models/gpt.h"
+#include "training/trainer.h"
+
+ABSL_FLAG(std::string, model, "",
+          "gpt2-tiny, gpt2, gpt2-medium, gpt2-large or gpt2-xl (default: that of --weights; else gpt2 on a GPU, "
+          "gpt2-tiny on the CPU)");
+ABSL_FLAG(std::string, data, "synthetic",
+          "a text file, a file of 16-bit tokens, or \"synthetic\" for one random batch");
+ABSL_FLAG(std::string, format, "", "bytes or tokens (default: tokens if the file ends in .bin, else bytes)");
+ABSL_FLAG(std::optional<int64_t>, context, std::nullopt, "tokens in a sample (default: the model's most)");
+ABSL_FLAG(double, dropout, 0, "the share of activations to drop");
+
+namespace examples {
+namespace {
+
+using absl::GetFlag;
+
+TokenFile::Format format_of(const std::string& path) {
+  const std::string name = GetFlag(FLAGS_format);
+  require(name.empty() || name == "bytes" || name == "tokens", "there is no format \"", name,
+          "\"; choose bytes or tokens");
+  const bool tokens = name.empty() ? absl::AsciiStrToLower(path).ends_with(".bin") : name == "tokens";
+  return tokens ? TokenFile::Format::kTokens : TokenFile::Format::kBytes;
+}
+
+class GptTask final : public Task {
+ public:
+  explicit GptTask(const Run& run) : device_(run.device) {
+    const std::string data = GetFlag(FLAGS_data);
+    if (data != "synthetic") file_.emplace(data, format_of(data));
+    const remat::NamedTensors weights = run.weights.empty() ? remat::NamedTensors() : read_gpt_weights(run.weights);
+    configure(weights, file_ && format_of(data) == TokenFile::Format::kBytes);
+    batch_size = run.batch.value_or(device_.is_cuda() ? 16 : 4);
+    if (file_) {
+      split_file(run);
+    } else {
+      synthetic_ = remat::randint(config_.vocabulary, {batch_size, context_ + 1});
+    }
+    settings = {{"--data", file_ ? file_->fingerprint() : data},
+                {"--context", std::to_string(context_)},
+                {"--dropout", absl::StrFormat("%.9g", config_.dropout)}};
+
+    model = gpt_ = std::make_shared<Gpt>(config_);
+    if (!run.weights.empty()) load_all_but_new_head(*model, weights, run.weights);
+    model->to(device_);
+    optimizer = std::make_unique<remat::optim::AdamW>(
+        model->parameters(),
+        remat::optim::AdamWOptions{.lr = run.lr.value_or(run.weights.empty() ? 6e-4 : 5e-5), .betas = {0.9, 0.95}});
+    largest_gradient_norm = 1;
+    steps_per_decay = 2000;
+    unit = "tokens";
+    units_per_sample = context_;
+  }
+
+  remat::Tensor loss(int64_t step) override { return loss_of(file_ ? samples(order_->indices(step)) : synthetic_); }
+
+  void test() override {
+    double total = 0;
+    for (int64_t first = training_samples_; first < all_samples_; first += batch_size) {
+      if (stop_requested()) return;
+      std::vector<int64_t> indices;
+      for (int64_t index = first; index < std::min(first + batch_size, all_samples_); ++index) indices.push_back(index);
+      total += loss_of(samples(indices)).item<double>() * static_cast<double>(indices.size());
+    }
+    if (all_samples_ == training_samples_) return;
+    const double mean = total / static_cast<double>(all_samples_ - training_samples_);
+    std::cout << absl::StrFormat("test loss %.4f, perplexity %.2f (the last %d tokens)\n", mean, std::exp(mean),
+                                 (all_samples_ - training_samples_) * context_);
+  }
+
+ private:
+  void configure(const remat::NamedTensors& weights, bool on_bytes) {
+    model_name = GetFlag(FLAGS_model);
+    if (model_name.empty() && weights.size() > 0) {
+      config_ = gpt_config_of(weights);
+      model_name = absl::StrFormat("GPT-2 with %d layers of %d", config_.layers, config_.width);
+    } else {
+      if (model_name.empty()) model_name = device_.is_cuda() ? "gpt2" : "gpt2-tiny";
+      config_ = gpt_config(model_name);
+      config_.vocabulary = weights.size() > 0 ? gpt_config_of(weights).vocabulary : on_bytes ? 256 : config_.vocabulary;
+    }
+    config_.dropout = GetFlag(FLAGS_dropout);
+    require(config_.dropout >= 0 && config_.dropout < 1, "--dropout must be at least 0 and below 1");
+    context_ = GetFlag(FLAGS_context).value_or(config_.context);
+    require(context_ > 0 && context_ <= config_.context, "--context must be from 1 to ", config_.context,
+            " for this model");
+  }
+
+  // The last twentieth is held out, up to a few hundred samples.
+  void split_file(const Run& run) {
+    all_samples_ = std::max<int64_t>(file_->size() - 1, 0) / context_;
+    require(all_samples_ > 0, GetFlag(FLAGS_data), " has ", file_->size(), " tokens, too few for a --context of ",
+            context_);
+    training_samples_ = all_samples_ - std::min<int64_t>(all_samples_ / 20, 256);
+    if (!run.batch) batch_size = std::min(batch_size, training_samples_);
+    steps_per_epoch = order_.emplace(training_samples_, batch_size, run.seed, "training samples").steps_per_epoch();
+  }
+
+  remat::Tensor samples(std::vector<int64_t> indices) {
+    for (int64_t& index : indices) index *= context_;
+    return file_->windows(indices, context_ + 1, config_.vocabulary);
+  }
+
+  remat::Tensor loss_of(const remat::Tensor& tokens) const {
+    const remat::Tensor given = tokens.narrow(1, 0, context_).to(device_);
+    return gpt_->loss(given, tokens.narrow(1, 1, context_).to(device_));
+  }
+
+  remat::Device device_;
+  GptConfig config_{};
+  std::shared_ptr<Gpt> gpt_;
+  int64_t context_ = 0;
+  remat::Tensor synthetic_;
+  std::optional<TokenFile> file_;
+  std::optional<ShuffledBatches> order_;
+  int64_t training_samples_ = 0;
+  int64_t all_samples_ = 0;
+};
+
+}  // namespace
+}  // namespace examples
+
+int main(int argc, char** argv) {
+  return examples::run_training(argc, argv,
+                                {"train_gpt [flags]: trains or fine-tunes GPT-2 under a memory budget.", __FILE__},
+                                [](const examples::Run& run) { return std::make_unique<examples::GptTask>(run); });
+}

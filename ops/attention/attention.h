@@ -1,0 +1,47 @@
+// Scaled dot-product attention on [batch, heads, positions, width]. Neither way of computing it holds all the scores.
+#pragma once
+
+#include <remat/ops/common.h>
+
+namespace remat::internal {
+
+struct AttentionInputs {
+  Tensor query, key, value;
+  Tensor mask;  // bool or floating, with the scores' shape; may be undefined
+};
+
+struct AttentionSettings {
+  float scale;
+  bool causal;
+  double dropout;
+};
+
+// A block of queries at a time, from ordinary ops in float32. It serves any device, dtype and mask.
+class BlockwiseAttention {
+ public:
+  // It draws the dropout masks, so that both directions use the same.
+  BlockwiseAttention(const AttentionSettings& settings, int64_t queries);
+
+  Tensor forward(const AttentionInputs& inputs) const;
+  // The gradients of the query, the key and the value.
+  Tensors backward(const AttentionInputs& inputs, const Tensor& grad) const;
+
+ private:
+  struct Block;
+  Block block(const AttentionInputs& inputs, int64_t index) const;
+  Tensor dropped(const Tensor& weights, int64_t index) const;
+
+  AttentionSettings settings_;
+  int64_t blocks_;
+  std::vector<OpPtr> dropouts_;
+};
+
+// cuDNN's fused kernels. Each gives nothing if cuDNN has none for the problem.
+// The result, with the heads inside the positions in memory, and each query's log-sum-exp.
+std::optional<Results> fused_attention(const AttentionInputs& inputs, const AttentionSettings& settings);
+// The three gradients, laid out like the result; or if `packed`, as one [batch, positions, 3, heads, width].
+std::optional<Results> fused_attention_backward(const AttentionInputs& inputs, const AttentionSettings& settings,
+                                                const Tensor& result, const Tensor& statistics, const Tensor& grad,
+                                                bool packed);
+
+}  // namespace remat::internal

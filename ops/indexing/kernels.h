@@ -1,0 +1,122 @@
+// Picking rows out of [outer, length, inner] by index, and adding them back. The rows that go to one place are added in
+// the order of their positions, so no atomics are needed.
+#pragma once
+
+#include <remat/ops/kernel/divider.h>
+#include <remat/ops/kernel/launch.h>
+
+namespace remat::internal {
+
+struct RowsShape {
+  int64_t outer;
+  int64_t length;
+  Divider picks;  // how many indices there are
+  Divider inner;
+
+  struct Place {
+    int64_t outer, pick, inner;
+  };
+
+  // In [outer, picks, inner].
+  REMAT_KERNEL Place locate(int64_t offset) const {
+    const auto [row, column] = inner.divide(offset);
+    const auto [slab, pick] = picks.divide(row);
+    return {slab, pick, column};
+  }
+  REMAT_KERNEL int64_t at(const Place& place, int64_t row, int64_t rows) const {
+    return (place.outer * rows + row) * inner.value() + place.inner;
+  }
+};
+
+// It moves bits, so `Word` is any type of the elements' size, or a pack of them. A bad index gives all ones: NaN.
+template <class Word, int N>
+struct TakeRowsKernel {
+  RowsShape shape;
+  const Word* source;
+  const int64_t* indices;
+  Word* out;
+  FaultReport* fault;
+
+  REMAT_KERNEL void operator()(int64_t pack) const {
+    const RowsShape::Place place = shape.locate(pack * N);
+    const int64_t row = indices[place.pick];
+    if (row >= 0 && row < shape.length) {
+      return store_pack(out + pack * N, load_pack<N>(source + shape.at(place, row, shape.length)));
+    }
+    for (int i = 0; i < N; ++i) out[pack * N + i] = static_cast<Word>(~Word{0});
+    if (place.outer == 0 && place.inner == 0) report_fault(fault, {Fault::kIndexOutOfRange, row, shape.length});
+  }
+};
+
+// The keys to sort by: an index that gets no gradient becomes `length`, and so goes last.
+struct SortKeysKernel {
+  const int64_t* indices;
+  int64_t length;
+  int64_t skipped;
+  int64_t* keys;
+  int64_t* positions;
+
+  REMAT_KERNEL void operator()(int64_t position) const {
+    const int64_t row = indices[position];
+    keys[position] = row < 0 || row >= length || row == skipped ? length : row;
+    positions[position] = position;
+  }
+};
+
+// The first of each run of equal keys adds up the whole run.
+template <class T, int N>
+struct AddRowsKernel {
+  RowsShape shape;
+  const T* rows;
+  const int64_t* keys;
+  const int64_t* positions;
+  T* target;
+
+  REMAT_KERNEL void operator()(int64_t pack) const {
+    const RowsShape::Place place = shape.locate(pack * N);
+    const int64_t key = keys[place.pick];
+    if (key == shape.length || (place.pick > 0 && keys[place.pick - 1] == key)) return;
+    T* at = target + shape.at(place, key, shape.length);
+    Floats<N> total = load_floats<N>(at);
+    const int64_t count = shape.picks.value();
+    for (int64_t next = place.pick; next < count && keys[next] == key; next += kLoadsInFlight) {
+      Array<Floats<N>, kLoadsInFlight> loaded{};
+      REMAT_UNROLL
+      for (int k = 0; k < kLoadsInFlight; ++k) {
+        if (next + k < count && keys[next + k] == key)
+          loaded[k] = load_floats<N>(rows + shape.at(place, positions[next + k], count));
+      }
+      REMAT_UNROLL
+      for (int k = 0; k < kLoadsInFlight * N; ++k) total[k % N] += loaded[k / N][k % N];
+    }
+    store_floats(at, total);
+  }
+};
+
+// Turns gather's indices into offsets in the contiguous source. A bad one is reported, and becomes 0.
+struct GatherOffsetsKernel {
+  int rank;
+  int dim;
+  int64_t length;
+  Array<Divider, Dims::kCapacity> sizes;  // the index's
+  Array<int64_t, Dims::kCapacity> strides;
+  const int64_t* indices;
+  int64_t* offsets;
+  FaultReport* fault;
+
+  REMAT_KERNEL void operator()(int64_t position) const {
+    const int64_t index = indices[position];
+    const bool valid = index >= 0 && index < length;
+    if (!valid) report_fault(fault, {Fault::kIndexOutOfRange, index, length});
+    int64_t offset = 0;
+    int64_t rest = position;
+    for (int axis = rank - 1; axis >= 0; --axis) {
+      const Divider::Result split = sizes[axis].divide(rest);
+      offset += (axis == dim ? index : split.remainder) * strides[axis];
+      rest = split.quotient;
+    }
+    offsets[position] = valid ? offset : 0;
+  }
+};
+
+}  // namespace remat::internal

@@ -1,0 +1,113 @@
+#include <cmath>
+
+#include "models/gpt.h"
+#include "support/device_test.h"
+
+namespace remat::testing {
+namespace {
+
+class Transformers : public DeviceTest {
+ protected:
+  // The most memory that forward and backward take, beyond what is there before.
+  size_t extra_peak(const std::function<Tensor()>& loss) const {
+    reset_stats(plain);
+    const size_t before = stats(plain).resident_bytes;
+    loss().backward();
+    return stats(plain).peak_bytes - before;
+  }
+};
+ON_BOTH_DEVICES(Transformers);
+
+TEST_P(Transformers, AttentionsMemoryIsLinearInTheLength) {
+  const auto peak_at = [&](int64_t length) {
+    const Tensor x = randn({length, 8}, {.device = plain, .requires_grad = true});
+    return extra_peak([&] { return scaled_dot_product_attention(x, x, x).sum(); });
+  };
+  const size_t shorter = peak_at(256);
+  EXPECT_LE(peak_at(1024), 5 * shorter);
+}
+
+TEST_P(Transformers, TheFusedLossNeverHoldsAllTheLogits) {
+  const Tensor x = randn({1024, 8}, {.device = plain, .requires_grad = true});
+  const Tensor weight = randn({1001, 8}, {.device = plain, .requires_grad = true});
+  const Tensor labels = randint(1001, 1024, {.device = plain});
+  EXPECT_LT(extra_peak([&] { return linear_cross_entropy(x, weight, labels); }), sizeof(float) * 1024 * 1001 / 2);
+}
+
+TEST_P(Transformers, ABadIndexIsNamedAndTheDeviceGoesOn) {
+  const Tensor table = randn({4, 8}).to(remat);
+  const Tensor bad = tensor({1, 4}).to(remat);
+  EXPECT_ERROR(floats(embedding(table, bad)), "index 4", "size 4");
+  EXPECT_ERROR(floats(table.gather(1, bad.view({1, 2}) - 2)), "index -1", "size 8");
+  EXPECT_EQ(floats(table.index_select(0, bad - 1)[1]), floats(table[3]));
+}
+
+TEST_P(Transformers, MistakesNameTheShapes) {
+  const Tensor x = zeros({2, 3, 4}, {.device = remat});
+  const Tensor labels = zeros({2, 3}, {.dtype = kInt64, .device = remat});
+  EXPECT_ERROR(embedding(x[0], x), "int64", "float32");
+  EXPECT_ERROR(x.gather(0, labels), "gather", "[2, 3]", "[2, 3, 4]");
+  EXPECT_ERROR(layer_norm(x, 3), "layer_norm", "[3]", "[2, 3, 4]");
+  EXPECT_ERROR(group_norm(x, 2), "2 groups", "[2, 3, 4]");
+  EXPECT_ERROR(scaled_dot_product_attention(x, x.transpose(1, 2), x), "[2, 4, 3]");
+  EXPECT_ERROR(scaled_dot_product_attention(x, x, x, x), "mask", "[2, 3, 3]");
+  EXPECT_ERROR(linear_cross_entropy(x, x[0].t(), labels), "[4, 3]");
+  EXPECT_ERROR(x.split_with_sizes({1, 1}, 1), "split", "[2, 3, 4]");
+  EXPECT_ERROR(pad(x, {4, 0}, "reflect"), "reflect", "size 4");
+  EXPECT_ERROR(pad(x, {1, 1}, "mirror"), "mirror", "circular");
+  EXPECT_ERROR(where(x, x, x), "bool");
+  EXPECT_ERROR(conv3d(x, x), "conv3d", "D, H, W");
+  EXPECT_ERROR(conv_transpose2d(x, x.unsqueeze(0).expand({2, 2, 3, 4}), {}, 1, 0, 1), "output_padding");
+}
+
+TEST_P(Transformers, AGptTrainsToTheSameBitsUnderABudget) {
+  size_t peak = 0;
+  expect_as_plain([&](Device device) {
+    examples::Gpt model(
+        {.layers = 4, .width = 64, .context = 64, .vocabulary = 37, .dropout = device.is_cpu() ? 0.1 : 0});
+    model.to(device);
+    if (device == remat) set_budget(device, peak * 2 / 3);
+    optim::AdamW adam(model.parameters());
+    for (int step = 0; step < 3; ++step) {
+      const AutocastGuard autocast(device.is_cuda());
+      const Tensor tokens = randint(37, {2, 8, 64}).to(device);
+      model.loss(tokens[0], tokens[1]).backward();
+      nn::utils::clip_grad_norm_(model.parameters(), 0.1);
+      adam.step();
+      adam.zero_grad();
+    }
+    peak = stats(device).peak_bytes;
+    return model.parameters();
+  });
+  EXPECT_GT(recomputations(), 0U);
+}
+
+class FusedAttention : public DeviceTest {};
+INSTANTIATE_TEST_SUITE_P(On, FusedAttention, ::testing::Values(kCUDA), device_type_name);
+
+// Backward runs on slices of the batch for the first shape, and of the heads for the second.
+TEST_P(FusedAttention, InSlicesAgreesWithFloat32AndRepeatsItsBits) {
+  for (const Dims& sizes : {Dims{4, 2048, 3, 16, 64}, Dims{1, 8192, 3, 4, 64}}) {
+    const Tensor qkv = randn(sizes, {.dtype = kBFloat16, .device = plain});
+    const auto run = [&](const Tensor& values) {
+      const Tensor leaf = values.detach().requires_grad_();
+      const Tensor result = packed_attention(leaf, 0, true);
+      result.backward(values.select(2, 0));
+      return Tensors{result.detach(), leaf.grad()};
+    };
+    reset_stats(plain);
+    const Tensors fused = run(qkv);
+    const std::vector<OpStats> ops = stats(plain).ops;
+    EXPECT_EQ(std::count_if(ops.begin(), ops.end(), [](const OpStats& op) { return op.name.starts_with("attention"); }),
+              2);
+    const Tensors again = run(qkv);
+    const Tensors wide = run(qkv.to(kFloat32));
+    for (size_t i = 0; i < 2; ++i) {
+      EXPECT_TRUE(equal(fused[i], again[i]));
+      EXPECT_LT(std::sqrt(((fused[i] - wide[i]).square().sum() / wide[i].square().sum()).item<float>()), 1e-2);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace remat::testing
