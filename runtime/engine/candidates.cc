@@ -13,6 +13,8 @@ constexpr double kSampleSize = 16;
 
 size_t size_class(const Value* value) { return static_cast<size_t>(std::bit_width(value->bytes)) - 1; }
 
+bool is_needed(const Value& value) { return value.live || value.urgency > 0; }
+
 }  // namespace
 
 void Candidates::add(Value* value) {
@@ -20,6 +22,7 @@ void Candidates::add(Value* value) {
   value->candidate_slot = static_cast<uint32_t>(peers.size());
   peers.push_back(value);
   ++count_;
+  bytes_ += value->bytes;
 }
 
 void Candidates::remove(Value* value) {
@@ -28,23 +31,34 @@ void Candidates::remove(Value* value) {
   peers[value->candidate_slot] = peers.back();
   peers.pop_back();
   --count_;
+  bytes_ -= value->bytes;
 }
 
-Value* Candidates::choose(double now_ns, size_t needed_bytes) {
+Value* Candidates::choose(double now_ns, size_t needed_bytes, size_t room) {
   // The smallest values are passed over while even all of them together would make no difference.
   size_t smallest_class = 0;
   for (size_t passed_bytes = 0; smallest_class < by_size_.size(); ++smallest_class) {
     passed_bytes += by_size_[smallest_class].size() << (smallest_class + 1);
     if (passed_bytes >= needed_bytes / 4 && passed_bytes > 0) break;
   }
-  Choice best;
-  if (count_ > kExactUpTo) consider_sample(now_ns, smallest_class, best);
-  if (best.value != nullptr && best.value->waits == 0) return best.value;
-  // Large values first: they tend to win, and a low score to beat cuts the others' neighbourhood walks short.
-  for (size_t width = by_size_.size(); width-- > smallest_class;) {
-    for (Value* value : by_size_[width]) consider(value, now_ns, best);
+  const auto among = [&](Among values) { return Search{now_ns, room, smallest_class, values}; };
+  if (count_ > kExactUpTo) {
+    // The winner is nearly always ordinary, and checking it alone saves most of the walks.
+    Value* best = best_of_sample(among(Among::kAll));
+    if (best != nullptr && is_last_resort(*best, room)) best = best_of_sample(among(Among::kOrdinary));
+    if (best == nullptr) best = best_of_sample(among(Among::kReplaceable));
+    if (best != nullptr && best->urgency == 0) return best;
   }
-  return best.value;
+  Value* best = best_of_all(among(Among::kOrdinary));
+  return best != nullptr ? best : best_of_all(among(Among::kReplaceable));
+}
+
+bool Candidates::is_last_resort(const Value& value, size_t room) const {
+  return is_needed(value) && lineage_.has_lost_ancestry(value, room);
+}
+
+bool Candidates::is_irreplaceable(const Value& value, size_t room) const {
+  return is_last_resort(value, room) && !Lineage::rebuild_fits(value, room);
 }
 
 std::vector<Value*> Candidates::all() const {
@@ -53,39 +67,64 @@ std::vector<Value*> Candidates::all() const {
   return values;
 }
 
-void Candidates::consider(Value* value, double now_ns, Choice& best) {
-  if (value->pins > 0) return;
-  const bool contested = best.value != nullptr && (value->waits > 0) == (best.value->waits > 0);
-  if (best.value != nullptr && !contested && value->waits > 0) return;
-  const double staleness_ns = now_ns - value->last_use_ns + 1;
+void Candidates::consider(Value* value, Search& search) {
+  if (value->pins > 0 || (search.best != nullptr && value->urgency > search.best->urgency)) return;
+  if (value->irreplaceable_in == search.room && is_needed(*value)) return;
+  const bool contested = search.best != nullptr && value->urgency == search.best->urgency;
+  const double staleness_ns = search.now_ns - value->last_use_ns + 1;
   const double weight = value->live ? 1 : kReleasedWeight;
+  double score = 0;
   if (score_) {
     const double cost = weight * lineage_.neighbourhood_cost(*value, arena_.capacity(), kInfinity);
-    const double score = score_({cost, value->bytes, staleness_ns});
-    if (!contested || score < best.score) best = {value, score};
+    score = score_({cost, value->bytes, staleness_ns});
+    if (contested && !(score < search.best_score)) return;
+  } else {
+    const double score_per_ns = dtr_score(weight, value->bytes, staleness_ns);
+    const double ceiling = contested ? search.best_score / score_per_ns : kInfinity;
+    const double cost = lineage_.neighbourhood_cost(*value, arena_.capacity(), ceiling);
+    if (cost >= ceiling) return;
+    score = cost * score_per_ns;
+  }
+  if (search.among == Among::kOrdinary && is_last_resort(*value, search.room)) return;
+  if (search.among == Among::kReplaceable && is_irreplaceable(*value, search.room)) {
+    value->irreplaceable_in = search.room;
     return;
   }
-  const double score_per_ns = dtr_score(weight, value->bytes, staleness_ns);
-  const double ceiling = contested ? best.score / score_per_ns : kInfinity;
-  const double cost = lineage_.neighbourhood_cost(*value, arena_.capacity(), ceiling);
-  if (cost < ceiling) best = {value, cost * score_per_ns};
+  search.best = value;
+  search.best_score = score;
+}
+
+// Large values first: they tend to win, and a low score to beat cuts the others' neighbourhood walks short.
+Value* Candidates::best_of_all(Search search) {
+  for (size_t width = by_size_.size(); width-- > search.smallest_class;) {
+    for (Value* value : by_size_[width]) consider(value, search);
+  }
+  return search.best;
 }
 
 // Each size class is sampled by its share of the bytes, so that thousands of tiny values cannot hide the large ones.
-void Candidates::consider_sample(double now_ns, size_t smallest_class, Choice& best) {
+Value* Candidates::best_of_sample(Search search) {
   const auto weight = [&](size_t width) {
     return static_cast<double>(by_size_[width].size()) * static_cast<double>(size_t{1} << width);
   };
   double total = 0;
   for (size_t width = 0; width < by_size_.size(); ++width) total += weight(width);
-  for (size_t width = by_size_.size(); width-- > smallest_class;) {
+  absl::InlinedVector<Value*, 32> sample;
+  for (size_t width = by_size_.size(); width-- > search.smallest_class;) {
     const std::vector<Value*>& peers = by_size_[width];
     if (peers.empty()) continue;
     const auto share = static_cast<size_t>(std::ceil(kSampleSize * weight(width) / total));
     for (size_t i = 0; i < std::min(share, peers.size()); ++i) {
-      consider(peers[share >= peers.size() ? i : random_() % peers.size()], now_ns, best);
+      sample.push_back(peers[share >= peers.size() ? i : random_() % peers.size()]);
     }
   }
+  // Among so many values nearly every read misses the cache, and these misses can overlap.
+  for (const Value* value : sample) {
+    __builtin_prefetch(value->producer);
+    __builtin_prefetch(value->readers);
+  }
+  for (Value* value : sample) consider(value, search);
+  return search.best;
 }
 
 }  // namespace remat::internal

@@ -20,27 +20,44 @@ class Candidates {
   void add(Value* value);
   void remove(Value* value);
 
-  // The unpinned value with the lowest score, or null; one that is waited for only if there is no other. Among a few
-  // hundred values the choice is exact; among more it is the best of a sample, so that its time does not grow with
-  // their number.
-  Value* choose(double now_ns, size_t needed_bytes);
+  // The bytes that would be free with every value evicted.
+  size_t room() const { return arena_.free_bytes() + bytes_; }
+
+  // The value to evict, or null. Values that no recipe waits for go first, by score; then those that are wanted
+  // latest; then, in the same order, those with lost ancestry. Pinned and irreplaceable values never go.
+  //
+  // Among a few hundred values the choice is exact; among more it is the best of a sample, so that its time does not
+  // grow with their number.
+  Value* choose(double now_ns, size_t needed_bytes, size_t room);
+
+  // Whether the value is needed, and rebuilding it would repeat much of the program.
+  bool is_last_resort(const Value& value, size_t room) const;
+  // Evicting such a value would only put the failure off, and by luck avoid it at some budgets but not at larger ones.
+  bool is_irreplaceable(const Value& value, size_t room) const;
 
   std::vector<Value*> all() const;
 
  private:
-  struct Choice {
-    Value* value = nullptr;
-    double score = 0;
+  enum class Among { kAll, kOrdinary, kReplaceable };
+  struct Search {
+    double now_ns;
+    size_t room;
+    size_t smallest_class;
+    Among among;
+    Value* best = nullptr;
+    double best_score = 0;
   };
 
-  void consider(Value* value, double now_ns, Choice& best);
-  void consider_sample(double now_ns, size_t smallest_class, Choice& best);
+  void consider(Value* value, Search& search);
+  Value* best_of_sample(Search search);
+  Value* best_of_all(Search search);
 
   Lineage& lineage_;
   const Arena& arena_;
   EvictionScore score_;
   std::array<std::vector<Value*>, 63> by_size_;  // by the bit width of their bytes
   size_t count_ = 0;
+  size_t bytes_ = 0;
   std::minstd_rand random_;
 };
 

@@ -6,11 +6,6 @@
 namespace remat::internal {
 namespace {
 
-constexpr size_t kLargestNeighbourhood = 256;
-// A rebuild that passes more bytes through the arena than it holds evicts its own parts, and costs far more than their
-// sum. This is what keeps a gradient, whose ancestors are most of the step, from being evicted.
-constexpr double kCrowding = 8;
-
 void link(Use& use, Value* value) {
   use.value = value;
   use.previous = nullptr;
@@ -136,40 +131,6 @@ std::optional<std::vector<Value*>> Lineage::nearest_live_dependents(std::span<Va
   }
   std::sort(found.begin(), found.end(), [](const Value* a, const Value* b) { return a->id < b->id; });
   return found;
-}
-
-double Lineage::neighbourhood_cost(const Value& value, size_t capacity, double ceiling) {
-  double cost = value.producer->cost_ns;
-  if (cost >= ceiling) return cost;
-  value.producer->visit = ++visit_;
-
-  double rebuilt_share = 0;
-  walk_.assign(1, &value);
-  for (size_t next = 0; next < walk_.size() && next < kLargestNeighbourhood && cost < ceiling; ++next) {
-    for (const Use& input : walk_[next]->producer->inputs) {
-      if (input.value->resident || !first_visit(input.value->producer)) continue;
-      rebuilt_share += static_cast<double>(input.value->bytes) / static_cast<double>(capacity);
-      cost += input.value->producer->cost_ns * (1 + kCrowding * rebuilt_share * rebuilt_share * rebuilt_share);
-      walk_.push_back(input.value);
-    }
-  }
-
-  walk_.assign(1, &value);
-  size_t seen = 0;
-  for (size_t next = 0; next < walk_.size() && cost < ceiling; ++next) {
-    for (const Use* use = walk_[next]->readers; use != nullptr; use = use->next) {
-      if (++seen > kLargestNeighbourhood) return cost;
-      if (!first_visit(use->recipe)) continue;
-      double weight = 0;
-      for (const Recipe::Output& output : use->recipe->outputs) {
-        if (output.value == nullptr || output.value->resident) continue;
-        walk_.push_back(output.value);
-        weight = std::max(weight, output.value->live ? 1 : kReleasedWeight);
-      }
-      cost += weight * use->recipe->cost_ns;
-    }
-  }
-  return cost;
 }
 
 }  // namespace remat::internal

@@ -60,12 +60,13 @@ struct Value {
   bool resident = false;  // it has a block and the block holds its bytes
   bool live = true;
   bool fixed = true;
-  uint32_t pins = 0;   // not to be evicted
-  uint32_t waits = 0;  // a pending recomputation wants it: evicted last
-  uint32_t depth = 0;  // the longest chain of recipes behind it
+  uint32_t pins = 0;     // not to be evicted
+  uint32_t urgency = 0;  // 0 unless a pending recipe wants it; the sooner that runs, the higher
+  uint32_t depth = 0;    // the longest chain of recipes behind it
   uint32_t candidate_slot = 0;
   uint32_t index_in_step = 0;
-  uint64_t step = 0;  // the last recorded step that made or read it
+  size_t irreplaceable_in = SIZE_MAX;  // the room in which it was last found to be so
+  uint64_t step = 0;                   // the last recorded step that made or read it
   uint64_t id = 0;
   const char* label = "";  // who holds it, for reports
 };
@@ -119,6 +120,13 @@ class Lineage {
   // values that are made from it. It stops counting at `ceiling`, and far out in a large neighbourhood.
   double neighbourhood_cost(const Value& value, size_t capacity, double ceiling);
 
+  // The recipes that must run to make `values` resident, newest first. The result holds until the next call.
+  std::span<Recipe* const> absent_ancestry(std::span<const Value* const> values);
+  // Whether the released values just behind `value` are very many or hold more than `byte_limit`, as a gradient's do.
+  bool has_lost_ancestry(const Value& value, size_t byte_limit);
+  // Whether `room` is enough to make `value` from fixed values, running each ancestor once and in the original order.
+  static bool rebuild_fits(const Value& value, size_t room);
+
   uint64_t next_id() const { return next_id_; }
   size_t value_count() const { return values_.in_use(); }
   size_t recipe_count() const { return recipes_.in_use(); }
@@ -135,6 +143,7 @@ class Lineage {
   uint64_t visit_ = 0;
   std::vector<Value*> unread_;
   std::vector<const Value*> walk_;
+  std::vector<Recipe*> ancestry_;
 };
 
 }  // namespace remat::internal

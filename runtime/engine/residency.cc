@@ -23,31 +23,44 @@ std::string exact_bytes(size_t bytes) {
   return bytes < 1024 ? format_bytes(bytes) : concat(format_bytes(bytes), " (", bytes, " bytes)");
 }
 
-std::string describe_holders(const Arena& arena) {
+// Why the block cannot be evicted, or null.
+const char* holder_of(const Block* block, const Candidates& candidates) {
+  if (block->is_hole()) return nullptr;
+  const Value& value = *tenant(block);
+  if (value.fixed) return value.live ? value.label : "released inputs that live tensors are recomputed from";
+  if (value.pins > 0) return "operands in use";
+  return candidates.is_irreplaceable(value, candidates.room()) ? "tensors whose recomputation would not fit" : nullptr;
+}
+
+struct Holders {
+  size_t bytes = 0;
+  std::string description;
+};
+
+Holders survey_holders(const Arena& arena, const Candidates& candidates) {
   constexpr size_t kNamed = 5;
   struct Holder {
     size_t bytes = 0;
     size_t count = 0;
   };
+  Holders survey;
   std::map<std::string, Holder> by_name;
   for (const Block* block = arena.lowest(); block != nullptr; block = block->above) {
-    if (!holds_unevictable(block)) continue;
-    const Value* value = tenant(block);
-    Holder& holder = by_name[!value->fixed ? "operands in use"
-                             : value->live ? value->label
-                                           : "released inputs that live tensors are recomputed from"];
+    const char* name = holder_of(block, candidates);
+    if (name == nullptr) continue;
+    Holder& holder = by_name[name];
     holder.bytes += block->bytes;
     ++holder.count;
+    survey.bytes += block->bytes;
   }
   std::vector<std::pair<std::string, Holder>> holders(by_name.begin(), by_name.end());
   std::sort(holders.begin(), holders.end(), [](auto& a, auto& b) { return a.second.bytes > b.second.bytes; });
-  std::string text;
   for (size_t i = 0; i < holders.size() && i < kNamed; ++i) {
     const auto& [name, holder] = holders[i];
-    text += concat(i == 0 ? ", held by: " : "; ", name, ", ", format_bytes(holder.bytes), " in ", holder.count,
-                   holder.count == 1 ? " tensor" : " tensors");
+    survey.description += concat(i == 0 ? ", held by: " : "; ", name, ", ", format_bytes(holder.bytes), " in ",
+                                 holder.count, holder.count == 1 ? " tensor" : " tensors");
   }
-  return text;
+  return survey;
 }
 
 }  // namespace
@@ -69,6 +82,7 @@ void Residency::make_room(size_t bytes, const char* purpose) {
 bool Residency::evict_at_least(size_t bytes) {
   absl::InlinedVector<Value*, 8> victims;
   size_t total = 0;
+  const size_t room = candidates_.room();
   {
     const absl::Cleanup restore = [&] {
       for (Value* victim : victims) {
@@ -77,7 +91,7 @@ bool Residency::evict_at_least(size_t bytes) {
       }
     };
     while (total < bytes) {
-      Value* victim = candidates_.choose(now_ns_, bytes - total);
+      Value* victim = candidates_.choose(now_ns_, bytes - total, room);
       if (victim == nullptr) return false;
       victims.push_back(victim);
       victim->resident = false;
@@ -149,11 +163,11 @@ void Residency::hand_over(Value* from, Value* to) {
 
 void Residency::resize(size_t capacity) {
   capacity = align_down(capacity);
-  if (const size_t unevictable = unevictable_bytes(); unevictable > capacity) {
-    throw_out_of_memory("the tensors that are alive do not fit", unevictable, capacity);
+  if (arena_.used_bytes() > capacity &&
+      (unevictable_bytes() > capacity || !evict_at_least(arena_.used_bytes() - capacity))) {
+    throw_out_of_memory("the tensors that are alive do not fit", survey_holders(arena_, candidates_).bytes, capacity);
   }
   if (capacity != arena_.capacity()) {
-    if (arena_.used_bytes() > capacity) evict_at_least(arena_.used_bytes() - capacity);
     compact(arena_, *this);
     arena_.resize(capacity);
   }
@@ -174,16 +188,17 @@ size_t Residency::unevictable_bytes() const {
 }
 
 void Residency::throw_out_of_memory(const std::string& problem, size_t requested, size_t budget) const {
-  const size_t unevictable = unevictable_bytes();
-  throw OutOfMemory(concat(problem, " in the budget of ", exact_bytes(budget), "; ", exact_bytes(unevictable),
-                           " cannot be evicted", describe_holders(arena_)),
-                    requested, budget, unevictable);
+  const Holders holders = survey_holders(arena_, candidates_);
+  throw OutOfMemory(concat(problem, " in the budget of ", exact_bytes(budget), "; ", exact_bytes(holders.bytes),
+                           " cannot be evicted", holders.description),
+                    requested, budget, holders.bytes);
 }
 
 double Residency::eviction_price(const Block& block, double ceiling) {
   const Value& value = *tenant(&block);
-  if (on_plan_ || value.fixed || value.pins > 0 || value.waits > 0) return kInfinity;
-  return lineage_.neighbourhood_cost(value, arena_.capacity(), ceiling);
+  if (on_plan_ || value.fixed || value.pins > 0 || value.urgency > 0) return kInfinity;
+  const double cost = lineage_.neighbourhood_cost(value, arena_.capacity(), ceiling);
+  return cost < ceiling && candidates_.is_last_resort(value, candidates_.room()) ? kInfinity : cost;
 }
 
 void Residency::evict(Block* block) { evict(tenant(block)); }

@@ -6,6 +6,7 @@
 #include <absl/cleanup/cleanup.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace remat::internal {
 namespace {
@@ -78,8 +79,7 @@ void Runner::push_frame(Recipe* recipe) {
 }
 
 void Runner::want(Value* value) {
-  wanted_.push_back({value});
-  ++value->waits;
+  wanted_.push_back({value, std::exchange(value->urgency, static_cast<uint32_t>(frames_.size()))});
 }
 
 void Runner::pin_resident_inputs() {
@@ -92,19 +92,23 @@ void Runner::pin_resident_inputs() {
 
 void Runner::pop_frame() {
   for (; wanted_.size() > frames_.back().begin; wanted_.pop_back()) {
-    --wanted_.back().value->waits;
+    wanted_.back().value->urgency = wanted_.back().former_urgency;
     if (wanted_.back().pinned) --wanted_.back().value->pins;
   }
   frames_.pop_back();
 }
 
-// The deep input goes first: the shallow one is often rebuilt on its way, and need not be held meanwhile.
-Value* Runner::deepest_absent_input() const {
-  Value* deepest = nullptr;
-  for (const Wanted& input : std::span(wanted_).subspan(frames_.back().begin)) {
-    if (!input.value->resident && (deepest == nullptr || input.value->depth > deepest->depth)) deepest = input.value;
-  }
-  return deepest;
+bool Runner::lacks_input() const {
+  const auto inputs = std::span(wanted_).subspan(frames_.back().begin);
+  return std::any_of(inputs.begin(), inputs.end(), [](const Wanted& input) { return !input.value->resident; });
+}
+
+// The whole rebuild is laid out at once, to run in the original order. Each value is so wanted until its last use, and
+// each ancestor runs once if the values that the first pass held at a time still fit.
+void Runner::push_absent_ancestry() {
+  absl::InlinedVector<const Value*, 8> inputs;
+  for (const Wanted& input : std::span(wanted_).subspan(frames_.back().begin)) inputs.push_back(input.value);
+  for (Recipe* recipe : lineage_.absent_ancestry(inputs)) push_frame(recipe);
 }
 
 // Ends when the bottom frame's inputs are all resident.
@@ -115,11 +119,11 @@ void Runner::rebuild_inputs() {
   uint64_t recomputations = 0;
   debt_ -= std::min(debt_, kAllowancePerOp);
   while (true) {
-    if (const Value* absent = deepest_absent_input()) {
+    if (lacks_input()) {
       // Inputs that keep evicting each other are pinned, which ends in success or in OutOfMemory.
       Frame& frame = frames_.back();
       if (++frame.rebuilds > 2 * (wanted_.size() - frame.begin)) pin_resident_inputs();
-      push_frame(absent->producer);
+      push_absent_ancestry();
     } else if (frames_.size() == 1) {
       return;
     } else {
@@ -142,9 +146,11 @@ void Runner::rebuild_inputs() {
 bool Runner::can_overwrite(const Recipe& recipe, bool first_run) const {
   if (recipe.overwritten_input < 0) return false;
   const Value* old = recipe.inputs[static_cast<size_t>(recipe.overwritten_input)].value;
-  const auto own_waits =
-      std::count_if(recipe.inputs.begin(), recipe.inputs.end(), [&](const Use& input) { return input.value == old; });
-  return !old->fixed && (first_run || !old->live) && old->waits == own_waits;
+  const auto inputs = std::span(wanted_).subspan(frames_.back().begin);
+  const bool is_last_use = std::any_of(inputs.begin(), inputs.end(), [&](const Wanted& input) {
+    return input.value == old && input.former_urgency == 0;
+  });
+  return !old->fixed && (first_run || !old->live) && is_last_use;
 }
 
 // The recipe is the top frame's, and its inputs are resident.

@@ -26,7 +26,7 @@ class Runner {
   void set_recompute_limit(uint64_t limit) { recompute_limit_ = limit; }
 
  private:
-  // A recipe waiting for its inputs, which are wanted_[begin..], up to the next frame's.
+  // A recipe waiting for its inputs, which are wanted_[begin..], up to the next frame's. Frames run last first.
   struct Frame {
     Recipe* recipe;
     size_t begin;
@@ -34,6 +34,7 @@ class Runner {
   };
   struct Wanted {
     Value* value;
+    uint32_t former_urgency;
     bool pinned = false;
   };
   class Cleanup;
@@ -42,7 +43,8 @@ class Runner {
   void want(Value* value);
   void pin_resident_inputs();
   void pop_frame();
-  Value* deepest_absent_input() const;
+  bool lacks_input() const;
+  void push_absent_ancestry();
   void rebuild_inputs();
   void run(Recipe* recipe, std::span<Value* const> state, PlacementHints hints, bool first_run);
   bool can_overwrite(const Recipe& recipe, bool first_run) const;

@@ -154,6 +154,71 @@ TEST(Engine, AWaitingInputIsEvictedWhenNothingElseCanBe) {
   EXPECT_EQ(p.recomputed, "abw");
 }
 
+TEST(Engine, RebuildsInTheOriginalOrderAndRunsEachAncestorOnce) {
+  // Two strands that feed each other, as an LSTM's do. One is far cheaper, and is the score's choice.
+  FakeProgram p(4);
+  p.op('A', "", 1);
+  p.op('a', "", 1e6);
+  std::string expected = "Aa";
+  for (char h = 'B', c = 'b'; h <= 'Z'; ++h, ++c) {
+    const std::string inputs{static_cast<char>(h - 1), static_cast<char>(c - 1)};
+    p.op(h, inputs, 1);
+    p.op(c, inputs, 1e6);
+    expected += {h, c};
+  }
+  p.engine.evict_all();
+  p.recomputed.clear();
+  p.read("Zz");
+  EXPECT_EQ(p.recomputed, expected);
+}
+
+TEST(Engine, OfWaitingInputsTheOneWantedLatestIsEvicted) {
+  FakeProgram p(4);
+  p.op('a', "", 1000, 2);
+  p.op('b', "a");
+  p.release("a");
+  p.op('s', "", 1);  // cheap, but wanted soon
+  p.op('c', "bs");
+  p.op('l', "", 1e9);
+  p.evict("bc");
+  p.read("cl");
+  EXPECT_EQ(p.evicted.substr(0, 1), "l");
+  EXPECT_EQ(p.recomputed, "abcl");
+}
+
+// Forward makes a to h. Backward reads them in reverse and releases them, which leaves only the gradient, A.
+void run_forward_and_backward(FakeProgram& p) {
+  p.op('a', "");
+  for (char name = 'b'; name <= 'h'; ++name) p.op(name, {static_cast<char>(name - 1)});
+  p.op('I', "");
+  for (char saved = 'h', gradient = 'H'; saved >= 'a'; --saved, --gradient) {
+    const std::string inputs{saved, static_cast<char>(gradient + 1)};
+    p.op(gradient, inputs);
+    p.release(inputs);
+  }
+  p.evicted.clear();
+}
+
+TEST(Engine, AValueWhoseRebuildWouldNotFitIsNeverEvicted) {
+  FakeProgram p(4);
+  run_forward_and_backward(p);
+  EXPECT_ERROR(p.op('x', "", 1, 4), "1.00 MiB (1048576 bytes) cannot be evicted", "recomputation would not fit");
+  EXPECT_THROW(p.engine.set_capacity(kSlot / 2), OutOfMemory);
+  EXPECT_EQ(p.engine.arena().capacity(), 4 * kSlot);
+  EXPECT_TRUE(p['A'].resident);
+}
+
+TEST(Engine, AValueWithLostAncestryIsEvictedLastIfItsRebuildFits) {
+  FakeProgram p(12);
+  run_forward_and_backward(p);
+  p.op('x', "", 1e12);
+  p.op('y', "", 1, 11);
+  EXPECT_EQ(p.evicted, "x");
+  p.op('z', "", 1, 12);
+  EXPECT_EQ(p.evicted, "xyA");
+  p.read("A");
+}
+
 TEST(Engine, InputsThatCannotBeResidentTogetherEndInAnError) {
   FakeProgram p(4);
   for (const std::string pair : {"Aa", "Bb"}) {
@@ -162,7 +227,7 @@ TEST(Engine, InputsThatCannotBeResidentTogetherEndInAnError) {
     p.release({pair[0]});
   }
   EXPECT_THROW(p.read("ab"), OutOfMemory);
-  EXPECT_EQ(p['a'].pins + p['a'].waits + p['b'].pins + p['b'].waits, 0U);
+  EXPECT_EQ(p['a'].pins + p['a'].urgency + p['b'].pins + p['b'].urgency, 0U);
   p.read("a");
   p.read("b");
 }

@@ -11,6 +11,7 @@ from pathlib import Path
 
 BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
 UNET = BENCHMARKS / "traces" / "unet.jsonl"
+LSTM = BENCHMARKS / "traces" / "lstm.jsonl"
 HEADER = '{"event":"header","format":"remat-trace","version":1}'
 CONSTANT = '{"event":"constant","id":1,"bytes":100}'
 OP = '{"event":"op","name":"f","inputs":[1],"outputs":[{"id":2,"bytes":300}],"ns":5}'
@@ -61,6 +62,18 @@ class Replay(unittest.TestCase):
         smallest = re.search(r"smallest budget that works: (\d+)", text)[1]
         self.replay(UNET, f"--budget {smallest} --policy dtr")
         self.assertIn("out of memory", self.replay(UNET, "--budget 10%", status=1))
+
+    def test_no_budget_fails_above_one_that_works(self):
+        text = self.replay(UNET, "--sweep --sweep-step 1 --policy dtr")
+        slowdowns = re.findall(r"\d+% +\d+ +(.*)", text)
+        working = slowdowns[: slowdowns.index("out of memory")]
+        self.assertEqual(slowdowns[len(working) :], ["out of memory"] * (100 - len(working)))
+        self.assertGreater(len(working), 70)
+        self.assertLess(max(map(float, working)), 2.5)
+
+    def test_a_long_recurrence_runs_in_little_memory(self):
+        for percent in (12, 8):
+            self.assertLess(self.checked_slowdown(LSTM, f"--budget {percent}% --policy dtr --steps 1"), 3)
 
     def test_files_as_people_save_them(self):
         expected = self.replay(UNET, "--budget 50% --policy dtr")
