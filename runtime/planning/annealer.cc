@@ -15,10 +15,13 @@ constexpr double kColdest = 0.01;
 // After each round, the price of memory rises or falls by this factor.
 constexpr int kPriceRounds = 2000;
 constexpr double kPriceStep = 1.03;
+// Near the smallest limit, no one edit may lead back within it at any price.
+constexpr int kMostRoundsOutside = 60;
 
 }  // namespace
 
-Annealer::Annealer(const StepGraph& graph) : graph_(graph), schedule_(graph) {
+Annealer::Annealer(const StepGraph& graph, const std::vector<Recomputation>& start, uint64_t seed)
+    : graph_(graph), schedule_(graph), random_(mix(0, seed)) {
   double total_bytes = 1;
   double total_cost = 1;
   double count = 0;
@@ -35,7 +38,11 @@ Annealer::Annealer(const StepGraph& graph) : graph_(graph), schedule_(graph) {
     }
   }
   typical_cost_ns_ = total_cost / std::max(count, 1.0);
-  price_per_byte_ = total_cost / total_bytes / 1000;
+  // From nothing, a low price buys the cheapest bytes first. A high one keeps a given start from being undone at once.
+  price_per_byte_ = total_cost / total_bytes * (start.empty() ? 1e-3 : 1e2);
+  for (const Run run : start) add(run);
+  prune();
+  edits_.clear();
 }
 
 std::optional<Annealer::Result> Annealer::search(int64_t limit, uint64_t work, double heat,
@@ -49,6 +56,7 @@ std::optional<Annealer::Result> Annealer::search(int64_t limit, uint64_t work, d
   remember();
   if (cuttable_.empty() || (best && best->recomputations.empty())) return best;
 
+  int rounds_outside = 0;
   for (int round = 0; round < kPriceRounds && !stop.stop_requested(); ++round) {
     const double warmth = heat * (1 - static_cast<double>(round) / kPriceRounds);
     const double temperature = typical_cost_ns_ * kColdest * std::pow(kHottest / kColdest, warmth);
@@ -72,7 +80,13 @@ std::optional<Annealer::Result> Annealer::search(int64_t limit, uint64_t work, d
     }
     price_per_byte_ *= was_within_limit ? 1 / kPriceStep : kPriceStep;
     price_per_byte_ = std::clamp(price_per_byte_, 1e-9, 1e3);
+    rounds_outside = was_within_limit ? 0 : rounds_outside + 1;
+    if (best && rounds_outside >= kMostRoundsOutside) {
+      return_to(*best);
+      excess = 0;
+    }
   }
+  if (best) return_to(*best);
   return best;
 }
 
@@ -115,7 +129,7 @@ void Annealer::cut(uint32_t value) {
 // An input that is not resident is either kept until now or recomputed too. A recomputation may take the place of the
 // op's next one.
 void Annealer::recompute_with_ancestors(Run run) {
-  const uint32_t most_runs = 1U << below(7);
+  const uint32_t most_runs = 1U << below(8);
   const double chance_to_recompute = below(2) == 0 ? 1 : 0.7;
   const double chance_to_replace = below(3) / 2.0;
   pending_.assign(1, run.op);
@@ -193,6 +207,11 @@ void Annealer::undo() {
   for (auto edit = edits_.rbegin(); edit != edits_.rend(); ++edit) {
     edit->added ? schedule_.remove(edit->run) : schedule_.add(edit->run);
   }
+}
+
+void Annealer::return_to(const Result& result) {
+  while (!schedule_.recomputations().empty()) schedule_.remove(schedule_.recomputations().back());
+  for (const Run run : result.recomputations) schedule_.add(run);
 }
 
 }  // namespace remat::internal

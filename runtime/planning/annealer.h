@@ -16,10 +16,11 @@ class Annealer {
     int64_t peak_bytes;
   };
 
-  explicit Annealer(const StepGraph& graph);
+  // `start` has no run twice, and may be above any limit.
+  Annealer(const StepGraph& graph, const std::vector<Recomputation>& start, uint64_t seed);
 
-  // Goes on from where the last call stopped. `heat`, from 0 to 1, is how much of that it may undo. The same calls give
-  // the same results. Nothing if no schedule within the limit was found.
+  // Goes on from the last result. `heat`, from 0 to 1, is how much of that it may undo. The same calls give the same
+  // results. Nothing if no schedule within the limit was found.
   std::optional<Result> search(int64_t limit, uint64_t work, double heat, const std::stop_token& stop);
 
  private:
@@ -41,13 +42,14 @@ class Annealer {
   void remove(Run run);
   void prune();
   void undo();
+  void return_to(const Result& result);
 
   const StepGraph& graph_;
   Schedule schedule_;
   std::vector<uint32_t> cuttable_;  // values to draw from; large ones appear more often
   double typical_cost_ns_ = 0;
   double price_per_byte_ = 0;
-  uint64_t random_ = 0;
+  uint64_t random_;
   std::vector<Edit> edits_;
   std::vector<Run> suspects_;  // runs that may have become useless
   std::vector<uint32_t> pending_;

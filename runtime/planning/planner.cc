@@ -4,17 +4,21 @@
 
 #include <remat/device/error.h>
 #include <remat/runtime/planning/annealer.h>
+#include <remat/runtime/planning/online_schedule.h>
 #include <remat/runtime/planning/packer.h>
 #include <remat/runtime/planning/player.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace remat::internal {
 namespace {
 
 constexpr double kMostWork = 4e9;
 constexpr double kWorkPerOp = 1e7;
-constexpr int kRounds = 6;
+constexpr int kRounds = 5;
+constexpr int kRungs = 5;
+constexpr double kRungRatio = 1.025;
 
 // A schedule's runs in order, with the blocks that they need.
 class Layout {
@@ -102,6 +106,23 @@ std::optional<double> overhead_when_followed(const Step& step, const Plan& plan)
   return engine.counters().overhead_ns;
 }
 
+// Near the smallest budget, searches end far apart, so several short ones compete. One starts from what the score does,
+// and finds a schedule where the others may not. The rest start from nothing, on the rungs of a fixed ladder just under
+// `space`: a slightly larger budget then repeats the same searches, and shares their luck.
+std::vector<Recomputation> best_start(const StepGraph& graph, std::vector<Recomputation> online, int64_t space,
+                                      uint64_t work, const std::stop_token& stop) {
+  std::optional<Annealer::Result> best = Annealer(graph, online, 0).search(space, work, 1, stop);
+  if (best && best->recomputations.empty()) return {};
+  const auto top = static_cast<int>(std::log(static_cast<double>(space)) / std::log(kRungRatio));
+  for (int rung = top; rung > top - kRungs; --rung) {
+    const auto limit = static_cast<int64_t>(std::pow(kRungRatio, rung));
+    std::optional<Annealer::Result> found =
+        Annealer(graph, {}, static_cast<uint64_t>(rung)).search(limit, work, 1, stop);
+    if (found && (!best || found->cost_ns < best->cost_ns)) best = std::move(found);
+  }
+  return best ? std::move(best->recomputations) : std::move(online);
+}
+
 }  // namespace
 
 std::optional<Plan> make_plan(const Step& step, size_t room, double effort, const std::stop_token& stop) {
@@ -111,13 +132,15 @@ std::optional<Plan> make_plan(const Step& step, size_t room, double effort, cons
   const double work = effort * std::min(kMostWork, kWorkPerOp * static_cast<double>(graph.ops.size()));
   const auto share = [&](double part) { return static_cast<uint64_t>(work * part); };
 
-  Annealer annealer(graph);
+  const std::vector<Recomputation> start =
+      best_start(graph, online_schedule(step, graph, room, stop), space, share(0.06), stop);
+  Annealer annealer(graph, start, 0);
   std::optional<Plan> best;
   int64_t limit = space;
   for (int round = 0; round < kRounds && !stop.stop_requested(); ++round) {
     const std::optional<Annealer::Result> found =
-        annealer.search(limit, share(round == 0 ? 0.5 : 0.06), round == 0 ? 1 : 0.5, stop);
-    if (!found) continue;
+        annealer.search(limit, share(round == 0 ? 0.2 : 0.06), round == 0 ? 1 : 0.5, stop);
+    if (!found || (best && found->cost_ns >= best->overhead_ns)) break;
     const Layout layout(graph, found->recomputations);
     const Packing packing = pack(layout.intervals(), space, share(0.04), stop);
     Plan plan = layout.to_plan(packing, room);

@@ -1,5 +1,7 @@
 // Policies, plans and traces, on real tensors.
+#include <remat/runtime/planning/online_schedule.h>
 #include <remat/runtime/planning/packer.h>
+#include <remat/runtime/planning/planner.h>
 #include <remat/runtime/planning/schedule.h>
 #include <remat/runtime/trace/replay.h>
 
@@ -213,6 +215,47 @@ TEST(Schedule, ItsPeakAgreesWithANaiveCountAfterEveryEdit) {
       schedule.contains(run) ? schedule.remove(run) : schedule.add(run);
       ASSERT_EQ(schedule.peak(), naive_peak(graph, schedule.recomputations())) << "seed " << seed << ", edit " << edit;
     }
+  }
+}
+
+// Forward makes a chain of 1 MiB values; backward reads them in reverse.
+internal::Step chain_step(uint32_t layers) {
+  internal::Step step;
+  uint32_t stages = 0;
+  const auto op = [&](std::initializer_list<uint32_t> inputs) {
+    internal::Step::Event& event = step.add_event(internal::Step::Kind::kRun);
+    event.replayable = true;
+    event.cost_ns = 1e5;
+    ++stages;
+    for (const uint32_t input : inputs) step.add_input(input);
+    return step.add_output(kMiB);
+  };
+  const auto release = [&](uint32_t value) {
+    step.add_event(internal::Step::Kind::kRelease);
+    step.add_input(value);
+    step.values[value].released_at = stages;
+  };
+  op({});
+  for (uint32_t layer = 1; layer < layers; ++layer) op({layer - 1});
+  uint32_t gradient = op({});
+  for (uint32_t layer = layers; layer-- > 0;) {
+    release(std::exchange(gradient, op({gradient, layer})));
+    release(layer);
+  }
+  release(gradient);
+  return step;
+}
+
+TEST(Planner, NearTheSmallestBudgetEvenAShortSearchMatchesTheScore) {
+  const internal::Step step = chain_step(40);
+  for (const size_t room : {3 * kMiB, 4 * kMiB, 5 * kMiB}) {
+    const internal::StepGraph graph(step, room);
+    const size_t online = internal::online_schedule(step, graph, room, {}).size();
+    const std::optional<internal::Plan> plan = internal::make_plan(step, room, 0.001);
+    ASSERT_TRUE(plan.has_value()) << room;
+    size_t runs = 0;
+    for (const auto& stage : plan->stages) runs += stage.size();
+    EXPECT_LE(runs - graph.ops.size(), online) << room;
   }
 }
 
