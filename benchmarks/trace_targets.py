@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Replays benchmarks/traces at each budget in targets.csv, checks each schedule, and prints a table.
 
-With --cliffs, it sweeps each trace in steps of 1% instead.
+With --cliffs, it sweeps each trace in steps of 1% instead, and shows each budget on the standard error as it ends.
 """
 
 import argparse
@@ -34,9 +34,9 @@ def replay(program: Path, row: dict[str, str], policy: str) -> tuple[float, floa
     return slowdown, sum(map(float, re.findall(r"after ([\d.]+) s of planning", done.stdout)))
 
 
-def check_targets(program: Path, jobs: int) -> bool:
+def check_targets(program: Path, traces: list[Path], jobs: int) -> bool:
     with open(TRACES / "targets.csv", newline="") as file:
-        rows = list(csv.DictReader(file))
+        rows = [row for row in csv.DictReader(file) if TRACES / f"{row['trace']}.jsonl" in traces]
     print("| trace | budget | published DTR | `dtr` | target | `auto` | lower bound | planning (s) |")
     print("| --- |" + " ---: |" * 7)
     all_met = True
@@ -57,14 +57,26 @@ def check_targets(program: Path, jobs: int) -> bool:
     return all_met
 
 
-def check_cliffs(program: Path) -> bool:
+def sweep(program: Path, trace: Path) -> dict[int, float]:
+    """The slowdown at each percent of the peak that works."""
+    command = [str(program), str(trace), "--sweep", "--sweep-step", "1"]
+    slowdowns = {}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout or []:
+            print(line, end="", file=sys.stderr, flush=True)
+            if row := re.fullmatch(r" *(\d+)% +\d+ +([\d.]+)\n", line):
+                slowdowns[int(row[1])] = float(row[2])
+    if process.returncode != 0:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return slowdowns
+
+
+def check_cliffs(program: Path, traces: list[Path]) -> bool:
     print("| trace | lowest budget that works | slowdown there | worst rise with more memory | failures above it |")
     print("| --- |" + " ---: |" * 4)
     all_met = True
-    for trace in sorted(TRACES.glob("*.jsonl")):
-        command = [str(program), str(trace), "--sweep", "--sweep-step", "1"]
-        table = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-        slowdowns = {int(percent): float(value) for percent, value in re.findall(r"(\d+)% +\d+ +([\d.]+)\n", table)}
+    for trace in traces:
+        slowdowns = sweep(program, trace)
         lowest = min(slowdowns)
         failures = 101 - lowest - len(slowdowns)
         rise, at = max(
@@ -76,14 +88,26 @@ def check_cliffs(program: Path) -> bool:
     return all_met
 
 
+def trace_path(text: str) -> Path:
+    for path in (TRACES / f"{text}.jsonl", Path(text)):
+        if path.is_file():
+            return path
+    raise argparse.ArgumentTypeError(f"{text} is neither a file nor the name of a trace in {TRACES}")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bin", type=Path, default=Path("build/bin"), help="the folder of remat-replay")
     parser.add_argument("--jobs", type=int, default=1, help="replays at once")
     parser.add_argument("--cliffs", action="store_true")
+    parser.add_argument("traces", nargs="*", type=trace_path, help="names, such as unet; with --cliffs, files too")
     arguments = parser.parse_args()
     program = arguments.bin / "remat-replay"
-    return 0 if (check_cliffs(program) if arguments.cliffs else check_targets(program, arguments.jobs)) else 1
+    traces = arguments.traces or sorted(TRACES.glob("*.jsonl"))
+    if not arguments.cliffs and any(trace.parent != TRACES for trace in traces):
+        parser.error("a trace is given by its name, unless with --cliffs")
+    met = check_cliffs(program, traces) if arguments.cliffs else check_targets(program, traces, arguments.jobs)
+    return 0 if met else 1
 
 
 if __name__ == "__main__":

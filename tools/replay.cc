@@ -7,6 +7,7 @@
 #include <absl/strings/str_format.h>
 
 #include <atomic>
+#include <future>
 #include <iostream>
 #include <thread>
 
@@ -60,22 +61,26 @@ size_t smallest_budget(const Trace& trace, ReplayOptions options, size_t peak) {
 void sweep(const Trace& trace, const ReplayOptions& options, size_t peak) {
   std::vector<int> percents;
   for (int percent = 100; percent > 0; percent -= GetFlag(FLAGS_sweep_step)) percents.push_back(percent);
-  std::vector<std::optional<double>> slowdowns(percents.size());
+  std::vector<std::packaged_task<std::optional<double>()>> rows;
+  std::vector<std::future<std::optional<double>>> slowdowns;
+  for (const int percent : percents) {
+    rows.emplace_back([&, percent] { return slowdown_at(trace, options, share_of(peak, percent)); });
+    slowdowns.push_back(rows.back().get_future());
+  }
   std::atomic<size_t> next = 0;
   std::vector<std::jthread> workers;
   while (workers.size() < std::max(1U, std::thread::hardware_concurrency())) {
     workers.emplace_back([&] {
-      for (size_t row = next++; row < percents.size(); row = next++) {
-        slowdowns[row] = slowdown_at(trace, options, share_of(peak, percents[row]));
-      }
+      for (size_t row = next++; row < rows.size(); row = next++) rows[row]();
     });
   }
-  workers.clear();
 
   std::cout << absl::StrFormat("%7s %14s %14s\n", "budget", "bytes", "slowdown");
   for (size_t row = 0; row < percents.size(); ++row) {
+    const std::optional<double> slowdown = slowdowns[row].get();
     std::cout << absl::StrFormat("%6d%% %14d %14s\n", percents[row], share_of(peak, percents[row]),
-                                 slowdowns[row] ? absl::StrFormat("%.4f", *slowdowns[row]) : "out of memory");
+                                 slowdown ? absl::StrFormat("%.4f", *slowdown) : "out of memory")
+              << std::flush;
   }
   const size_t smallest = smallest_budget(trace, options, peak);
   std::cout << absl::StrFormat("smallest budget that works: %d bytes (%s, %.1f%% of the peak)\n", smallest,
