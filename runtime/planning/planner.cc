@@ -116,8 +116,10 @@ std::vector<Recomputation> best_start(const StepGraph& graph, std::vector<Recomp
   const auto top = static_cast<int>(std::log(static_cast<double>(space)) / std::log(kRungRatio));
   for (int rung = top; rung > top - kRungs; --rung) {
     const auto limit = static_cast<int64_t>(std::pow(kRungRatio, rung));
-    std::optional<Annealer::Result> found =
-        Annealer(graph, {}, static_cast<uint64_t>(rung)).search(limit, work, 1, stop);
+    Annealer annealer(graph, {}, static_cast<uint64_t>(rung));
+    if (!annealer.search(limit, work, 1, stop)) continue;
+    // Rungs are compared only once each has used the bytes above it.
+    std::optional<Annealer::Result> found = annealer.search(space, work / 3, 0.3, stop);
     if (found && (!best || found->cost_ns < best->cost_ns)) best = std::move(found);
   }
   return best ? std::move(best->recomputations) : std::move(online);
@@ -133,13 +135,13 @@ std::optional<Plan> make_plan(const Step& step, size_t room, double effort, cons
   const auto share = [&](double part) { return static_cast<uint64_t>(work * part); };
 
   const std::vector<Recomputation> start =
-      best_start(graph, online_schedule(step, graph, room, stop), space, share(0.06), stop);
+      best_start(graph, online_schedule(step, graph, room, stop), space, share(0.055), stop);
   Annealer annealer(graph, start, 0);
   std::optional<Plan> best;
   int64_t limit = space;
   for (int round = 0; round < kRounds && !stop.stop_requested(); ++round) {
     const std::optional<Annealer::Result> found =
-        annealer.search(limit, share(round == 0 ? 0.2 : 0.06), round == 0 ? 1 : 0.5, stop);
+        annealer.search(limit, share(round == 0 ? 0.15 : 0.06), round == 0 ? 1 : 0.5, stop);
     if (!found || (best && found->cost_ns >= best->overhead_ns)) break;
     const Layout layout(graph, found->recomputations);
     const Packing packing = pack(layout.intervals(), space, share(0.04), stop);
