@@ -166,8 +166,8 @@ class Comparison:
         self.against_eager_in_two_fifths("U-Net, batch 32, 256 px, bf16", {"model": "unet", "batch": 32}, of_own=False)
 
     def tree(self) -> None:
-        workload = {"model": "tree", "batch": 256, "dtype": "tf32", "steps": 12}
-        own, free = self.against_eager_in_two_fifths("TreeLSTM, batch 256, 64 leaves, TF32", workload, of_own=True)
+        workload = {"model": "tree", "batch": 1024, "dtype": "tf32", "steps": 12}
+        own, free = self.against_eager_in_two_fifths("TreeLSTM, batch 1,024, 64 leaves, TF32", workload, of_own=True)
         self.at_most("TreeLSTM in 40% of its own peak, over no budget", own.ms / free.ms, 1.4)
 
     def tf32(self) -> None:

@@ -66,27 +66,31 @@ Convolution describe(const ConvCall& call, const Tensor& input, const Tensor& we
   return conv;
 }
 
-Tensor apply_weight(const Convolution& conv, bool transposed, const Tensor& x, const Tensor& w) {
+Tensor apply_weights(const Convolution& conv, bool transposed, const Tensor& x, const Tensor& w, const Tensor& bias) {
   const bool uses_tensor_cores = x.dtype() == kBFloat16 || conv.tf32;
   if (!transposed && uses_tensor_cores && gains_from_folding(conv))
-    return conv2d(fold_input(conv, x), fold_weight(conv, w));
+    return conv2d(fold_input(conv, x), fold_weight(conv, w), bias);
   Tensor result =
       transposed ? convolve(conv, ConvPass::kInputGradient, w, x) : convolve(conv, ConvPass::kForward, x, w);
-  if (!wants_gradient({x, w})) return result;
-  attach_gradient(result, conv.name(), {x, w}, {w.requires_grad() ? x : Tensor(), x.requires_grad() ? w : Tensor()},
-                  [conv, transposed](const Backward& b) {
-                    const Tensor grad = as_channels_last(b.grad, b.grad.dtype());
-                    Tensors grads(2);
-                    if (b.needs(1))
-                      grads[1] = convolve(conv, ConvPass::kWeightGradient, transposed ? grad : b.saved[0],
-                                          transposed ? b.saved[0] : grad);
-                    if (b.needs(0)) {
-                      const Tensor gathered = conv.is_pointwise() ? b.take_gathered(0) : Tensor();
-                      grads[0] = transposed ? convolve(conv, ConvPass::kForward, grad, b.saved[1], gathered)
-                                            : convolve(conv, ConvPass::kInputGradient, b.saved[1], grad, gathered);
-                    }
-                    return grads;
-                  });
+  const Dims per_channel = with_inserted(filled(x.sizes().size() - 2, 1), 0, result.size(1));
+  if (bias.defined()) result.add_(bias.detach().view(per_channel));
+  if (!wants_gradient({x, w, bias})) return result;
+  attach_gradient(
+      result, conv.name(), {x, w, bias}, {w.requires_grad() ? x : Tensor(), x.requires_grad() ? w : Tensor()},
+      [conv, transposed, per_channel](const Backward& b) {
+        const Tensor grad = as_channels_last(b.grad, b.grad.dtype());
+        Tensors grads(3);
+        if (b.needs(2)) grads[2] = sum_to(grad, per_channel).view(-1);
+        if (b.needs(1))
+          grads[1] =
+              convolve(conv, ConvPass::kWeightGradient, transposed ? grad : b.saved[0], transposed ? b.saved[0] : grad);
+        if (b.needs(0)) {
+          const Tensor gathered = conv.is_pointwise() ? b.take_gathered(0) : Tensor();
+          grads[0] = transposed ? convolve(conv, ConvPass::kForward, grad, b.saved[1], gathered)
+                                : convolve(conv, ConvPass::kInputGradient, b.saved[1], grad, gathered);
+        }
+        return grads;
+      });
   return result;
 }
 
@@ -109,8 +113,8 @@ Tensor run_convolution(const ConvCall& call, const Tensor& input, const Tensor& 
     return as_channels_last(call.spatial == 1 ? tensor.unsqueeze(2) : tensor, dtype);
   };
   const Tensor x = operand(input);
-  const Tensor result = apply_weight(conv, transposed, x, operand(weight));
-  if (bias.defined()) result.add_(bias.to(dtype).view(with_inserted(filled(result.sizes().size() - 2, 1), 0, -1)));
+  const Tensor w = operand(weight);
+  const Tensor result = apply_weights(conv, transposed, x, w, cast_if_defined(bias, dtype));
   return call.spatial == 1 ? result.squeeze(2) : result;
 }
 

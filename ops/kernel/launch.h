@@ -16,8 +16,19 @@ namespace remat::internal {
 // Less work than this, in elements, is not worth waking the CPU's other threads for.
 inline constexpr int64_t kParallelWork = 1 << 15;
 
+// A team of one thread, for rows too short to share.
+struct Solo {
+  REMAT_KERNEL static int lane() { return 0; }
+  REMAT_KERNEL static int size() { return 1; }
+  template <class T>
+  REMAT_KERNEL static T sum(T value) {
+    return value;
+  }
+  REMAT_KERNEL static float max(float value) { return value; }
+};
+
 // The threads that share a row. Each takes the columns lane(), lane() + size(), ...; all get each reduction's result.
-struct Team {
+struct Team : Solo {
   static constexpr int kWarp = 32;
 
 #ifdef __CUDA_ARCH__
@@ -32,14 +43,6 @@ struct Team {
     for (int step = kWarp / 2; step > 0; step /= 2) value = fmaxf(value, __shfl_xor_sync(~0U, value, step));
     return value;
   }
-#else
-  static int lane() { return 0; }
-  static int size() { return 1; }
-  template <class T>
-  static T sum(T value) {
-    return value;
-  }
-  static float max(float value) { return value; }
 #endif
 };
 
@@ -118,10 +121,10 @@ void for_each_index(const Launch& launch, int64_t count, int64_t elements_each, 
   launch_indexed<1>(launch, count, count * elements_each, body);
 }
 
-// Calls body(row) on every thread of one Team for each row.
-template <class Body>
+// Calls body(row) on every thread of one team for each row.
+template <class Threads = Team, class Body>
 void for_each_row(const Launch& launch, int64_t rows, int64_t columns, const Body& body) {
-  launch_indexed<Team::kWarp>(launch, rows, rows * columns, body);
+  launch_indexed<std::is_same_v<Threads, Solo> ? 1 : Team::kWarp>(launch, rows, rows * columns, body);
 }
 
 }  // namespace remat::internal

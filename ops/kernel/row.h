@@ -27,32 +27,34 @@ struct Run {
 
 // Calls use(run, load(run)) for this thread's runs of the `columns` elements from `begin`: whole packs, and single
 // elements at the two ends. Several loads are under way at once.
-template <int kWidth, class Load, class Use>
+template <int kWidth, class Threads = Team, class Load, class Use>
 REMAT_KERNEL void walk_row(int64_t begin, int64_t columns, Load load, Use use) {
   const int64_t end = begin + columns;
   const int64_t packed_begin = lesser(ceil_div(begin, kWidth) * kWidth, end);
   const int64_t packed_end = greater(end / kWidth * kWidth, packed_begin);
-  const int64_t step = int64_t{Team::size()} * kWidth;
-  int64_t at = packed_begin + int64_t{Team::lane()} * kWidth;
-  for (; at + (kLoadsInFlight - 1) * step < packed_end; at += kLoadsInFlight * step) {
+  const int64_t step = int64_t{Threads::size()} * kWidth;
+  for (int64_t at = packed_begin + int64_t{Threads::lane()} * kWidth; at < packed_end; at += kLoadsInFlight * step) {
     Array<decltype(load(Run<kWidth>{})), kLoadsInFlight> loaded;
+    // Past the end, the first is loaded again: that costs less than a branch between the loads.
     REMAT_UNROLL
-    for (int i = 0; i < kLoadsInFlight; ++i) loaded[i] = load(Run<kWidth>{at + i * step});
+    for (int i = 0; i < kLoadsInFlight; ++i)
+      loaded[i] = load(Run<kWidth>{at + i * step < packed_end ? at + i * step : at});
     REMAT_UNROLL
-    for (int i = 0; i < kLoadsInFlight; ++i) use(Run<kWidth>{at + i * step}, loaded[i]);
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      if (at + i * step < packed_end) use(Run<kWidth>{at + i * step}, loaded[i]);
+    }
   }
-  for (; at < packed_end; at += step) use(Run<kWidth>{at}, load(Run<kWidth>{at}));
   const int64_t head = packed_begin - begin;
-  for (int64_t i = Team::lane(); i < head + end - packed_end; i += Team::size()) {
+  for (int64_t i = Threads::lane(); i < head + end - packed_end; i += Threads::size()) {
     const Run<1> run{i < head ? begin + i : packed_end + i - head};
     use(run, load(run));
   }
 }
 
 // For a pass that reads one tensor.
-template <class T, class Use>
+template <class Threads = Team, class T, class Use>
 REMAT_KERNEL void walk_row(const T* tensor, int64_t begin, int64_t columns, Use use) {
-  walk_row<kPackWidth<T>>(
+  walk_row<kPackWidth<T>, Threads>(
       begin, columns, [&](auto run) { return run.load(tensor); }, use);
 }
 

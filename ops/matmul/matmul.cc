@@ -76,19 +76,29 @@ class Matmul final : public Op {
 
 Tensor transposed(const Tensor& matrices) { return matrices.transpose(-2, -1); }
 
+// `b` and the bias may be wider than `a`, as weights are under autocast. b's gradient is then made in its own dtype.
 Tensor product(const Tensor& a, const Tensor& b, const Tensor& bias) {
   const bool tf32 = allow_tf32();
-  Tensor result = multiply(a, b, {tf32, bias});
+  const auto like_a = [&](const Tensor& tensor) {
+    return tensor.defined() && tensor.dtype() != a.dtype() ? tensor.detach().to(a.dtype()) : tensor;
+  };
+  const Tensor right = like_a(b);
+  Tensor result = multiply(a, right, {tf32, like_a(bias)});
   if (!wants_gradient({a, b, bias})) return result;
   // A linear layer's weight arrives transposed; its gradient is made in that layout, to save a copy.
   const bool b_transposed = matrix_layout(spec_of(b)).value_or(MatrixLayout{}).transposed;
-  attach_gradient(result, "matmul", {a, b, bias}, {b.requires_grad() ? a : Tensor(), a.requires_grad() ? b : Tensor()},
-                  [=](const Backward& back) {
+  attach_gradient(result, "matmul", {a, b, bias},
+                  {b.requires_grad() ? a : Tensor(), a.requires_grad() ? right : Tensor()}, [=](const Backward& back) {
                     Tensors grads{{}, {}, back.grad};
                     if (back.needs(0)) grads[0] = multiply(back.grad, transposed(back.saved[1]), {tf32});
                     if (back.needs(1)) {
-                      grads[1] = b_transposed ? transposed(multiply(transposed(back.grad), back.saved[0], {tf32}))
-                                              : multiply(transposed(back.saved[0]), back.grad, {tf32});
+                      const auto stored = [&](const Tensor& matrices) {
+                        return b_transposed && matrices.defined() ? transposed(matrices) : matrices;
+                      };
+                      const ProductOptions options{
+                          .tf32 = tf32, .addend = stored(back.take_gathered(1)), .dtype = back.edges[1].dtype};
+                      grads[1] = stored(b_transposed ? multiply(transposed(back.grad), back.saved[0], options)
+                                                     : multiply(transposed(back.saved[0]), back.grad, options));
                     }
                     return grads;
                   });
@@ -168,11 +178,10 @@ Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias) {
             " does not go with a weight of shape ", weight.sizes());
   }
   const Tensor x = autocast(input, kBFloat16);
-  const Tensor w = autocast(weight, kBFloat16);
-  const Tensor b = autocast(bias, kBFloat16);
   require_floating("linear", x);
-  require_same_dtype("linear", x, {w, b});
-  return product_by_rows(x, w.t(), b);
+  require_floating("linear", weight);
+  if (!is_autocast_enabled()) require_same_dtype("linear", x, {weight, bias});
+  return product_by_rows(x, weight.t(), bias);
 }
 
 }  // namespace remat

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <remat/ops/kernel/strips.h>
 #include <remat/ops/pooling/shape.h>
 
 namespace remat::internal {
@@ -49,6 +50,34 @@ struct AvgPoolBackwardKernel {
       }
     }
     store_floats(out + pack * N, total);
+  }
+};
+
+// The mean of each whole image. A call takes one pack of channels through all its pixels.
+template <class T, int N>
+struct GlobalPoolKernel {
+  Divider channels;
+  int64_t pixels;
+  bool backward;
+  const T* in;
+  T* out;
+
+  REMAT_KERNEL void operator()(int64_t pack) const {
+    const auto [image, channel] = channels.divide(pack * N);
+    const int64_t first = image * pixels * channels.value() + channel;
+    Floats<N> values = backward ? load_floats<N>(in + pack * N) : Floats<N>{};
+    if (!backward) {
+      Strip{first, 0, 0, 0, 1, pixels}.walk(
+          channels.value(), [&](int64_t at) { return load_pack<N>(in + at); },
+          [&](int64_t /*at*/, const Pack<T, N>& pixel) {
+            REMAT_UNROLL
+            for (int i = 0; i < N; ++i) values[i] += widen(pixel[i]);
+          });
+    }
+    REMAT_UNROLL
+    for (int i = 0; i < N; ++i) values[i] *= 1 / static_cast<float>(pixels);
+    if (!backward) return store_floats(out + pack * N, values);
+    for (int64_t pixel = 0; pixel < pixels; ++pixel) store_floats(out + first + pixel * channels.value(), values);
   }
 };
 

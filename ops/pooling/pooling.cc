@@ -58,6 +58,13 @@ class Pool final : public Op {
   void run_average(const Launch& launch) const {
     const T* in = launch.inputs[0].as<T>();
     T* out = launch.outputs[0].as<T>();
+    const int64_t pixels = int64_t{shape_.rows.input} * shape_.columns.input;
+    // Backward keeps a thread for each pixel where the images are large, and so few threads would have to write them.
+    if (shape_.rows.kernel == 0 && shape_.rows.output == 1 && shape_.columns.output == 1 &&
+        (!backward_ || pixels <= 256)) {
+      return for_each_index(launch, launch.inputs[0]->sizes[0] * shape_.channels / N, pixels * N,
+                            GlobalPoolKernel<T, N>{shape_.channels, pixels, backward_, in, out});
+    }
     backward_ ? for_each_pack<N>(launch, AvgPoolBackwardKernel<T, N>{shape_, in, out})
               : for_each_pack<N>(launch, AvgPoolKernel<T, N>{shape_, in, out});
   }

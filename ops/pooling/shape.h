@@ -20,7 +20,6 @@ struct PoolAxis {
 
   // The input positions that an undilated window spans, padding included.
   REMAT_KERNEL Range span(int window) const {
-    if (kernel == 0 && output == 1) return {0, input};
     if (kernel == 0) {
       return {static_cast<int>(int64_t{window} * input / output),
               static_cast<int>(ceil_div(int64_t{window + 1} * input, output))};

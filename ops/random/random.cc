@@ -98,23 +98,28 @@ struct DropoutKernel {
   float scale;
 
   REMAT_KERNEL void operator()(int64_t block) const {
-    const RandomWords words = philox(state, static_cast<uint64_t>(block));
-    const auto factor = [&](int lane) {
-      return (words[lane / 2] >> (lane % 2 * 16) & 0xFFFFU) >= least_kept ? scale : 0.F;
-    };
     const int64_t first = block * kLanes;
-    const bool is_whole = first + kLanes <= count;
-    REMAT_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) {
-      if (!is_whole && first + lane < count) out[first + lane] = narrow<T>(widen(in[first + lane]) * factor(lane));
-    }
-    REMAT_UNROLL
-    for (int lane = 0; lane < kLanes && is_whole; lane += kPackWidth<T>) {
-      Floats<kPackWidth<T>> values = load_floats<kPackWidth<T>>(in + first + lane);
+    if (first + kLanes > count) {
+      const RandomWords words = philox(state, static_cast<uint64_t>(block));
       REMAT_UNROLL
-      for (int i = 0; i < kPackWidth<T>; ++i) values[i] *= factor(lane + i);
-      store_floats(out + first + lane, values);
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if (first + lane < count) out[first + lane] = narrow<T>(widen(in[first + lane]) * factor(words, lane));
+      }
+      return;
     }
+    constexpr int kWidth = kPackWidth<T>;
+    Array<Floats<kWidth>, kLanes / kWidth> values;
+    REMAT_UNROLL
+    for (int pack = 0; pack < kLanes / kWidth; ++pack) values[pack] = load_floats<kWidth>(in + first + pack * kWidth);
+    const RandomWords words = philox(state, static_cast<uint64_t>(block));
+    REMAT_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) values[lane / kWidth][lane % kWidth] *= factor(words, lane);
+    REMAT_UNROLL
+    for (int pack = 0; pack < kLanes / kWidth; ++pack) store_floats(out + first + pack * kWidth, values[pack]);
+  }
+
+  REMAT_KERNEL float factor(const RandomWords& words, int lane) const {
+    return (words[lane / 2] >> (lane % 2 * 16) & 0xFFFFU) >= least_kept ? scale : 0.F;
   }
 };
 

@@ -38,8 +38,11 @@ Arranged arrange(const Tensor& tensor, DimSet reduced) {
   const NoGradGuard no_grad;
   Tensor input = tensor;
   if (!shape_in_memory(spec_of(input), reduced)) {
-    Spec order = spec_of(input);
-    for (size_t dim = 0; dim < order.rank(); ++dim) order.strides[dim] = reduced[dim] ? 1 : 2;
+    // A copy that keeps the order of the dimensions is far quicker than one that transposes.
+    Spec order = dense_like(spec_of(input), input.dtype());
+    if (!shape_in_memory(order, reduced)) {
+      for (size_t dim = 0; dim < order.rank(); ++dim) order.strides[dim] = reduced[dim] ? 1 : 2;
+    }
     input = copy_with_spec(input, dense_like(order, order.dtype));
   }
   Spec result = spec_of(input);

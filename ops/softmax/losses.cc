@@ -16,7 +16,7 @@ struct LabelledRows {
   float smoothing;
 };
 
-template <class T>
+template <class T, class Threads>
 struct CrossEntropyKernel : LabelledRows<T> {
   float* losses;
   RowStatistics* statistics;
@@ -25,15 +25,15 @@ struct CrossEntropyKernel : LabelledRows<T> {
   REMAT_KERNEL void operator()(int64_t row) const {
     const int64_t columns = this->classes;
     const T* x = this->logits + row * this->pitch;
-    const RowStatistics stats = row_statistics(this->logits, row * this->pitch, columns);
+    const RowStatistics stats = row_statistics<Threads>(this->logits, row * this->pitch, columns);
     double spread = 0;
     if (this->smoothing != 0) {
-      walk_row(this->logits, row * this->pitch, columns, [&](auto run, const auto& values) {
+      walk_row<Threads>(this->logits, row * this->pitch, columns, [&](auto run, const auto& values) {
         spread += sum_over(run, [&](int i) { return stats.log_probability(values[i]); });
       });
-      spread = Team::sum(spread);
+      spread = Threads::sum(spread);
     }
-    if (Team::lane() != 0) return;
+    if (Threads::lane() != 0) return;
     statistics[row] = stats;
     const int64_t label = this->labels[row];
     if (label == this->ignore_index) {
@@ -48,7 +48,7 @@ struct CrossEntropyKernel : LabelledRows<T> {
   }
 };
 
-template <class T>
+template <class T, class Threads>
 struct CrossEntropyBackwardKernel : LabelledRows<T> {
   const RowStatistics* statistics;
   const float* grad;
@@ -61,7 +61,7 @@ struct CrossEntropyBackwardKernel : LabelledRows<T> {
     const RowStatistics stats = statistics[row];
     const float scale = grad[row];
     const bool ignored = label == this->ignore_index;
-    walk_row(this->logits, row * this->pitch, columns, [&](auto run, const auto& x) {
+    walk_row<Threads>(this->logits, row * this->pitch, columns, [&](auto run, const auto& x) {
       const int64_t labelled = label - (run.at - row * this->pitch);
       run.store(out, [&](int i) {
         return ignored ? 0.F : scale * (stats.probability(x[i]) - floor - (i == labelled ? 1 - this->smoothing : 0.F));
@@ -85,6 +85,13 @@ class CrossEntropy final : public Op {
   }
 
   void run(const Launch& launch) const override {
+    constexpr int64_t kFewClasses = 32;
+    classes_ <= kFewClasses ? run_by<Solo>(launch) : run_by<Team>(launch);
+  }
+
+ private:
+  template <class Threads>
+  void run_by(const Launch& launch) const {
     const int64_t rows = launch.inputs[1]->numel();
     visit_floating(launch.inputs[0]->dtype, [&](auto type) {
       using T = decltype(type);
@@ -95,18 +102,19 @@ class CrossEntropy final : public Op {
                                options_.ignore_index,
                                static_cast<float>(options_.label_smoothing)};
       if (backward_) {
-        for_each_row(launch, rows, classes_,
-                     CrossEntropyBackwardKernel<T>{in, launch.inputs[2].as<RowStatistics>(),
+        for_each_row<Threads>(
+            launch, rows, classes_,
+            CrossEntropyBackwardKernel<T, Threads>{in, launch.inputs[2].as<RowStatistics>(),
                                                    launch.inputs[3].as<float>(), launch.outputs[0].as<T>()});
       } else {
-        for_each_row(launch, rows, classes_,
-                     CrossEntropyKernel<T>{in, launch.outputs[0].as<float>(), launch.outputs[1].as<RowStatistics>(),
+        for_each_row<Threads>(
+            launch, rows, classes_,
+            CrossEntropyKernel<T, Threads>{in, launch.outputs[0].as<float>(), launch.outputs[1].as<RowStatistics>(),
                                            launch.backend.fault_report()});
       }
     });
   }
 
- private:
   int64_t classes_;
   CrossEntropyOptions options_;
   bool backward_;

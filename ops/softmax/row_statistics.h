@@ -27,20 +27,20 @@ struct RowStatistics {
   REMAT_KERNEL float probability(float logit) const { return exp_of_nonpositive(log_probability(logit)); }
 };
 
-// In one pass: the total is rescaled whenever the peak rises. The whole Team calls this.
-template <class T>
+// In one pass: the total is rescaled whenever the peak rises. The whole team calls this.
+template <class Threads = Team, class T>
 REMAT_KERNEL RowStatistics row_statistics(const T* logits, int64_t begin, int64_t columns) {
   float peak = -FLT_MAX;
   double total = 0;
-  walk_row(logits, begin, columns, [&](auto run, const auto& x) {
+  walk_row<Threads>(logits, begin, columns, [&](auto run, const auto& x) {
     const float old_peak = peak;
     REMAT_UNROLL
     for (int i = 0; i < run.kWidth; ++i) peak = fmaxf(peak, x[i]);
     total = total * exp_of_nonpositive(old_peak - peak) +
             sum_over(run, [&](int i) { return exp_of_nonpositive(x[i] - peak); });
   });
-  const float row_peak = Team::max(peak);
-  return {row_peak, logf(Team::sum(static_cast<float>(total) * exp_of_nonpositive(peak - row_peak)))};
+  const float row_peak = Threads::max(peak);
+  return {row_peak, logf(Threads::sum(static_cast<float>(total) * exp_of_nonpositive(peak - row_peak)))};
 }
 
 }  // namespace remat::internal

@@ -13,6 +13,7 @@ struct ResizeAxis {
   int input, output;
   float scale;  // input positions to an output position
   Sampling sampling;
+  float inverse_scale = scale == 0 ? 0 : 1 / scale;
 
   // An output position blends two inputs.
   struct Taps {
@@ -35,13 +36,10 @@ struct ResizeAxis {
 
   // The first output position that reads `source` or a later input.
   REMAT_KERNEL int first_reader(int source) const {
-    int begin = 0;
-    for (int end = output; begin < end;) {
-      const int middle = begin + (end - begin) / 2;
-      const bool reaches = taps(middle).high >= source;
-      begin = reaches ? begin : middle + 1;
-      end = reaches ? middle : end;
-    }
+    if (source == 0) return 0;
+    const float before = static_cast<float>(source - 1) * inverse_scale;  // where the input before it lies
+    int begin = static_cast<int>(fminf(fmaxf(before * 0.999999F - 1, 0), static_cast<float>(output)));
+    while (begin < output && taps(begin).high < source) ++begin;
     return begin;
   }
 };
@@ -59,26 +57,31 @@ struct ResizeKernel {
     const int height = backward ? rows.output : rows.input;
     const int width = backward ? columns.output : columns.input;
     Floats<N> total{};
-    const auto add = [&](int y, int x, float share) {
-      if (share == 0) return;
-      const Floats<N> values =
-          load_floats<N>(in + ((pixel.image * height + y) * width + x) * locate.channels.value() + pixel.channel);
+    const T* image = in + pixel.image * height * width * locate.channels.value() + pixel.channel;
+    const auto load = [&](int y, int x) {
+      return load_pack<N>(image + (int64_t{y} * width + x) * locate.channels.value());
+    };
+    const auto add = [&](const Pack<T, N>& values, float share) {
+      if (share == 0) return;  // an infinity stays where it is
       REMAT_UNROLL
-      for (int i = 0; i < N; ++i) total[i] += share * values[i];
+      for (int i = 0; i < N; ++i) total[i] += share * widen(values[i]);
     };
     if (backward) {
       const int left = columns.first_reader(pixel.x);
       for (int y = rows.first_reader(pixel.y); y < height && rows.taps(y).low <= pixel.y; ++y) {
         for (int x = left; x < width && columns.taps(x).low <= pixel.x; ++x)
-          add(y, x, rows.share(y, pixel.y) * columns.share(x, pixel.x));
+          add(load(y, x), rows.share(y, pixel.y) * columns.share(x, pixel.x));
       }
     } else {
       const ResizeAxis::Taps y = rows.taps(pixel.y);
       const ResizeAxis::Taps x = columns.taps(pixel.x);
-      add(y.low, x.low, (1 - y.high_share) * (1 - x.high_share));
-      add(y.low, x.high, (1 - y.high_share) * x.high_share);
-      add(y.high, x.low, y.high_share * (1 - x.high_share));
-      add(y.high, x.high, y.high_share * x.high_share);
+      const Array<Pack<T, N>, 4> corners{
+          {load(y.low, x.low), load(y.low, x.high), load(y.high, x.low), load(y.high, x.high)}};
+      REMAT_UNROLL
+      for (int corner = 0; corner < 4; ++corner) {
+        add(corners[corner],
+            (corner / 2 == 0 ? 1 - y.high_share : y.high_share) * (corner % 2 == 0 ? 1 - x.high_share : x.high_share));
+      }
     }
     store_floats(out + pack * N, total);
   }

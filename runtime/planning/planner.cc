@@ -71,9 +71,7 @@ class Layout {
     planned.offsets.assign(planned.output_count + 1, PlacementHint::kWithLasting);
     for (const uint32_t value : op.outputs) {
       const size_t slot = value - planned.first_output;
-      const bool in_place = slot == 0 && op.overwritten != Step::kNever &&
-                            graph_.ops[graph_.values[op.overwritten].producer].recomputable &&
-                            schedule_.end_of_instance(op.overwritten, run) == run;
+      const bool in_place = slot == 0 && schedule_.is_in_place(run);
       if (in_place) planned.offsets[0] = PlacementHint::kInPlace;
       interval_of_[value] = in_place ? interval_of_[op.overwritten] : request(index, slot, graph_.values[value].bytes);
       const auto end = std::lower_bound(runs_.begin(), runs_.end(), schedule_.end_of_instance(value, run));

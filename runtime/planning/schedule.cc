@@ -62,6 +62,12 @@ Schedule::Run Schedule::end_of_instance(uint32_t value, Run position) const {
   return past == uses.begin() ? *(next - 1) : std::max(*(next - 1), *(past - 1));
 }
 
+bool Schedule::is_in_place(Run run) const {
+  const uint32_t old = graph_.ops[run.op].overwritten;
+  return old != Step::kNever && graph_.ops[graph_.values[old].producer].recomputable &&
+         end_of_instance(old, run) == run;
+}
+
 bool Schedule::is_useful(Run run) const {
   const std::vector<uint32_t>& outputs = graph_.ops[run.op].outputs;
   return std::any_of(outputs.begin(), outputs.end(),
@@ -135,7 +141,9 @@ void Schedule::refresh() {
   for (const uint32_t stage : stale_stages_) {
     Profile profile;
     for (const Slot& run : slots_[stage]) {
-      profile.append(output_bytes_[run.op] - run.freed, output_bytes_[run.op] + graph_.ops[run.op].workspace_bytes);
+      const StepGraph::Op& op = graph_.ops[run.op];
+      const int64_t reused = is_in_place({stage, run.op}) ? graph_.values[op.overwritten].bytes : 0;
+      profile.append(output_bytes_[run.op] - run.freed, output_bytes_[run.op] - reused + op.workspace_bytes);
     }
     stages_[stage] = profile;
     blocks_[stage / block_size_].stale = true;

@@ -30,6 +30,8 @@ class Schedule {
   std::optional<Run> run_after(uint32_t op, Run position) const;
   // The run after which the instance of `value` that was made last at or before `position` is dropped.
   Run end_of_instance(uint32_t value, Run position) const;
+  // Whether the run writes its first output over the input that it replaces, which nothing reads afterwards.
+  bool is_in_place(Run run) const;
   // Whether anything reads the run's outputs.
   bool is_useful(Run run) const;
 

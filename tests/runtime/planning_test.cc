@@ -179,6 +179,10 @@ internal::Step random_step(std::mt19937& random) {
       step.add_input(static_cast<uint32_t>(random() % step.values.size()));
     for (auto i = 1 + random() % 2; i > 0; --i)
       step.values[step.add_output((1 + random() % 5) * kMiB)].released_at = 30;
+    internal::Step::Event& event = step.events.back();
+    if (event.input_count == 0 || random() % 3 != 0) continue;
+    event.overwritten_input = 0;
+    step.values[event.first_output].bytes = step.values[step.inputs_of(event)[0]].bytes;
   }
   return step;
 }
@@ -191,10 +195,11 @@ int64_t naive_peak(const internal::StepGraph& graph, std::vector<internal::Recom
   int64_t peak = 0;
   for (const internal::Recomputation& run : runs) {
     const internal::StepGraph::Op& op = graph.ops[run.op];
+    const bool in_place = op.overwritten != internal::Step::kNever && !resident.contains(op.overwritten);
     for (const auto* values : {&op.inputs, &op.outputs}) {
       for (const uint32_t value : *values) resident[value] = graph.values[value].bytes;
     }
-    int64_t bytes = op.workspace_bytes;
+    int64_t bytes = op.workspace_bytes - (in_place ? graph.values[op.overwritten].bytes : 0);
     for (const auto& entry : resident) bytes += entry.second;
     peak = std::max(peak, bytes);
     for (const uint32_t value : op.outputs) resident.erase(value);

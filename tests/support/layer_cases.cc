@@ -26,6 +26,8 @@ std::vector<OpCase> layer_cases() {
     {"linear", "F.linear(*x)", {{Dims{6, 16}}, {Dims{8, 16}}, {Dims{8}}}, [](X x) { return linear(x[0], x[1], x[2]); }},
     {"linear_odd", "F.linear(*x)", {{Dims{2, 3, 7}}, {Dims{5, 7}}, {Dims{5}}},
      [](X x) { return linear(x[0], x[1], x[2]); }},
+    {"linear_reused", "F.linear(F.linear(x[0], x[1]), x[1]) @ x[1] @ x[1]", {{Dims{5, 8}}, {Dims{8, 8}}},
+     [](X x) { return matmul(matmul(linear(linear(x[0], x[1]), x[1]), x[1]), x[1]); }},
     {"linear_one", "F.linear(*x)", {{Dims{7}}, {Dims{1, 7}}, {Dims{1}}}, [](X x) { return linear(x[0], x[1], x[2]); }},
     {"conv", "F.conv2d(*x, padding=1)", {{Dims{2, 8, 6, 6}}, {Dims{16, 8, 3, 3}}, {Dims{16}}},
      [](X x) { return conv2d(x[0], x[1], x[2], 1, 1); }},
