@@ -36,11 +36,43 @@ struct Window {
   absl::InlinedVector<Step, 8> steps{};
 };
 
+// Many windows are tried over the same few blocks, and a price can take a long walk.
+class Prices {
+ public:
+  explicit Prices(Tenants& tenants) : tenants_(tenants) {}
+
+  double of_evicting(const Block& block, double ceiling) {
+    auto* quote =
+        std::find_if(quotes_.begin(), quotes_.end(), [&](const Quote& known) { return known.block == &block; });
+    if (quote == quotes_.end()) {
+      if (quotes_.size() == kMostQuotes) return tenants_.eviction_price(block, ceiling);
+      quote = &quotes_.emplace_back(Quote{&block});
+    }
+    if (!quote->is_exact && quote->price < ceiling) {
+      quote->price = tenants_.eviction_price(block, ceiling);
+      quote->is_exact = quote->price < ceiling;
+    }
+    return quote->price;
+  }
+
+ private:
+  static constexpr size_t kMostQuotes = 128;
+
+  struct Quote {
+    const Block* block;
+    double price = 0;  // at least
+    bool is_exact = false;
+  };
+
+  Tenants& tenants_;
+  absl::InlinedVector<Quote, kMostQuotes> quotes_;
+};
+
 // Grows one window outwards from a hole until it holds enough bytes.
 class WindowBuilder {
  public:
-  WindowBuilder(Block* seed, const std::vector<Block*>& holes, Tenants& tenants, Strategy strategy)
-      : tenants_(tenants), strategy_(strategy), low_(seed), high_(seed), gained_(seed->bytes) {
+  WindowBuilder(Block* seed, const std::vector<Block*>& holes, Prices& prices, Strategy strategy)
+      : prices_(prices), strategy_(strategy), low_(seed), high_(seed), gained_(seed->bytes) {
     for (Block* hole : holes) {
       if (hole != seed && strategy.may_relocate) destinations_.push_back({hole, hole->bytes});
     }
@@ -87,7 +119,7 @@ class WindowBuilder {
     const double move = move_cost_ns(block->bytes);
     const bool relocatable = destination_for(block->bytes) != nullptr;
     const double worth = !relocatable && strategy_.evict_before_sliding ? ceiling : move;
-    const double evict = tenants_.eviction_price(*block, worth);
+    const double evict = prices_.of_evicting(*block, worth);
     if (evict < worth) return {block, Action::kEvict, evict};
     return {block, relocatable ? Action::kRelocate : Action::kSlide, move};
   }
@@ -116,7 +148,7 @@ class WindowBuilder {
     gained_ += room;
   }
 
-  Tenants& tenants_;
+  Prices& prices_;
   Strategy strategy_;
   Block* low_;
   Block* high_;
@@ -126,12 +158,13 @@ class WindowBuilder {
 
 Window cheapest_window(const Arena& arena, size_t bytes, Tenants& tenants, bool may_relocate) {
   const std::vector<Block*> holes = arena.largest_holes(kDestinationHoles);
+  Prices prices(tenants);
   Window best;
   for (const bool evict_before_sliding : {true, false}) {
     for (size_t seed = 0; seed < holes.size() && seed < kSeedHoles; ++seed) {
       for (const Growth growth : {Growth::kCheaperSide, Growth::kDown, Growth::kUp}) {
         const Strategy strategy{growth, evict_before_sliding, may_relocate};
-        Window window = WindowBuilder(holes[seed], holes, tenants, strategy).build(bytes, best.price);
+        Window window = WindowBuilder(holes[seed], holes, prices, strategy).build(bytes, best.price);
         if (window.price < best.price) best = std::move(window);
       }
     }

@@ -17,6 +17,7 @@ constexpr size_t kMarginBytes = size_t{768} << 20U;
 constexpr double kTimerNs = 2600;
 constexpr double kShortestKernelNs = 1000;
 constexpr int kHeadStarts = 64;
+constexpr size_t kLargestQueuedCopy = size_t{64} << 20U;
 
 cudaDeviceProp open_device(int index) {
   int count = 0;
@@ -115,11 +116,14 @@ void CudaBackend::decommit(size_t offset, size_t bytes) {
 }
 
 void CudaBackend::move(std::byte* to, const std::byte* from, size_t bytes) {
-  if (to + bytes <= from || from + bytes <= to) {
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream()), "copying on the GPU");
-  } else {
-    move_overlapping(to, from, bytes, properties_.multiProcessorCount, stream());
-  }
+  if (to + bytes > from && from + bytes > to)
+    return move_overlapping(to, from, bytes, properties_.multiProcessorCount, stream());
+  // A kernel of our own costs the host less, and does not end the batch.
+  const bool is_aligned =
+      (reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | bytes) % kAlignment == 0;
+  const bool is_ours = from >= base() && from < base() + properties_.totalGlobalMem;
+  if (is_aligned && is_ours && bytes <= kLargestQueuedCopy) return enqueue_copy(*this, to, from, bytes);
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream()), "copying on the GPU");
 }
 
 void CudaBackend::fill(std::byte* to, uint8_t value, size_t bytes) {

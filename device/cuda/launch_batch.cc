@@ -46,13 +46,12 @@ void LaunchBatch::launch(size_t index, CudaBackend& backend) const {
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;
-  static const bool no_pdl = getenv("NO_PDL") != nullptr;  // EXPERIMENT
   const cudaLaunchConfig_t config{.gridDim = entry.shape.blocks,
                                   .blockDim = entry.shape.threads,
                                   .dynamicSmemBytes = entry.shape.shared_bytes,
                                   .stream = backend.stream(),
                                   .attrs = &early,
-                                  .numAttrs = entry.shape.starts_early && !no_pdl ? 1U : 0U};
+                                  .numAttrs = entry.shape.starts_early ? 1U : 0U};
   check(cudaLaunchKernelExC(&config, entry.shape.function, &argument), "launching a kernel");
 }
 

@@ -4,6 +4,7 @@
 #include <remat/device/error.h>
 
 #include <absl/cleanup/cleanup.h>
+#include <absl/strings/string_view.h>
 
 #include <algorithm>
 #include <cstring>
@@ -12,11 +13,11 @@ namespace remat::internal {
 namespace {
 
 // The GPU may be idle while work is held, so a batch is short.
-const double kLongestHoldNs = getenv("HOLD") ? atof(getenv("HOLD")) : 1e6;  // EXPERIMENT
+constexpr double kLongestHoldNs = 1e6;
 constexpr size_t kLargestBatch = 128;
 constexpr size_t kSmallestGraph = 6;
 // A capture costs several direct launches, so it waits for evidence.
-constexpr int kSightingsBeforeCapture = 3;
+constexpr int kRepeatsBeforeCapture = 2;
 constexpr size_t kMostSightings = 4096;
 // Graphs take memory outside the budget.
 constexpr size_t kMostGraphs = 256;
@@ -36,6 +37,19 @@ cudaGraphNode_t last_captured_node(cudaStream_t stream) {
   return nodes[0];
 }
 
+// A library may copy from a host buffer that is gone by the time that the graph runs, as cuDNN's attention does.
+bool stays_on_device(cudaGraph_t graph) {
+  size_t count = 0;
+  check(cudaGraphGetNodes(graph, nullptr, &count), "cudaGraphGetNodes");
+  std::vector<cudaGraphNode_t> nodes(count);
+  check(cudaGraphGetNodes(graph, nodes.data(), &count), "cudaGraphGetNodes");
+  return std::all_of(nodes.begin(), nodes.end(), [](cudaGraphNode_t node) {
+    cudaGraphNodeType type{};
+    check(cudaGraphNodeGetType(node, &type), "cudaGraphNodeGetType");
+    return type == cudaGraphNodeTypeKernel || type == cudaGraphNodeTypeMemset || type == cudaGraphNodeTypeEmpty;
+  });
+}
+
 }  // namespace
 
 void LaunchQueue::end_op(double expected_ns) {
@@ -52,16 +66,27 @@ void LaunchQueue::flush() {
   for (size_t index = 0; index < sending_.size(); ++index) sending_.launch(index, backend_);
 }
 
+// Patching an argument costs as much as a launch, so a batch repeats only if most of its arguments do.
+int LaunchQueue::count_sighting() {
+  if (sightings_.size() == kMostSightings) sightings_.clear();
+  Sighting& last = sightings_[graphs_.hash_function()(sending_.outline())];
+  last.argument_hashes.resize(sending_.size());
+  size_t unchanged = 0;
+  for (size_t index = 0; index < sending_.size(); ++index) {
+    const std::span<const std::byte> argument = sending_.argument(index);
+    const size_t hash =
+        absl::Hash<absl::string_view>()({reinterpret_cast<const char*>(argument.data()), argument.size()});
+    unchanged += std::exchange(last.argument_hashes[index], hash) == hash ? 1 : 0;
+  }
+  return last.repeats = 2 * unchanged > sending_.size() ? std::min(last.repeats + 1, kRepeatsBeforeCapture) : 0;
+}
+
 LaunchQueue::Graph* LaunchQueue::graph_for_sending() {
-  static const bool no_graphs = getenv("NO_GRAPHS") != nullptr;  // EXPERIMENT
-  if (sending_.size() < kSmallestGraph || no_graphs) return nullptr;
+  if (sending_.size() < kSmallestGraph) return nullptr;
   ++batches_;
+  if (count_sighting() < kRepeatsBeforeCapture) return nullptr;
   auto found = graphs_.find(sending_.outline());
   if (found == graphs_.end()) {
-    if (sightings_.size() == kMostSightings) sightings_.clear();
-    int& sightings = sightings_[graphs_.hash_function()(sending_.outline())];
-    if (++sightings < kSightingsBeforeCapture) return nullptr;
-    sightings = 0;
     if (!make_room_for_graph()) return nullptr;
     found = graphs_.try_emplace(sending_.outline()).first;
     capture(found->second);
@@ -95,7 +120,8 @@ void LaunchQueue::capture(Graph& graph) {
     graph.source = nullptr;
   }
   cudaGraphExec_t executable = nullptr;
-  if (graph.source && cudaGraphInstantiate(&executable, graph.source.get(), 0) == cudaSuccess) {
+  if (graph.source && stays_on_device(graph.source.get()) &&
+      cudaGraphInstantiate(&executable, graph.source.get(), 0) == cudaSuccess) {
     graph.executable.reset(executable);
   }
   cudaGetLastError();

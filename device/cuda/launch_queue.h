@@ -32,6 +32,12 @@ class LaunchQueue {
     uint64_t last_use = 0;
   };
 
+  struct Sighting {
+    std::vector<size_t> argument_hashes;
+    int repeats = 0;
+  };
+
+  int count_sighting();
   Graph* graph_for_sending();
   bool make_room_for_graph();
   void capture(Graph& graph);
@@ -42,7 +48,7 @@ class LaunchQueue {
   double held_ns_ = 0;
   LaunchBatch sending_;
   absl::flat_hash_map<std::vector<uint64_t>, Graph> graphs_;  // by outline
-  absl::flat_hash_map<size_t, int> sightings_;                // by the outline's hash
+  absl::flat_hash_map<size_t, Sighting> sightings_;           // by the outline's hash
   uint64_t batches_ = 0;
   uint64_t graphed_launches_ = 0;
 };

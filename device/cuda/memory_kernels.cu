@@ -1,6 +1,7 @@
 #include <remat/device/cuda/memory_kernels.h>
 
 #include <remat/device/cuda/status.h>
+#include <remat/device/cuda/stream.h>
 
 #include <cooperative_groups.h>
 
@@ -35,6 +36,17 @@ __global__ void __launch_bounds__(kMoveThreads) move_kernel(uint4* to, const uin
   }
 }
 
+struct Copy {
+  uint4* to;
+  const uint4* from;
+  int64_t words;
+};
+
+__global__ void copy_kernel(Copy copy) {
+  const int64_t word = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (word < copy.words) copy.to[word] = copy.from[word];
+}
+
 __global__ void guard_kernel(const uint8_t* at, uint8_t value, size_t bytes, FaultReport* report) {
   for (size_t i = threadIdx.x; i < bytes; i += blockDim.x) {
     if (at[i] != value) *report = {Fault::kGuardOverwritten, static_cast<int64_t>(i), 0};
@@ -50,6 +62,15 @@ void move_overlapping(std::byte* to, const std::byte* from, size_t bytes, int mu
   check(cudaLaunchCooperativeKernel(reinterpret_cast<void*>(move_kernel), dim3(static_cast<unsigned>(blocks)),
                                     dim3(kMoveThreads), arguments, 0, stream),
         "moving a block");
+}
+
+void enqueue_copy(Backend& backend, std::byte* to, const std::byte* from, size_t bytes) {
+  constexpr unsigned kThreads = 512;
+  const Copy copy{reinterpret_cast<uint4*>(to), reinterpret_cast<const uint4*>(from),
+                  static_cast<int64_t>(bytes / sizeof(uint4))};
+  enqueue_kernel(
+      backend, {reinterpret_cast<const void*>(copy_kernel), static_cast<unsigned>(copy.words / kThreads + 1), kThreads},
+      std::as_bytes(std::span(&copy, 1)));
 }
 
 void check_guard_bytes(const std::byte* at, uint8_t value, size_t bytes, FaultReport* report, cudaStream_t stream) {

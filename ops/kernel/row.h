@@ -33,17 +33,15 @@ REMAT_KERNEL void walk_row(int64_t begin, int64_t columns, Load load, Use use) {
   const int64_t packed_begin = lesser(ceil_div(begin, kWidth) * kWidth, end);
   const int64_t packed_end = greater(end / kWidth * kWidth, packed_begin);
   const int64_t step = int64_t{Threads::size()} * kWidth;
-  for (int64_t at = packed_begin + int64_t{Threads::lane()} * kWidth; at < packed_end; at += kLoadsInFlight * step) {
+  int64_t at = packed_begin + int64_t{Threads::lane()} * kWidth;
+  for (; at + (kLoadsInFlight - 1) * step < packed_end; at += kLoadsInFlight * step) {
     Array<decltype(load(Run<kWidth>{})), kLoadsInFlight> loaded;
-    // Past the end, the first is loaded again: that costs less than a branch between the loads.
     REMAT_UNROLL
-    for (int i = 0; i < kLoadsInFlight; ++i)
-      loaded[i] = load(Run<kWidth>{at + i * step < packed_end ? at + i * step : at});
+    for (int i = 0; i < kLoadsInFlight; ++i) loaded[i] = load(Run<kWidth>{at + i * step});
     REMAT_UNROLL
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      if (at + i * step < packed_end) use(Run<kWidth>{at + i * step}, loaded[i]);
-    }
+    for (int i = 0; i < kLoadsInFlight; ++i) use(Run<kWidth>{at + i * step}, loaded[i]);
   }
+  for (; at < packed_end; at += step) use(Run<kWidth>{at}, load(Run<kWidth>{at}));
   const int64_t head = packed_begin - begin;
   for (int64_t i = Threads::lane(); i < head + end - packed_end; i += Threads::size()) {
     const Run<1> run{i < head ? begin + i : packed_end + i - head};

@@ -104,8 +104,6 @@ void Lineage::transfer_readers(Value* from, Value* to) {
   }
 }
 
-bool Lineage::first_visit(Recipe* recipe) const { return std::exchange(recipe->visit, visit_) != visit_; }
-
 std::optional<std::vector<Value*>> Lineage::nearest_live_dependents(std::span<Value* const> sources,
                                                                     size_t byte_limit) {
   ++visit_;

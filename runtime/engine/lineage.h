@@ -16,6 +16,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace remat::internal {
@@ -135,7 +136,7 @@ class Lineage {
   void destroy_if_unneeded(Value* value, OnDestroy on_destroy);
   void destroy_if_unneeded(Recipe* recipe);
   void drain(OnDestroy on_destroy);
-  bool first_visit(Recipe* recipe) const;
+  bool first_visit(Recipe* recipe) const { return std::exchange(recipe->visit, visit_) != visit_; }
 
   Pool<Value> values_;
   Pool<Recipe> recipes_;

@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "support/device_test.h"
 
 namespace remat::testing {
@@ -49,13 +51,28 @@ TEST_P(LaunchQueue, GraphsSurviveNewBudgetsAndFreedPages) {
 }
 
 TEST_P(LaunchQueue, TheSameKernelsOnOtherTensorsGiveThoseTensorsResults) {
-  Tensors kept;
+  Tensors inputs;
+  for (int round = 0; round < 20; ++round) inputs.push_back(on_remat({static_cast<float>(round)}));
   for (int round = 0; round < 20; ++round) {
-    Tensor x = kept.emplace_back(on_remat({static_cast<float>(round)}));
-    for (int i = 0; i < 10; ++i) x = x + round;
-    EXPECT_EQ(x.item<float>(), 11 * round);
+    Tensor x = inputs[static_cast<size_t>(round)] * round;
+    for (int i = 0; i < 10; ++i) x = x + 1;
+    EXPECT_EQ(x.item<float>(), round * round + 10);
   }
   EXPECT_GT(stats(remat).graphed_launches, 100U);
+}
+
+// cuDNN copies the lengths from the host unless they are a multiple of 128.
+TEST_P(LaunchQueue, AttentionOfAnyLengthRepeatsItsBits) {
+  for (const int64_t length : {40, 128}) {
+    const Tensor qkv = randn({2, length, 3, 2, 64}).to(remat, kBFloat16).requires_grad_();
+    std::vector<std::string> grads;
+    for (int round = 0; round < 12; ++round) {
+      packed_attention(qkv.tanh().sigmoid(), 0, true).tanh().sum().backward();
+      grads.push_back(bits(std::exchange(qkv.mutable_grad(), {})));
+    }
+    EXPECT_EQ(grads, std::vector(grads.size(), grads[0]));
+  }
+  EXPECT_GT(stats(remat).graphed_launches, 0U);
 }
 
 }  // namespace
