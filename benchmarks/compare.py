@@ -147,28 +147,30 @@ class Comparison:
             self.at_most(f"{case}, over {mode}", ours[budget].ms / peers[mode].ms, limit)
         self.same_bits("GPT-2", list(ours.values()), self.remat.step(**workload, device="cuda"))
 
-    def against_eager_in_two_fifths(self, title: str, workload: dict[str, Any], of_own: bool) -> list[Step]:
-        self.table(title, "run", "peak (MiB)", "step (ms)", "kernels (ms)")
-        peer, free = pytorch_steps(**workload)[0], self.remat.step(**workload, device="cuda")
-        own = self.remat.step(**workload, budget=int(0.4 * (free if of_own else peer).peak_mib * MIB))
-        whose = "its own" if of_own else "eager's"
-        for name, step in {
-            "PyTorch eager": peer,
-            "remat, no budget": free,
-            f"remat in 40% of {whose} peak": own,
-        }.items():
-            self.row(name, step.peak_mib, step.ms, step.kernel_ms)
-        self.at_most(f"{title.split(',')[0]} in 40% of {whose} peak, over eager", own.ms / peer.ms, 1)
-        self.same_bits(title.split(",")[0], [own], free)
-        return [own, free]
+    def against_eager(self, name: str, workload: dict[str, Any], peer: Step, of_own_peak: bool) -> tuple[Step, Step]:
+        """Ours with no budget, and in 40% of a peak."""
+        self.table(name, "run", "peak (MiB)", "step (ms)", "kernels (ms)")
+        free = self.remat.step(**workload, device="cuda")
+        own = self.remat.step(**workload, budget=int(0.4 * (free if of_own_peak else peer).peak_mib * MIB))
+        limited = "in 40% of its own peak" if of_own_peak else "in 40% of eager's peak"
+        for run, step in {"PyTorch eager": peer, "remat, no budget": free, f"remat {limited}": own}.items():
+            self.row(run, step.peak_mib, step.ms, step.kernel_ms)
+        self.at_most(f"{name}, {limited}, over eager", own.ms / peer.ms, 1)
+        self.same_bits(name, [own], free)
+        return free, own
 
     def unet(self) -> None:
-        self.against_eager_in_two_fifths("U-Net, batch 32, 256 px, bf16", {"model": "unet", "batch": 32}, of_own=False)
+        workload = {"model": "unet", "batch": 32}
+        self.against_eager("U-Net, batch 32, 256 px, bf16", workload, pytorch_steps(**workload)[0], of_own_peak=False)
 
     def tree(self) -> None:
-        workload = {"model": "tree", "batch": 1024, "dtype": "tf32", "steps": 12}
-        own, free = self.against_eager_in_two_fifths("TreeLSTM, batch 1,024, 64 leaves, TF32", workload, of_own=True)
-        self.at_most("TreeLSTM in 40% of its own peak, over no budget", own.ms / free.ms, 1.4)
+        """The host bounds our step at the smaller batch, and the GPU at the larger."""
+        workload: dict[str, Any] = {"model": "tree", "dtype": "tf32", "steps": 12}
+        batches = [1024, 4096]
+        for batch, peer in zip(batches, pytorch_steps(**workload, batch=batches), strict=True):
+            name = f"TreeLSTM, batch {batch:,}, TF32"
+            free, own = self.against_eager(name, workload | {"batch": batch}, peer, of_own_peak=True)
+            self.at_most(f"{name}, in 40% of its own peak, over no budget", own.ms / free.ms, 1.4)
 
     def tf32(self) -> None:
         self.table("ResNet-50, batch 256, fp32 with TF32", "run", "peak (MiB)", "step (ms)")
@@ -210,7 +212,7 @@ def main() -> int:
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as caches:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = caches
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", caches)
         comparison = Comparison(Remat(arguments.bin, Path(caches) / "plans.jsonl"), arguments.out)
         for part in arguments.parts:
             PARTS[part](comparison)

@@ -39,13 +39,13 @@ class Stepper:
         return (time.perf_counter() - start) * 1000 / steps
 
 
-def measure(stepper: Stepper, steps: int) -> dict[str, Any]:
+def measure(stepper: Stepper, steps: int, held_by_others: int) -> dict[str, Any]:
     stepper.time_ms(10)
     if stepper.device == "cpu":
         return {"step_ms": statistics.median(stepper.time_ms(steps) for _ in range(3))}
     torch.cuda.reset_peak_memory_stats()
     step_ms = statistics.median(stepper.time_ms(steps) for _ in range(3))
-    return {"step_ms": step_ms, "peak_bytes": torch.cuda.max_memory_allocated()}
+    return {"step_ms": step_ms, "peak_bytes": torch.cuda.max_memory_allocated() - held_by_others}
 
 
 def kernel_ms(stepper: Stepper) -> float:
@@ -92,10 +92,11 @@ def main() -> None:
     elif arguments.largest_batch_in:
         print(json.dumps({"batch": largest_batch(arguments)}))
     else:
-        results = []
+        results: list[tuple[Stepper, dict[str, Any]]] = []
         for batch in arguments.batch:
+            held = torch.cuda.memory_allocated() if results and arguments.device == "cuda" else 0
             stepper = Stepper(arguments, batch)
-            results.append((stepper, measure(stepper, arguments.steps)))
+            results.append((stepper, measure(stepper, arguments.steps, held)))
         # The profiler leaves later launches slower, so it goes last.
         for stepper, result in results:
             kernels = {"kernel_ms": kernel_ms(stepper)} if arguments.device == "cuda" else {}

@@ -78,7 +78,7 @@ class Backend {
   void raise_fault();
 
   virtual void start_timer() = 0;
-  // The timing is dropped if it may include waiting for the host.
+  // A timing that seems to include waiting for the host may be dropped.
   virtual void stop_timer(uint64_t tag) = 0;
   // The oldest stopped timer, if its work has finished. Never waits.
   virtual std::optional<Timing> finished_timer() = 0;

@@ -157,12 +157,14 @@ void CudaBackend::start_timer() {
 void CudaBackend::stop_timer(uint64_t tag) {
   Timer& timer = idle_timers_.back();
   check(cudaEventRecord(timer.stop.get(), stream()), "cudaEventRecord");
-  // If the timer is running already, the GPU may have waited for the host since.
-  if (cudaEventQuery(timer.start.get()) == cudaSuccess) {
+  // If the timer is running already, the GPU may have waited for the host since. After a head start, no later timing
+  // would be better.
+  if (head_starts_left_ > 0) {
+    --head_starts_left_;
+  } else if (cudaEventQuery(timer.start.get()) == cudaSuccess) {
     head_starts_left_ = kHeadStarts;
     return;
   }
-  head_starts_left_ = std::max(head_starts_left_ - 1, 0);
   timer.tag = tag;
   stopped_timers_.push_back(std::move(timer));
   idle_timers_.pop_back();

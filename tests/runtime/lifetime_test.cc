@@ -29,7 +29,8 @@ void on_small_stack(std::function<void()> action) {
 }
 
 TEST_P(Lifetimes, ALongChainNeedsNoStack) {
-  constexpr int kLength = 300'000;
+  // compute-sanitizer takes minutes over that many launches.
+  const int length = std::getenv("REMAT_SHORT_CHAIN") == nullptr ? 300'000 : 10'000;
   without_checks();
   // With no limit on the depth, the whole chain is recomputed and destroyed at once.
   for (const uint32_t depth_limit : {internal::Engine::kDefaultDepthLimit, UINT32_MAX}) {
@@ -38,10 +39,10 @@ TEST_P(Lifetimes, ALongChainNeedsNoStack) {
     on_small_stack([&] {
       const Tensor zero = zeros({}, {.device = remat, .requires_grad = true});
       Tensor sum = zero;
-      for (int i = 0; i < kLength; ++i) sum = sum + 1;
+      for (int i = 0; i < length; ++i) sum = sum + 1;
       EXPECT_TRUE(evict(sum));
-      EXPECT_EQ(sum.item<float>(), kLength);
-      EXPECT_EQ(recomputations(), depth_limit == UINT32_MAX ? kLength : kLength % depth_limit);
+      EXPECT_EQ(sum.item<float>(), length);
+      EXPECT_EQ(recomputations(), depth_limit == UINT32_MAX ? length : length % depth_limit);
       sum.backward();
       EXPECT_EQ(zero.grad().item<float>(), 1);
     });
