@@ -37,6 +37,7 @@ class Comparison:
         self.folder = folder
         self.card = card_name()
         self.targets: list[tuple[str, str, str, str]] = []
+        self.all_met = True
         self.report = folder / "results.md"
         self.report.write_text("")
         self.write(f"# remat and PyTorch on {self.card}")
@@ -54,6 +55,14 @@ class Comparison:
     def row(self, *cells: object) -> None:
         texts = (f"{cell:,.{0 if cell >= 200 else 1}f}" if isinstance(cell, float) else str(cell) for cell in cells)
         self.write("| " + " | ".join(texts) + " |")
+
+    def report_targets(self, part: str) -> None:
+        if self.targets:
+            self.table(f"Targets: {part}", "case", "target", "measured", "")
+        for target in self.targets:
+            self.row(*target)
+            self.all_met = self.all_met and target[-1] == "met"
+        self.targets.clear()
 
     def at_most(self, case: str, measured: float, limit: float) -> None:
         self.targets.append((case, f"at most {limit:g}", f"{measured:.3f}", "met" if measured <= limit else "MISSED"))
@@ -96,10 +105,12 @@ class Comparison:
         for name, peer in peers.items():
             limit = 0.95 if name == "`torch.compile`" else 0.9
             self.at_most(f"ResNet-50 in the memory of {name}, over it", ours[int(peer.peak_mib)].ms / peer.ms, limit)
+        self.same_bits("ResNet-50", list(ours.values()), self.remat.step(**RESNET, device="cuda"))
+
+    def room_to_spare(self) -> None:
         pairs = [[self.remat.step(**RESNET, device=name) for name in ("cuda+remat", "cuda")] for _ in range(3)]
         ratio = statistics.median(roomy.ms / plain.ms for roomy, plain in pairs)
         self.at_most("`cuda+remat` with room to spare, over `cuda`", ratio, 1.01)
-        self.same_bits("ResNet-50", list(ours.values()), pairs[0][1])
 
     def small_batches(self) -> None:
         batches = [1, 2, 4, 8, 16]
@@ -194,6 +205,7 @@ class Comparison:
 PARTS: dict[str, Callable[[Comparison], None]] = {
     "first-step": Comparison.first_step,
     "resnet": Comparison.resnet,
+    "room-to-spare": Comparison.room_to_spare,
     "small-batches": Comparison.small_batches,
     "largest-batch": Comparison.largest_batch,
     "gpt": Comparison.gpt,
@@ -216,10 +228,8 @@ def main() -> int:
         comparison = Comparison(Remat(arguments.bin, Path(caches) / "plans.jsonl"), arguments.out)
         for part in arguments.parts:
             PARTS[part](comparison)
-    comparison.table("Targets", "case", "target", "measured", "")
-    for target in comparison.targets:
-        comparison.row(*target)
-    return 0 if all(target[-1] == "met" for target in comparison.targets) else 1
+            comparison.report_targets(part)
+    return 0 if comparison.all_met else 1
 
 
 if __name__ == "__main__":

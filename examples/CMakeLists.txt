@@ -8,19 +8,21 @@ add_library(remat_example_support STATIC
   models/gpt.cc models/resnet.cc models/tree_lstm.cc models/unet.cc)
 target_link_libraries(remat_example_support PUBLIC remat_command_line)
 
-add_library(remat_training STATIC
-  data/image_decoding.cc data/image_folders.cc data/image_loader.cc data/image_resizing.cc data/shapes.cc
-  data/token_file.cc training/progress_line.cc training/trainer.cc)
-target_link_libraries(remat_training PUBLIC remat_example_support PRIVATE absl::cleanup Threads::Threads)
+add_library(remat_images STATIC
+  data/image_decoding.cc data/image_folders.cc data/image_loader.cc data/image_resizing.cc data/shapes.cc)
+target_link_libraries(remat_images PUBLIC remat_example_support PRIVATE absl::cleanup Threads::Threads)
 foreach(format JPEG PNG)
   find_package(${format} QUIET)
-  target_compile_definitions(remat_training PRIVATE REMAT_WITH_${format}=$<BOOL:${${format}_FOUND}>)
+  target_compile_definitions(remat_images PRIVATE REMAT_WITH_${format}=$<BOOL:${${format}_FOUND}>)
   if(${format}_FOUND)
-    target_link_libraries(remat_training PRIVATE ${format}::${format})
+    target_link_libraries(remat_images PRIVATE ${format}::${format})
   else()
     message(WARNING "remat: the examples will not read ${format} files (Debian and Ubuntu: libjpeg-dev, libpng-dev)")
   endif()
 endforeach()
+
+add_library(remat_training STATIC data/token_file.cc training/progress_line.cc training/trainer.cc)
+target_link_libraries(remat_training PUBLIC remat_images)
 
 foreach(program train_gpt train_resnet train_tree train_unet)
   add_executable(${program} ${program}.cc)

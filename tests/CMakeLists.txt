@@ -34,7 +34,7 @@ add_executable(remat_tests
   runtime/lifetime_test.cc
   runtime/planning_test.cc
   support/device_test.cc)
-target_link_libraries(remat_tests PRIVATE remat_test_support remat_training GTest::gtest_main ZLIB::ZLIB)
+target_link_libraries(remat_tests PRIVATE remat_test_support remat_images GTest::gtest_main ZLIB::ZLIB)
 # Most of their time to compile goes to headers.
 set_target_properties(remat_test_support remat_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)
 
