@@ -19,12 +19,14 @@ def draw(title: str, ours: list[Step], peers: dict[str, Step], path: Path) -> No
     points = [(step.peak_mib / 1024, step.ms) for step in peers.values()]
     axes.plot(*zip(*points, strict=True), "s", color=grey, label="PyTorch")
     widest = max(gib for gib, _ in points + curve)
-    for name, point in zip(peers, points, strict=True):
-        side = "right" if point[0] > 0.8 * widest else "left"
-        text = name.replace("`", "")
-        axes.annotate(text, point, (-7 if side == "right" else 7, 4), textcoords="offset points", ha=side, color=grey)
+    tallest = max(ms for _, ms in points + curve)
+    for name, (gib, ms) in zip(peers, points, strict=True):
+        side = "right" if gib > 0.8 * widest else "left"
+        crowded = any(abs(x - gib) < 0.3 * widest and 0 < y - ms < 0.06 * tallest for x, y in points)
+        offset = (-7 if side == "right" else 7, -10 if crowded else 4)
+        axes.annotate(name.replace("`", ""), (gib, ms), offset, textcoords="offset points", ha=side, color=grey)
     axes.set(title=title, xlabel="peak memory (GiB)", ylabel="time of a training step (ms)")
-    axes.set(xlim=(0, 1.05 * widest), ylim=(0, 1.12 * max(ms for _, ms in points + curve)))
+    axes.set(xlim=(0, 1.05 * widest), ylim=(0, 1.12 * tallest))
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)

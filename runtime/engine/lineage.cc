@@ -6,14 +6,14 @@
 namespace remat::internal {
 namespace {
 
-void link(Use& use, Value* value) {
+void link_reader(Use& use, Value* value) {
   use.value = value;
   use.previous = nullptr;
   use.next = std::exchange(value->readers, &use);
   if (use.next != nullptr) use.next->previous = &use;
 }
 
-void unlink(Use& use) {
+void unlink_reader(Use& use) {
   (use.previous == nullptr ? use.value->readers : use.previous->next) = use.next;
   if (use.next != nullptr) use.next->previous = use.previous;
 }
@@ -35,7 +35,7 @@ Recipe* Lineage::add_recipe(std::span<Value* const> inputs) {
   recipe->inputs.resize(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     recipe->inputs[i].recipe = recipe;
-    link(recipe->inputs[i], inputs[i]);
+    link_reader(recipe->inputs[i], inputs[i]);
   }
   return recipe;
 }
@@ -91,7 +91,7 @@ void Lineage::destroy_if_unneeded(Recipe* recipe) {
     if (output.value != nullptr) output.value->producer = nullptr;
   }
   for (Use& input : recipe->inputs) {
-    unlink(input);
+    unlink_reader(input);
     if (!input.value->live && input.value->readers == nullptr) unread_.push_back(input.value);
   }
   recipes_.recycle(recipe);
@@ -99,8 +99,8 @@ void Lineage::destroy_if_unneeded(Recipe* recipe) {
 
 void Lineage::transfer_readers(Value* from, Value* to) {
   while (Use* use = from->readers) {
-    unlink(*use);
-    link(*use, to);
+    unlink_reader(*use);
+    link_reader(*use, to);
   }
 }
 

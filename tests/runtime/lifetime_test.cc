@@ -28,9 +28,11 @@ void on_small_stack(std::function<void()> action) {
   pthread_attr_destroy(&attributes);
 }
 
+// It is slow over each launch, and has its own use for the heap.
+bool is_under_compute_sanitizer() { return std::getenv("REMAT_COMPUTE_SANITIZER") != nullptr; }
+
 TEST_P(Lifetimes, ALongChainNeedsNoStack) {
-  // compute-sanitizer takes minutes over that many launches.
-  const int length = std::getenv("REMAT_SHORT_CHAIN") == nullptr ? 300'000 : 10'000;
+  const int length = is_under_compute_sanitizer() ? 10'000 : 300'000;
   without_checks();
   // With no limit on the depth, the whole chain is recomputed and destroyed at once.
   for (const uint32_t depth_limit : {internal::Engine::kDefaultDepthLimit, UINT32_MAX}) {
@@ -78,6 +80,7 @@ TEST_P(Lifetimes, ALongRunLevelsOff) {
   }
   EXPECT_LE(highest[1].lineage, highest[0].lineage);
   EXPECT_LE(highest[1].unevictable, highest[0].unevictable);
+  if (is_under_compute_sanitizer()) return;
   EXPECT_LE(highest[1].heap, highest[0].heap + kMiB);
 }
 
