@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import chart
-from runners import MIB, Remat, Step, card_name, fill_compile_caches, pytorch_steps, run_pytorch
+from runners import MIB, Remat, Step, card_name, drivers_count_mib, fill_compile_caches, pytorch_steps, run_pytorch
 
 RESNET: dict[str, Any] = {"model": "resnet50", "batch": 256}
 # A large step whose wall time is this far above its kernels' was held up by the host.
@@ -112,6 +112,12 @@ class Comparison:
         ratio = statistics.median(roomy.ms / plain.ms for roomy, plain in pairs)
         self.at_most("`cuda+remat` with room to spare, over `cuda`", ratio, 1.01)
 
+    def outside_budget(self) -> None:
+        self.table("ResNet-50 in 3,500 MiB, as the driver counts it", "plan cache", "outside the budget (MiB)")
+        self.remat.plan_cache.unlink(missing_ok=True)
+        for cache in ("empty", "warm"):
+            self.row(cache, drivers_count_mib(lambda: self.remat.step(**RESNET, budget=3500 * MIB)) - 3500)
+
     def small_batches(self) -> None:
         batches = [1, 2, 4, 8, 16]
         self.table("ResNet-50 at small batches, bf16", "batch", "eager (ms)", "its kernels (ms)", "remat (ms)")
@@ -206,6 +212,7 @@ PARTS: dict[str, Callable[[Comparison], None]] = {
     "first-step": Comparison.first_step,
     "resnet": Comparison.resnet,
     "room-to-spare": Comparison.room_to_spare,
+    "outside-budget": Comparison.outside_budget,
     "small-batches": Comparison.small_batches,
     "largest-batch": Comparison.largest_batch,
     "gpt": Comparison.gpt,

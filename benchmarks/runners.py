@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,11 +32,24 @@ def as_flags(**options: object) -> list[str]:
     return flags
 
 
-def card_name() -> str:
-    if shutil.which("nvidia-smi") is None:
-        return "no GPU"
-    command = ["nvidia-smi", "--id=0", "--query-gpu=name", "--format=csv,noheader"]
+def query_card(field: str) -> str:
+    command = ["nvidia-smi", "--id=0", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+
+
+def card_name() -> str:
+    return query_card("name") if shutil.which("nvidia-smi") else "no GPU"
+
+
+def drivers_count_mib(work: Callable[[], object]) -> int:
+    """The most that the card's memory in use rises meanwhile."""
+    idle = highest = int(query_card("memory.used"))
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(work)
+        while not wait([running], timeout=0.1).done:
+            highest = max(highest, int(query_card("memory.used")))
+        running.result()
+    return highest - idle
 
 
 class Remat:

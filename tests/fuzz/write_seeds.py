@@ -7,7 +7,7 @@ import struct
 import sys
 from pathlib import Path
 
-SIZES = {"F32": 4, "BF16": 2, "I64": 8, "U8": 1, "BOOL": 1}
+SIZES = {"F32": 4, "BF16": 2, "I64": 8, "U8": 1, "BOOL": 1, "F16": 2, "F64": 8, "I32": 4, "I16": 2, "I8": 1}
 
 
 def safetensors(tensors, metadata):
