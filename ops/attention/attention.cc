@@ -13,11 +13,6 @@ AttentionInputs unpack(std::span<const Tensor> sources, const Tensor& mask) {
   return {part(0), part(1), part(2), mask};
 }
 
-bool can_fuse(const AttentionInputs& inputs, const AttentionSettings& settings) {
-  return inputs.query.device().is_cuda() && inputs.query.dtype() == kBFloat16 && !inputs.mask.defined() &&
-         settings.dropout == 0 && inputs.query.numel() > 0 && inputs.value.numel() > 0;
-}
-
 // The saved tensors are the sources, the mask, and after a fused forward its two results.
 Tensors attention_gradients(const Backward& b, const AttentionSettings& settings, const BlockwiseAttention& blockwise) {
   const size_t count = b.edges.size();
@@ -50,7 +45,7 @@ Tensor attend(const Tensors& sources, const Tensor& mask, double dropout_p, bool
     const AttentionInputs inputs = unpack(sources, mask);
     std::optional<Results> fused;
     if constexpr (kWithCuda) {
-      if (can_fuse(inputs, settings)) fused = fused_attention(inputs, settings);
+      if (inputs.query.device().is_cuda()) fused = fused_attention(inputs, settings);
     }
     if (fused) saved.insert(saved.end(), fused->begin(), fused->end());
     result = fused ? (*fused)[0] : blockwise.forward(inputs);

@@ -36,7 +36,7 @@ class BlockwiseAttention {
   std::vector<OpPtr> dropouts_;
 };
 
-// cuDNN's fused kernels. Each gives nothing if cuDNN has none for the problem.
+// cuDNN's fused kernels, for tensors on a GPU. Each gives nothing if cuDNN has none for the problem.
 // The result, with the heads inside the positions in memory, and each query's log-sum-exp.
 std::optional<Results> fused_attention(const AttentionInputs& inputs, const AttentionSettings& settings);
 // The three gradients, laid out like the result; or if `packed`, as one [batch, positions, 3, heads, width].

@@ -185,7 +185,10 @@ int64_t largest_divisor_up_to(int64_t number, int64_t limit) {
 
 std::optional<Results> fused_attention(const AttentionInputs& inputs, const AttentionSettings& settings) {
   const Dims& sizes = inputs.query.sizes();
-  if (sizes[3] % 8 != 0 || inputs.value.size(3) % 8 != 0) return std::nullopt;
+  const bool is_plain = inputs.query.dtype() == kBFloat16 && !inputs.mask.defined() && settings.dropout == 0;
+  const bool has_packs =
+      inputs.query.numel() > 0 && inputs.value.numel() > 0 && sizes[3] % 8 == 0 && inputs.value.size(3) % 8 == 0;
+  if (!is_plain || !has_packs) return std::nullopt;
   const Tensors operands{as_fusable(inputs.query), as_fusable(inputs.key), as_fusable(inputs.value)};
   const Specs outputs{heads_inside_positions({sizes[0], sizes[1], sizes[2], inputs.value.size(3)}),
                       contiguous_spec({sizes[0], sizes[1], sizes[2], 1}, kFloat32)};

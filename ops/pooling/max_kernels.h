@@ -15,7 +15,7 @@ struct Contest {
     REMAT_UNROLL
     for (int i = 0; i < N; ++i) {
       const float value = widen(values[i]);
-      const bool wins = is_first | (value > best[i]) | is_nan(value);  // NOLINT: no branches
+      const bool wins = (int{is_first} | int{value > best[i]} | int{is_nan(value)}) != 0;  // with no branch
       best[i] = wins ? value : best[i];
       winner[i] = wins ? tap : winner[i];
     }
