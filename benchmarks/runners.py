@@ -38,7 +38,7 @@ def query_card(field: str) -> str:
 
 
 def card_name() -> str:
-    return query_card("name") if shutil.which("nvidia-smi") else "no GPU"
+    return query_card("name") if shutil.which("nvidia-smi") else "the CPU"
 
 
 def drivers_count_mib(work: Callable[[], object]) -> int:
