@@ -17,7 +17,11 @@
 #include <remat/ops/custom_op.h>
 #include <remat/ops/functions.h>
 #include <remat/ops/layer_functions.h>
+#include <remat/runtime/device_info.h>
+#include <remat/runtime/forecast.h>
 #include <remat/runtime/memory.h>
 #include <remat/runtime/modes.h>
+#include <remat/runtime/phase.h>
+#include <remat/runtime/profile.h>
 #include <remat/runtime/stats.h>
 #include <remat/runtime/tensor.h>

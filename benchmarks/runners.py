@@ -57,7 +57,8 @@ class Remat:
         self.program = programs / "bench_step"
         self.plan_cache = plan_cache
 
-    def step_if_it_fits(self, **options: object) -> Step | None:
+    def run(self, **options: object) -> dict[str, Any] | None:
+        """What the program prints, unless it runs out of memory."""
         environment = os.environ | {"REMAT_PLAN_CACHE": str(self.plan_cache)}
         command = [str(self.program), *as_flags(**options)]
         done = subprocess.run(command, capture_output=True, text=True, env=environment)
@@ -65,7 +66,12 @@ class Remat:
             return None
         if done.returncode != 0:
             sys.exit(f"{' '.join(command)} failed: {done.stderr}")
-        result = json.loads(done.stdout)
+        return dict(json.loads(done.stdout))
+
+    def step_if_it_fits(self, **options: object) -> Step | None:
+        result = self.run(**options)
+        if result is None:
+            return None
         stats = result["stats"]
         kernel_ms = (stats["compute_ns"] + stats["recompute_ns"]) / 1e6 / result["timed_steps"]
         first_step_s = result["first_step_ms"] / 1000

@@ -16,13 +16,15 @@
 
 ABSL_FLAG(std::string, model, "resnet50", "a ResNet or a GPT-2 as the examples name them, unet, or tree");
 ABSL_FLAG(std::string, device, "cuda+remat", "as for train_resnet");
-ABSL_FLAG(std::string, budget, "", "as for train_resnet");
+ABSL_FLAG(std::string, budget, "", "in bytes, as in 2GiB");
 ABSL_FLAG(std::string, policy, "auto", "as for train_resnet");
 ABSL_FLAG(int64_t, batch, 256, "samples in a step");
 ABSL_FLAG(std::string, dtype, "bf16", "bf16, fp32 or tf32");
 ABSL_FLAG(int, warmup, 9, "steps before the timing");
 ABSL_FLAG(int, steps, 6, "steps in each of three timed runs, whose median is reported");
 ABSL_FLAG(bool, tune, true, "choose convolution engines by timing them");
+ABSL_FLAG(bool, profile, false, "take a profile of each step");
+ABSL_FLAG(bool, dry_run, false, "run nothing, and print what a dry run predicts");
 ABSL_FLAG(std::string, trace, "", "record one more step in this file");
 
 namespace {
@@ -38,6 +40,13 @@ double milliseconds_since(Clock::time_point start) {
 struct Workload {
   std::function<remat::Tensor()> loss;
   std::shared_ptr<remat::optim::Optimizer> optimizer;
+
+  void step() const {
+    const remat::AutocastGuard autocast(GetFlag(FLAGS_dtype) == "bf16");
+    loss().backward();
+    optimizer->step();
+    optimizer->zero_grad();
+  }
 };
 
 template <class Model, class... Arguments>
@@ -47,8 +56,11 @@ std::shared_ptr<Model> model_on(remat::Device device, const Arguments&... argume
   return model;
 }
 
-Workload make_workload(const std::string& name, int64_t batch_size, remat::Device device, remat::DType dtype) {
+Workload make_workload(remat::Device device) {
   using namespace examples;
+  const std::string name = GetFlag(FLAGS_model);
+  const int64_t batch_size = GetFlag(FLAGS_batch);
+  const remat::DType dtype = GetFlag(FLAGS_dtype) == "bf16" ? remat::kBFloat16 : remat::kFloat32;
   if (name.starts_with("gpt2")) {
     const GptConfig config = gpt_config(name);
     const auto model = model_on<Gpt>(device, config);
@@ -91,24 +103,33 @@ size_t hash_of(const std::vector<remat::Tensor>& tensors) {
   return hash;
 }
 
+int predict(remat::Device device) {
+  const Clock::time_point start = Clock::now();
+  const remat::Forecast forecast =
+      remat::dry_run(device, [&] { return [work = make_workload(device)] { work.step(); }; });
+  nlohmann::ordered_json result{{"peak_bytes", forecast.peak_bytes()},
+                                {"smallest_budget_bytes", forecast.smallest_budget()}};
+  if (!GetFlag(FLAGS_budget).empty())
+    result["slowdown"] = forecast.slowdown(remat::parse_bytes(GetFlag(FLAGS_budget))).value_or(0);
+  result["seconds"] = milliseconds_since(start) / 1000;
+  std::cout << result.dump() << '\n';
+  return 0;
+}
+
 int benchmark(const std::vector<std::string>& /*arguments*/) {
   const remat::Device device = GetFlag(FLAGS_device);
+  remat::set_allow_tf32(GetFlag(FLAGS_dtype) == "tf32");
+  if (GetFlag(FLAGS_dry_run)) return predict(device);
   if (!GetFlag(FLAGS_budget).empty()) remat::set_budget(device, remat::parse_bytes(GetFlag(FLAGS_budget)));
   remat::set_policy(device, GetFlag(FLAGS_policy));
-  const bool bf16 = GetFlag(FLAGS_dtype) == "bf16";
-  remat::set_allow_tf32(GetFlag(FLAGS_dtype) == "tf32");
   remat::set_conv_tuning(GetFlag(FLAGS_tune));
-
-  const Workload work =
-      make_workload(GetFlag(FLAGS_model), GetFlag(FLAGS_batch), device, bf16 ? remat::kBFloat16 : remat::kFloat32);
+  const Workload work = make_workload(device);
 
   const auto time_steps = [&](int steps) {
     const Clock::time_point start = Clock::now();
     for (int step = 0; step < steps; ++step) {
-      const remat::AutocastGuard autocast(bf16);
-      work.loss().backward();
-      work.optimizer->step();
-      work.optimizer->zero_grad();
+      if (GetFlag(FLAGS_profile)) remat::start_profile(device);
+      work.step();
     }
     remat::synchronize(device);
     return milliseconds_since(start) / steps;

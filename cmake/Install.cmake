@@ -1,4 +1,4 @@
-# Installs the library, the public headers, and what find_package(remat) reads.
+# Installs the library, the public headers, the tools and what find_package(remat) reads. CPack packs the same.
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
@@ -23,6 +23,9 @@ foreach(header ${public_headers})
 endforeach()
 install(FILES api/remat.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/remat)
 install(TARGETS remat)
+if(TARGET remat-report)
+  install(TARGETS remat-replay remat-report)
+endif()
 install(PROGRAMS tools/pth_to_safetensors.py TYPE BIN)
 install(FILES LICENSE TYPE DOC)
 
@@ -31,3 +34,14 @@ configure_package_config_file(cmake/remat-config.cmake.in ${PROJECT_BINARY_DIR}/
                               INSTALL_DESTINATION ${package_folder} PATH_VARS CMAKE_INSTALL_INCLUDEDIR CMAKE_INSTALL_LIBDIR)
 write_basic_package_version_file(${PROJECT_BINARY_DIR}/package/remat-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(DIRECTORY ${PROJECT_BINARY_DIR}/package/ DESTINATION ${package_folder})
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(back_end cpu)
+  if(REMAT_WITH_CUDA)
+    set(back_end cuda${CUDAToolkit_VERSION_MAJOR})
+  endif()
+  set(CPACK_GENERATOR TGZ)
+  set(CPACK_PACKAGE_FILE_NAME remat-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR}-${back_end})
+  set(CPACK_SOURCE_GENERATOR "")
+  include(CPack)
+endif()

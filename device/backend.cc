@@ -13,6 +13,11 @@ int cuda::device_count() {
 
 namespace internal {
 
+void Backend::synchronize() {
+  wait();
+  raise_fault();
+}
+
 void Backend::raise_fault() {
   if (fault_report()->fault == Fault::kNone) return;
   const FaultReport report = std::exchange(*fault_report(), {});

@@ -20,6 +20,11 @@ struct Throughput {
   double flops_per_ns;
 };
 
+inline constexpr Throughput kCpuThroughput{.launch_ns = 300, .bytes_per_ns = 10, .flops_per_ns = 50};
+constexpr Throughput gpu_throughput(double multiprocessors) {
+  return {.launch_ns = 3000, .bytes_per_ns = 20 * multiprocessors, .flops_per_ns = 3000 * multiprocessors};
+}
+
 // A mistake that only a kernel can see. A GPU reports it at the next synchronization, and stays usable.
 enum class Fault : int32_t { kNone, kLabelOutOfRange, kIndexOutOfRange, kGuardOverwritten };
 
@@ -62,7 +67,9 @@ class Backend {
   virtual void upload(std::byte* to, const std::byte* host, size_t bytes) = 0;
   // Synchronizes.
   virtual void download(std::byte* host, const std::byte* from, size_t bytes) = 0;
-  virtual void synchronize() = 0;
+  // Leaves a kernel's fault to be raised later.
+  virtual void wait() {}
+  void synchronize();
 
   // Kernels may be held back until a batch of them is ready. Every other call here sends them first.
   virtual void end_op(double /*expected_ns*/) {}
@@ -86,6 +93,8 @@ class Backend {
 
 std::unique_ptr<Backend> make_backend(Device device);
 std::unique_ptr<Backend> make_cpu_backend();
+// Stands for any device in a dry run: it has no memory and does no work.
+std::unique_ptr<Backend> make_dry_backend(Device device);
 std::unique_ptr<Backend> make_cuda_backend(int index);
 int count_cuda_devices();
 

@@ -25,7 +25,7 @@ class CpuBackend final : public Backend {
   ~CpuBackend() override { munmap(base_, pages_.reserved_bytes()); }
 
   std::string name() const override { return "CPU"; }
-  Throughput throughput() const override { return {.launch_ns = 300, .bytes_per_ns = 10, .flops_per_ns = 50}; }
+  Throughput throughput() const override { return kCpuThroughput; }
 
   std::byte* base() const override { return base_; }
   size_t default_capacity() const override { return pages_.reserved_bytes(); }
@@ -47,7 +47,6 @@ class CpuBackend final : public Backend {
   }
   void upload(std::byte* to, const std::byte* host, size_t bytes) override { move(to, host, bytes); }
   void download(std::byte* host, const std::byte* from, size_t bytes) override { move(host, from, bytes); }
-  void synchronize() override {}
   FaultReport* fault_report() override { return &fault_; }
 
   void start_timer() override { started_ = Clock::now(); }

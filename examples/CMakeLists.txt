@@ -21,8 +21,8 @@ foreach(format JPEG PNG)
   endif()
 endforeach()
 
-add_library(remat_training STATIC data/token_file.cc training/progress_line.cc training/trainer.cc)
-target_link_libraries(remat_training PUBLIC remat_images)
+add_library(remat_training STATIC data/token_file.cc training/progress_line.cc training/sizing.cc training/trainer.cc)
+target_link_libraries(remat_training PUBLIC remat_images PRIVATE absl::cleanup)
 
 foreach(program train_gpt train_resnet train_tree train_unet)
   add_executable(${program} ${program}.cc)

@@ -51,7 +51,6 @@ class GptTask final : public Task {
 
     model = gpt_ = std::make_shared<Gpt>(config_);
     if (!run.weights.empty()) load_all_but_new_head(*model, weights, run.weights);
-    model->to(device_);
     optimizer = std::make_unique<remat::optim::AdamW>(
         model->parameters(),
         remat::optim::AdamWOptions{.lr = run.lr.value_or(run.weights.empty() ? 6e-4 : 5e-5), .betas = {0.9, 0.95}});

@@ -43,7 +43,6 @@ class ResNetTask final : public Task {
     for (const auto& [name, parameter] : model->named_parameters())
       parameter.requires_grad_(!GetFlag(FLAGS_freeze) || name.starts_with("fc."));
     if (GetFlag(FLAGS_freeze)) settings["--freeze"] = "true";
-    model->to(run.device);
     if (!run.weights.empty()) warm_up_steps = 5;
     optimizer = std::make_unique<remat::optim::SGD>(
         model->parameters(),

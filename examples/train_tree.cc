@@ -22,7 +22,6 @@ class TreeTask final : public Task {
     model_name = absl::StrFormat("a TreeLSTM of width %d", GetFlag(FLAGS_width));
     model = lstm_ = std::make_shared<TreeLstm>(Expressions::kDigits, Expressions::kOperators, GetFlag(FLAGS_width));
     if (!run.weights.empty()) load_all_but_new_head(*model, remat::load_weights(run.weights), run.weights);
-    model->to(run.device);
     optimizer = std::make_unique<remat::optim::Adam>(model->parameters(), run.lr.value_or(3e-3));
     largest_gradient_norm = 1;
     steps_per_decay = 500;
@@ -54,7 +53,8 @@ class TreeTask final : public Task {
   // The logits and the right answers.
   std::pair<remat::Tensor, remat::Tensor> evaluate(int64_t step) const {
     StepRandom random(run_.seed, step);
-    const int64_t leaves = 2 + random.below(leaves_ - 1);
+    // A dry run sizes the largest tree.
+    const int64_t leaves = remat::is_dry_run() ? leaves_ : 2 + random.below(leaves_ - 1);
     const Expressions batch = random_expressions(leaves, batch_size, random);
     return {lstm_->evaluate(batch.tree, batch.digits.to(run_.device)), batch.values.to(run_.device)};
   }

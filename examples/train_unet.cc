@@ -37,7 +37,6 @@ class UNetTask final : public Task {
 
     model = std::make_shared<UNet>(classes_, model_name == "unet" ? 64 : 8);
     if (!run.weights.empty()) load_all_but_new_head(*model, remat::load_weights(run.weights), run.weights, "head.");
-    model->to(run.device);
     optimizer = std::make_unique<remat::optim::AdamW>(model->parameters(), run.lr.value_or(2e-3));
     warm_up_steps = 10;
   }

@@ -17,7 +17,9 @@ struct LinearOptions {
 class LinearImpl : public Module {
  public:
   LinearImpl(int64_t in_features, int64_t out_features, const LinearOptions& options = {});
-  Tensor forward(const Tensor& input) override { return linear(input, weight, bias); }
+  Tensor forward(const Tensor& input) override {
+    return scoped([&] { return linear(input, weight, bias); }, input);
+  }
 
   Tensor weight, bias;
 };
@@ -36,7 +38,9 @@ struct EmbeddingOptions {
 class EmbeddingImpl : public Module {
  public:
   EmbeddingImpl(int64_t num_embeddings, int64_t embedding_dim, const EmbeddingOptions& options = {});
-  Tensor forward(const Tensor& indices) override { return embedding(weight, indices, padding_row_); }
+  Tensor forward(const Tensor& indices) override {
+    return scoped([&] { return embedding(weight, indices, padding_row_); }, indices);
+  }
 
   Tensor weight;
 
@@ -60,8 +64,11 @@ struct PoolOptions {
 // A module with no tensors of its own.
 class FunctionalImpl : public Module {
  public:
-  explicit FunctionalImpl(std::function<Tensor(const Tensor&)> function) : function_(std::move(function)) {}
-  Tensor forward(const Tensor& input) override { return function_(input); }
+  explicit FunctionalImpl(std::function<Tensor(const Tensor&)> function, std::string name = "Functional")
+      : Module(std::move(name)), function_(std::move(function)) {}
+  Tensor forward(const Tensor& input) override {
+    return scoped([&] { return function_(input); }, input);
+  }
 
  private:
   std::function<Tensor(const Tensor&)> function_;
@@ -116,7 +123,9 @@ struct Upsample : Functional {
 class DropoutImpl : public Module {
  public:
   explicit DropoutImpl(double p = 0.5) : p_(p) {}
-  Tensor forward(const Tensor& input) override { return dropout(input, p_, is_training()); }
+  Tensor forward(const Tensor& input) override {
+    return scoped([&] { return dropout(input, p_, is_training()); }, input);
+  }
 
  private:
   double p_;

@@ -1,6 +1,7 @@
 #include <remat/nn/module.h>
 
 #include <remat/ops/common.h>
+#include <remat/runtime/dry_scope.h>
 #include <remat/runtime/transfer.h>
 
 #include <absl/container/flat_hash_set.h>
@@ -24,19 +25,20 @@ NamedTensors without_repeats(const NamedTensors& tensors) {
 class Conversion {
  public:
   template <class Convert>
-  void add(const Tensor& tensor, const char* holder, Convert convert) {
+  void add(const Tensor& tensor, Role role, ModuleId owner, Convert convert) {
+    require_changeable("Module::to", storage_of(tensor));
     const NoGradGuard no_grad;
     const Tensor converted = convert(tensor);
     if (converted.is_same(tensor)) return;
-    end_lineage(converted, holder);
+    end_lineage(converted, role, owner);
     changes_.emplace_back(tensor, converted);
   }
 
   template <class Convert>
   void add_parameters(const Tensors& parameters, Convert convert) {
     for (const Tensor& parameter : parameters) {
-      add(parameter, "parameters", convert);
-      if (parameter.grad().defined()) add(parameter.grad(), "gradients", convert);
+      add(parameter, Role::kParameter, impl_of(parameter).owner, convert);
+      if (parameter.grad().defined()) add(parameter.grad(), Role::kGradient, impl_of(parameter).owner, convert);
     }
   }
 
@@ -47,6 +49,13 @@ class Conversion {
  private:
   std::vector<std::pair<Tensor, Tensor>> changes_;
 };
+
+// A tensor that is shared belongs to the first module that registers it.
+void adopt(const Tensor& tensor, Role role, ModuleId module) {
+  ModuleId& owner = impl_of(tensor).owner;
+  if (owner == kNoModule) owner = module;
+  end_lineage(tensor, role, owner);
+}
 
 std::string list_of(const char* heading, std::vector<std::string> keys) {
   constexpr size_t kListed = 5;
@@ -59,6 +68,11 @@ std::string list_of(const char* heading, std::vector<std::string> keys) {
 }  // namespace
 
 Tensor Module::forward(const Tensor& /*input*/) { fail("this module does not override forward(const Tensor&)"); }
+
+std::string Module::name() const {
+  tag_.set_class(typeid(*this));
+  return tag_.type();
+}
 
 void Module::gather(const std::string& prefix, bool parameters, bool buffers, NamedTensors& into) const {
   for (const auto& [name, tensor] : parameters_) {
@@ -125,10 +139,11 @@ LoadReport Module::load_state_dict(const NamedTensors& state, const LoadOptions&
 }
 
 void Module::to(Device device) {
+  tag_.set_class(typeid(*this));
   const auto move = [&](const Tensor& tensor) { return tensor.to(device); };
   Conversion conversion;
   conversion.add_parameters(parameters(), move);
-  for (const Tensor& buffer : buffers()) conversion.add(buffer, "buffers", move);
+  for (const Tensor& buffer : buffers()) conversion.add(buffer, Role::kBuffer, impl_of(buffer).owner, move);
   conversion.apply();
 }
 
@@ -159,20 +174,23 @@ Tensor Module::register_parameter(const std::string& name, const Tensor& tensor,
   require_new_name(name);
   if (!tensor.defined()) return tensor;
   require(tensor.is_leaf(), "the parameter \"", name, "\" must be a leaf tensor; use detach()");
-  end_lineage(tensor, "parameters");
+  adopt(tensor, Role::kParameter, tag_.id());
   return parameters_.insert(name, tensor.requires_grad_(requires_grad));
 }
 
 Tensor Module::register_buffer(const std::string& name, const Tensor& tensor) {
   require_new_name(name);
   if (!tensor.defined()) return tensor;
-  end_lineage(tensor, "buffers");
+  adopt(tensor, Role::kBuffer, tag_.id());
   return buffers_.insert(name, tensor);
 }
 
 void Module::add_child(const std::string& name, std::shared_ptr<Module> child) {
   require_new_name(name);
   require(child != nullptr && child.get() != this, "the module \"", name, "\" is null, or is its own parent");
+  const Module& added = *child;
+  added.tag_.set_class(typeid(added));
+  child->tag_.set_parent(tag_, name);
   children_.insert(name, std::move(child));
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <remat/nn/ordered_dict.h>
+#include <remat/runtime/profile/module_call.h>
 #include <remat/runtime/tensor.h>
 
 #include <memory>
@@ -24,6 +25,8 @@ struct LoadReport {
 
 namespace nn {
 
+class Module;
+
 // A shared handle to a module, as in libtorch: `nn::Linear fc(4, 2); fc->forward(x);`.
 template <class Impl>
 class ModuleHolder {
@@ -44,7 +47,7 @@ class ModuleHolder {
   Impl& operator*() const { return *ptr(); }
   template <class... Arguments>
   auto operator()(const Arguments&... arguments) const {
-    return ptr()->forward(arguments...);
+    return ptr()->Module::scoped([&] { return ptr()->forward(arguments...); }, arguments...);
   }
 
  private:
@@ -54,12 +57,24 @@ class ModuleHolder {
 class Module {
  public:
   Module() = default;
+  // What name() is to give.
+  explicit Module(std::string name) : tag_(std::move(name)) {}
   Module(const Module&) = delete;
   Module& operator=(const Module&) = delete;
   virtual ~Module() = default;
 
   // A module with other arguments declares its own forward() instead.
   virtual Tensor forward(const Tensor& input);
+
+  // Its type, as in "Linear".
+  std::string name() const;
+  // Returns body(). Profiles and errors put its ops down to this module, and give the shapes of `inputs` and of the
+  // result. A holder's operator(), Sequential and the built-in modules do this themselves.
+  template <class Body, class... Inputs>
+  auto scoped(const Body& body, const Inputs&... inputs) const {
+    tag_.set_class(typeid(*this));
+    return internal::call_module(tag_, body, inputs...);
+  }
 
   // Names are dotted paths, as in PyTorch. A tensor that is shared appears once, but in state_dict() under each name.
   std::vector<Tensor> parameters() const { return named_parameters().values(); }
@@ -100,6 +115,7 @@ class Module {
   void require_new_name(const std::string& name) const;
   void gather(const std::string& prefix, bool parameters, bool buffers, NamedTensors& into) const;
 
+  internal::ModuleTag tag_;
   NamedTensors parameters_;
   NamedTensors buffers_;
   OrderedDict<std::shared_ptr<Module>> children_;

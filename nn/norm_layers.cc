@@ -18,8 +18,11 @@ BatchNorm2dImpl::BatchNorm2dImpl(int64_t num_features, const BatchNormOptions& o
 }
 
 Tensor BatchNorm2dImpl::normalize(const Tensor& input, const Tensor& residual, bool relu) const {
-  return internal::run_batch_norm({input, residual, weight, bias, running_mean, running_var, num_batches_tracked,
-                                   is_training() || !running_mean.defined(), options.momentum, options.eps, relu});
+  const auto run = [&] {
+    return internal::run_batch_norm({input, residual, weight, bias, running_mean, running_var, num_batches_tracked,
+                                     is_training() || !running_mean.defined(), options.momentum, options.eps, relu});
+  };
+  return scoped(run, input, residual);
 }
 
 LayerNormImpl::LayerNormImpl(const Dims& normalized_shape, const LayerNormOptions& options)

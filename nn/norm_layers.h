@@ -49,7 +49,7 @@ class LayerNormImpl : public Module {
   Tensor forward(const Tensor& input) override { return forward_as(input, input.dtype()); }
   // forward(input).to(dtype), fused.
   Tensor forward_as(const Tensor& input, DType dtype) const {
-    return layer_norm(input, normalized_shape, weight, bias, options.eps, dtype);
+    return scoped([&] { return layer_norm(input, normalized_shape, weight, bias, options.eps, dtype); }, input);
   }
 
   Dims normalized_shape;
@@ -74,7 +74,7 @@ class RMSNormImpl : public Module {
   explicit RMSNormImpl(const Dims& normalized_shape, const RMSNormOptions& options = {});
   Tensor forward(const Tensor& input) override { return forward_as(input, input.dtype()); }
   Tensor forward_as(const Tensor& input, DType dtype) const {
-    return rms_norm(input, normalized_shape, weight, options.eps, dtype);
+    return scoped([&] { return rms_norm(input, normalized_shape, weight, options.eps, dtype); }, input);
   }
 
   Dims normalized_shape;
@@ -97,7 +97,9 @@ struct GroupNormOptions {
 class GroupNormImpl : public Module {
  public:
   GroupNormImpl(int64_t num_groups, int64_t num_channels, const GroupNormOptions& options = {});
-  Tensor forward(const Tensor& input) override { return group_norm(input, num_groups, weight, bias, options.eps); }
+  Tensor forward(const Tensor& input) override {
+    return scoped([&] { return group_norm(input, num_groups, weight, bias, options.eps); }, input);
+  }
 
   int64_t num_groups;
   GroupNormOptions options;

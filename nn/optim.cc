@@ -2,6 +2,7 @@
 
 #include <remat/ops/common.h>
 #include <remat/ops/optimizer/update.h>
+#include <remat/runtime/dry_scope.h>
 
 #include <absl/container/flat_hash_set.h>
 
@@ -13,7 +14,7 @@ using namespace internal;
 // With the parameter's device and layout, which both may have changed since the last step.
 Tensor as_state_of(const Tensor& parameter, const Tensor& tensor) {
   Tensor state = with_spec(tensor.to(parameter.device()), dense_like(spec_of(parameter), kFloat32));
-  end_lineage(state, "optimizer state");
+  end_lineage(state, Role::kOptimizerState, impl_of(parameter).owner);
   return state;
 }
 
@@ -58,6 +59,7 @@ Optimizer::Optimizer(std::vector<Tensor> parameters) : parameters_(std::move(par
 
 void Optimizer::step() {
   const NoGradGuard no_grad;
+  const OriginScope scope({kNoModule, Pass::kUpdate});
   const size_t moments = moment_names().size();
   std::vector<UpdateItem> items;
   std::vector<State*> stepped;
@@ -70,6 +72,7 @@ void Optimizer::step() {
             " and strides ", parameter.strides(), "; for bfloat16, use AutocastGuard");
     require(grad.sizes() == parameter.sizes(), "a gradient of shape ", grad.sizes(),
             " does not go with a parameter of shape ", parameter.sizes());
+    require_changeable("Optimizer::step", storage_of(parameter));
     State& state = states_[i];
     if (state.moments.size() < moments) state = {};
     while (state.moments.size() < moments) state.moments.push_back(as_state_of(parameter, zeros_like(parameter)));

@@ -3,6 +3,7 @@
 #include <remat/nn/stored_dtypes.h>
 #include <remat/ops/common.h>
 #include <remat/runtime/atomic_file.h>
+#include <remat/runtime/forecast.h>
 #include <remat/runtime/memory.h>
 #include <remat/runtime/transfer.h>
 
@@ -156,6 +157,7 @@ TensorFile load_safetensors(const std::string& path) try { return read_file(path
 }
 
 void save_safetensors(const TensorFile& file, const std::string& path) {
+  require(!is_dry_run(), "cannot save ", path, " in a dry run, whose tensors have no values");
   // Wide elements go first, so that every tensor is aligned for readers that map the file.
   std::vector<NamedTensors::Item> items(file.tensors.begin(), file.tensors.end());
   std::stable_sort(items.begin(), items.end(), [](const auto& a, const auto& b) {

@@ -22,7 +22,9 @@ class SequentialImpl : public Module {
     if (std::is_same_v<Child, ReLU> && last_norm_) {
       steps_.back() = [norm = last_norm_](const Tensor& input) { return norm->forward_add_relu(input); };
     } else {
-      steps_.emplace_back([module](const Tensor& input) { return module->forward(input); });
+      steps_.emplace_back([module](const Tensor& input) {
+        return module->Module::scoped([&] { return module->forward(input); }, input);
+      });
     }
     last_norm_ = nullptr;
     if constexpr (std::is_same_v<Child, BatchNorm2d>) {
@@ -33,9 +35,12 @@ class SequentialImpl : public Module {
 
   size_t size() const { return size_; }
   Tensor forward(const Tensor& input) override {
-    Tensor current = input;
-    for (const auto& step : steps_) current = step(current);
-    return current;
+    const auto run_steps = [&] {
+      Tensor current = input;
+      for (const auto& step : steps_) current = step(current);
+      return current;
+    };
+    return scoped(run_steps, input);
   }
 
  private:

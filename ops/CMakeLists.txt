@@ -2,6 +2,7 @@ remat_add_layer(ops
   SOURCES
     attention/attention.cc
     attention/blockwise.cc
+    attention/fused.cc
     common.cc
     convolution/convolution.cc
     convolution/convolution_cpu.cc

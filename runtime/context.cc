@@ -1,6 +1,7 @@
 #include <remat/runtime/context.h>
 
 #include <remat/device/check.h>
+#include <remat/runtime/dry_scope.h>
 
 #include <map>
 #include <utility>
@@ -24,14 +25,27 @@ Registry& registry() {
 
 }  // namespace
 
-Context::Context(Device device)
-    : device_(device), backend_(make_backend(device)), engine_(*this, backend_->default_capacity()) {}
+Context::Context(Device device, Mode mode)
+    : device_(device),
+      mode_(mode),
+      backend_(is_dry() ? make_dry_backend(device) : make_backend(device)),
+      engine_(*this, backend_->default_capacity()) {}
 
 std::shared_ptr<Context> Context::of(Device device) {
+  if (DryScope::current() != nullptr && device != kCPU) return DryScope::current()->stand_in_for(device);
   const std::lock_guard lock(registry().mutex);
   std::shared_ptr<Context>& context = registry().contexts[device];
   if (!context) context = std::make_shared<Context>(device);
   return context;
+}
+
+std::vector<std::shared_ptr<Context>> Context::all() {
+  const std::lock_guard lock(registry().mutex);
+  std::vector<std::shared_ptr<Context>> contexts;
+  for (const auto& [device, context] : registry().contexts) {
+    if (context) contexts.push_back(context);
+  }
+  return contexts;
 }
 
 std::shared_ptr<Context> Context::exchange(Device device, std::shared_ptr<Context> context) {
@@ -76,21 +90,58 @@ Stats Context::stats() {
   return stats;
 }
 
-void Context::start_trace() {
-  trace_ = std::make_unique<TraceRecorder>(engine_.arena());
-  engine_.set_observer(trace_.get());
+TraceRecorder::CostOf Context::settled_costs() {
+  backend_->wait();
+  ledger_.collect_timings(*backend_);
+  return [this](uint64_t signature) {
+    const std::shared_ptr<OpRecord> record = ledger_.find(signature);
+    return record ? std::optional(record->cost_ns()) : std::nullopt;
+  };
 }
+
+void Context::start_trace() { trace_ = std::make_unique<TraceRecorder>(engine_, device_.is_remat()); }
 
 std::string Context::finish_trace(const std::string& workload) {
   require(trace_ != nullptr, "stop_trace: no trace has been started on ", device_);
-  engine_.set_observer(nullptr);
   const std::unique_ptr<TraceRecorder> trace = std::move(trace_);
   backend_->synchronize();
-  ledger_.collect_timings(*backend_);
-  return trace->text(workload, backend_->name(), [&](uint64_t signature) {
-    const std::shared_ptr<OpRecord> record = ledger_.find(signature);
-    return record ? std::optional(record->cost_ns()) : std::nullopt;
-  });
+  return trace->text(workload, backend_->name(), settled_costs());
+}
+
+void Context::start_profile() {
+  profiler_ = nullptr;
+  profiler_ = std::make_unique<Profiler>(engine_);
+  profiled_trace_ = std::make_unique<TraceRecorder>(engine_, device_.is_remat(), Timeline::kMostEntries);
+}
+
+Profile Context::finish_profile() {
+  require(profiler_ != nullptr, "stop_profile: no profile has been started on ", device_);
+  const std::unique_ptr<TraceRecorder> recorder = std::move(profiled_trace_);
+  Profile profile = std::exchange(profiler_, nullptr)->finish();
+  profile.device = device_.str();
+  profile.budget_bytes = budget_;
+  if (recorder->is_whole() && profile.total.runs > 0) {
+    const std::string policy = profile.policy == "custom" ? "dtr" : profile.policy;
+    profile.forecast.emplace(std::make_shared<Trace>(recorder->trace(settled_costs())), policy);
+  }
+  return profile;
+}
+
+void Context::update_watches() {
+  const size_t watermark = engine_.residency().take_watermark();
+  for (size_t& peak : watched_peaks_) peak = std::max(peak, watermark);
+}
+
+Context::Watch Context::watch_peak() {
+  update_watches();
+  return watched_peaks_.insert(watched_peaks_.end(), engine_.arena().used_bytes());
+}
+
+size_t Context::end_watch(Watch watch) {
+  update_watches();
+  const size_t peak = *watch;
+  watched_peaks_.erase(watch);
+  return peak;
 }
 
 void Context::reset_stats() {
@@ -100,9 +151,10 @@ void Context::reset_stats() {
   graphed_before_reset_ = backend_->graphed_launches();
 }
 
-Value* Context::allocate(size_t bytes, const char* label) {
-  Value* value = engine_.allocate(bytes + debug_.guard_bytes, label);
-  write_guard(address(value->block->offset), bytes);
+Value* Context::allocate(const Spec& spec, bool shape_only) {
+  const size_t bytes = block_bytes_for(spec.bytes(), shape_only);
+  Value* value = engine_.allocate(bytes, "tensors copied to the device", &spec);
+  write_guard(address(value->block->offset), bytes - debug_.guard_bytes);
   return value;
 }
 
@@ -129,7 +181,7 @@ void Context::discard(size_t offset, size_t bytes) {
 
 void rethrow_on_device(const OutOfMemory& error, Device device) {
   const std::string advice =
-      device.is_remat() ? "Raise the budget, or use a smaller batch or model."
+      device.is_remat() ? "dry_run() finds the smallest budget that works."
                         : concat("This device evicts nothing: use ", Device(device.type(), device.index(), true), ".");
   throw OutOfMemory(concat(device, " is out of memory: ", error.what(), ". ", advice), error.requested_bytes(),
                     error.budget_bytes(), error.unevictable_bytes());

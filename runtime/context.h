@@ -4,9 +4,12 @@
 #include <remat/device/error.h>
 #include <remat/runtime/engine/engine.h>
 #include <remat/runtime/op_ledger.h>
+#include <remat/runtime/profile/profiler.h>
+#include <remat/runtime/spec.h>
 #include <remat/runtime/stats.h>
 #include <remat/runtime/trace/trace_recorder.h>
 
+#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -24,10 +27,13 @@ struct DebugOptions {
 // All that one device owns. Hold lock() around every other call.
 class Context final : private Memory {
  public:
-  explicit Context(Device device);
+  enum class Mode { kReal, kDry };
+  explicit Context(Device device, Mode mode = Mode::kReal);
 
-  // The process's context for a device, made on first use.
+  // The process's context for a device, made on first use; or in a dry run, its stand-in.
   static std::shared_ptr<Context> of(Device device);
+  // The real ones that have been made.
+  static std::vector<std::shared_ptr<Context>> all();
   // Makes `context` the one for its device, and returns the one that was, if any. Tests so get their own.
   static std::shared_ptr<Context> exchange(Device device, std::shared_ptr<Context> context);
 
@@ -36,6 +42,7 @@ class Context final : private Memory {
   std::unique_lock<std::mutex> lock();
 
   Device device() const { return device_; }
+  bool is_dry() const { return mode_ == Mode::kDry; }
   Backend& backend() { return *backend_; }
   Engine& engine() { return engine_; }
   OpLedger& ledger() { return ledger_; }
@@ -51,9 +58,22 @@ class Context final : private Memory {
   void start_trace();
   // The trace file's text.
   std::string finish_trace(const std::string& workload);
+  void start_profile();
+  Profile finish_profile();
+  // Null unless a profile is being taken.
+  Profiler* profiler() { return profiler_.get(); }
 
-  // A value without lineage, followed by its guard bytes.
-  Value* allocate(size_t bytes, const char* label);
+  // Any number of stretches, nested or not, can each learn their own peak.
+  using Watch = std::list<size_t>::iterator;
+  Watch watch_peak();
+  size_t end_watch(Watch watch);
+
+  // With the guard bytes. On a real device, a tensor that has no values needs no room for them.
+  size_t block_bytes_for(size_t bytes, bool shape_only) const {
+    return (shape_only && !is_dry() ? 0 : bytes) + debug_.guard_bytes;
+  }
+  // A value without lineage, for bytes from elsewhere. `spec` outlives its release.
+  Value* allocate(const Spec& spec, bool shape_only);
   void write_guard(std::byte* block, size_t used_bytes);
   void check_guard(const std::byte* block, size_t used_bytes);
 
@@ -61,20 +81,27 @@ class Context final : private Memory {
   void commit(size_t offset, size_t bytes) override;
   void copy(size_t to, size_t from, size_t bytes) override;
   void discard(size_t offset, size_t bytes) override;
+  void update_watches();
+  // Waits for the device, so that each op's cost is its latest.
+  TraceRecorder::CostOf settled_costs();
 
   std::mutex mutex_;
   Device device_;
+  Mode mode_;
   std::unique_ptr<Backend> backend_;
   std::optional<size_t> budget_;
   DebugOptions debug_;
   OpLedger ledger_;
   std::vector<std::string> notes_;
   uint64_t graphed_before_reset_ = 0;
-  std::unique_ptr<TraceRecorder> trace_;
+  std::list<size_t> watched_peaks_;
   Engine engine_;
+  std::unique_ptr<TraceRecorder> trace_;
+  std::unique_ptr<Profiler> profiler_;
+  std::unique_ptr<TraceRecorder> profiled_trace_;
 };
 
-// Calls `action`, and adds the device and some advice to the message if it runs out of memory.
+// Calls `action`, and adds the device to the message if it runs out of memory.
 [[noreturn]] void rethrow_on_device(const OutOfMemory& error, Device device);
 
 template <class Action>

@@ -1,10 +1,13 @@
 #include <remat/runtime/executor.h>
 
 #include <remat/device/check.h>
+#include <remat/device/marks.h>
 #include <remat/runtime/context.h>
+#include <remat/runtime/dry_scope.h>
 #include <remat/runtime/hash.h>
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 namespace remat::internal {
@@ -13,7 +16,8 @@ namespace {
 // An op bound to its operands' specs: all that a recomputation needs.
 class OpTask final : public Task {
  public:
-  OpTask(Context& context, OpPtr op) : context_(context), op_(std::move(op)) {}
+  OpTask(Context& context, OpPtr op, bool shape_only)
+      : context_(context), op_(std::move(op)), shape_only_(shape_only) {}
 
   void add_inputs(TensorList inputs) {
     for (const Tensor& input : inputs) add(input);
@@ -41,14 +45,31 @@ class OpTask final : public Task {
   void prepare(std::span<Value* const> inputs) {
     size_t evictable_bytes = 0;
     for (const Value* input : inputs) evictable_bytes += input->fixed ? 0 : input->bytes;
-    const Problem problem{input_specs(), output_specs(), context_, context_.device().is_cuda(), evictable_bytes};
-    if (has_work()) preparation_ = op_->prepare(problem);
+    const Problem problem{input_specs(),   output_specs(), context_, context_.device().is_cuda(),
+                          evictable_bytes, shape_only_};
+    if (has_work() && shape_only_ == context_.is_dry()) preparation_ = op_->prepare(problem);
     const uint64_t signature = this->signature();
     record_ = context_.ledger().find(signature);
     if (!record_) record_ = context_.ledger().add(op_->name(), signature, modelled_ns(problem));
   }
 
   void run(const Placement& placement) override {
+    if (shape_only_) return;
+    if (!marks_are_on()) return launch(placement);
+    const std::string module = origin_.module == kNoModule ? "" : " in " + name_of(origin_.module).path;
+    const Mark mark(concat(placement.first_run ? "" : "recompute ", op_->name(), module), !placement.first_run);
+    launch(placement);
+    context_.backend().flush();
+  }
+
+  void on_output_evicted(size_t bytes) override { record_->count_eviction(bytes); }
+  const Spec* output_spec(size_t index) const override { return &output_specs()[index]; }
+
+ private:
+  static constexpr size_t kLeftOut = SIZE_MAX;
+  using Operands = absl::InlinedVector<Operand, 12>;
+
+  void launch(const Placement& placement) {
     const bool timed = context_.ledger().count_run(*record_, placement.first_run) && !context_.debug().modelled_costs;
     if (!has_work()) return;
     const Operands operands = bind(placement);
@@ -74,12 +95,6 @@ class OpTask final : public Task {
     output_count_ == 0 ? backend.flush() : backend.end_op(record_->modelled_ns());
     if (!launch.on_cuda) backend.raise_fault();
   }
-
-  void on_output_evicted(size_t bytes) override { record_->count_eviction(bytes); }
-
- private:
-  static constexpr size_t kLeftOut = SIZE_MAX;
-  using Operands = absl::InlinedVector<Operand, 12>;
 
   void add(const Spec& spec, size_t storage_bytes) {
     specs_.push_back(spec);
@@ -135,6 +150,8 @@ class OpTask final : public Task {
 
   Context& context_;
   OpPtr op_;
+  bool shape_only_;
+  Origin origin_ = current_origin();
   Preparation preparation_;
   std::shared_ptr<OpRecord> record_;
   absl::InlinedVector<Spec, 3> specs_;  // inputs, outputs, state
@@ -166,6 +183,24 @@ const Storage* common_storage(const char* op, TensorList tensors, const Storage*
   return first;
 }
 
+// Whether the op is to be a dry run's, with no kernel. What it writes then has no values either.
+bool is_shape_only(const char* op, const Context& context, TensorList inputs, TensorList written) {
+  bool shape_only = context.is_dry() || (inputs.empty() && DryScope::current() != nullptr);
+  for (const TensorList tensors : {inputs, written}) {
+    for (const Tensor& tensor : tensors) {
+      if (!tensor.defined()) continue;
+      require_readable(op, storage_of(tensor));
+      shape_only = shape_only || storage_of(tensor).shape_only;
+    }
+  }
+  for (const Tensor& tensor : written) {
+    if (!tensor.defined()) continue;
+    require_changeable(op, storage_of(tensor));
+    if (shape_only) storage_of(tensor).shape_only = true;
+  }
+  return shape_only;
+}
+
 // The context is locked.
 Values submit(Context& context, std::unique_ptr<OpTask> task, Call call) {
   return on_device(context.device(), [&] {
@@ -182,8 +217,14 @@ Values submit(Context& context, std::unique_ptr<OpTask> task, Call call) {
   });
 }
 
+void hold(Storage& storage, Value* value) {
+  storage.value = value;
+  value->spec = &storage.made_as;
+}
+
 Results execute_in(const std::shared_ptr<Context>& context, OpPtr op, TensorList inputs, TensorList state) {
-  auto task = std::make_unique<OpTask>(*context, std::move(op));
+  const bool shape_only = is_shape_only(op->name(), *context, inputs, state);
+  auto task = std::make_unique<OpTask>(*context, std::move(op), shape_only);
   task->add_inputs(inputs);
   const Specs specs = task->op().outputs(task->input_specs());
   task->add_outputs(specs);
@@ -191,12 +232,12 @@ Results execute_in(const std::shared_ptr<Context>& context, OpPtr op, TensorList
 
   Results results;
   for (const Spec& spec : specs) {
-    results.push_back(make_tensor(std::make_shared<Storage>(context, context->device(), spec.bytes()), spec));
+    results.push_back(make_tensor(std::make_shared<Storage>(context, spec, shape_only), spec));
   }
 
   const auto lock = context->lock();
   absl::InlinedVector<size_t, 4> output_bytes;
-  for (const Spec& spec : specs) output_bytes.push_back(spec.bytes() + context->debug().guard_bytes);
+  for (const Spec& spec : specs) output_bytes.push_back(context->block_bytes_for(spec.bytes(), shape_only));
   const ValueList read = values_of(inputs);
   const ValueList written = values_of(state);
   const bool reads_its_state =
@@ -204,7 +245,7 @@ Results execute_in(const std::shared_ptr<Context>& context, OpPtr op, TensorList
   const Values outputs =
       submit(*context, std::move(task),
              {.inputs = read, .output_bytes = output_bytes, .state = written, .replayable = !reads_its_state});
-  for (size_t i = 0; i < outputs.size(); ++i) storage_of(results[i]).value = outputs[i];
+  for (size_t i = 0; i < outputs.size(); ++i) hold(storage_of(results[i]), outputs[i]);
   for (const Tensor& tensor : state) {
     if (tensor.defined()) ++storage_of(tensor).version;
   }
@@ -235,7 +276,8 @@ void execute_in_place(OpPtr op, TensorList inputs, const Tensor& target) {
   common_storage(op->name(), inputs, &storage);
   Context& context = *storage.context;
   const bool replayable = op->is_deterministic();
-  auto task = std::make_unique<OpTask>(context, std::move(op));
+  const bool shape_only = is_shape_only(op->name(), context, inputs, {target});
+  auto task = std::make_unique<OpTask>(context, std::move(op), shape_only);
   task->add_inputs(inputs);
 
   const auto lock = context.lock();
@@ -253,18 +295,32 @@ void execute_in_place(OpPtr op, TensorList inputs, const Tensor& target) {
                                {.inputs = read,
                                 .output_bytes = {&bytes, 1},
                                 .overwritten_input = depends ? static_cast<int>(read.size()) - 1 : -1});
-    context.engine().release(std::exchange(storage.value, next[0]));
+    Value* const previous = storage.value;
+    hold(storage, next[0]);
+    context.engine().release(previous);
   }
   ++storage.version;
 }
 
 void require_same_device(const char* op, TensorList tensors) { common_storage(op, tensors, nullptr); }
 
-void end_lineage(const Tensor& tensor, const char* holder) {
+void end_lineage(const Tensor& tensor, Role role, ModuleId owner) {
+  struct Facts {
+    const char* label;
+    MemoryKind kind;
+    Pass pass;
+  };
+  constexpr std::array kByRole{Facts{"parameters", MemoryKind::kWeights, Pass::kForward},
+                               Facts{"buffers", MemoryKind::kWeights, Pass::kForward},
+                               Facts{"gradients", MemoryKind::kGradients, Pass::kBackward},
+                               Facts{"optimizer state", MemoryKind::kOptimizerState, Pass::kUpdate}};
+  const Facts& facts = kByRole.at(static_cast<size_t>(role));
   const Storage& storage = storage_of(tensor);
   const auto lock = storage.context->lock();
   on_device(storage.device, [&] { storage.context->engine().fix(storage.value); });
-  storage.value->label = holder;
+  storage.value->label = facts.label;
+  storage.value->kind = facts.kind;
+  if (owner != kNoModule) storage.value->origin = {owner, facts.pass};
 }
 
 }  // namespace remat::internal

@@ -28,7 +28,8 @@ void execute_in_place(OpPtr op, TensorList inputs, const Tensor& target);
 // Throws, naming `op` and both devices, if the defined tensors are not all on one.
 void require_same_device(const char* op, TensorList tensors);
 
-// Ends the tensor's lineage. `holder` is a string literal that names it in OutOfMemory.
-void end_lineage(const Tensor& tensor, const char* holder);
+enum class Role { kParameter, kBuffer, kGradient, kOptimizerState };
+// The tensor stays resident from now on. Reports and OutOfMemory name it by its role and its owner.
+void end_lineage(const Tensor& tensor, Role role, ModuleId owner);
 
 }  // namespace remat::internal

@@ -1,5 +1,6 @@
 #include <remat/runtime/memory.h>
 
+#include <remat/device/marks.h>
 #include <remat/runtime/atomic_file.h>
 #include <remat/runtime/context.h>
 #include <remat/runtime/tensor_impl.h>
@@ -49,6 +50,16 @@ void stop_trace(Device device, const std::string& path, const std::string& workl
   file.write(with_context(device, [&](Context& context) { return context.finish_trace(workload); }));
   file.commit();
 }
+
+void start_profile(Device device) {
+  with_context(device, [](Context& context) { context.start_profile(); });
+}
+
+Profile stop_profile(Device device) {
+  return with_context(device, [](Context& context) { return context.finish_profile(); });
+}
+
+void set_nvtx(bool enabled) { internal::turn_marks(enabled); }
 
 void set_recompute_limit(Device device, uint64_t recomputations) {
   with_context(device, [&](Context& context) { context.engine().set_recompute_limit(recomputations); });

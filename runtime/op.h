@@ -41,6 +41,8 @@ struct Problem {
   Context& context;  // locked
   bool on_cuda;
   size_t evictable_input_bytes;
+  // The op will not run, and there may be no GPU: a workspace that a library would name must be estimated.
+  bool is_dry;
 
   size_t capacity_bytes() const;
   // The largest workspace that would fit beside the operands, were all else evicted.

@@ -2,6 +2,7 @@
 
 #include <remat/device/check.h>
 #include <remat/runtime/context.h>
+#include <remat/runtime/dry_scope.h>
 
 namespace remat {
 
@@ -46,6 +47,14 @@ std::ostream& operator<<(std::ostream& out, const Tensor& tensor) {
 }
 
 namespace internal {
+
+Storage::Storage(std::shared_ptr<Context> owner, const Spec& spec, bool has_no_values)
+    : context(std::move(owner)),
+      device(context->device()),
+      made_as(spec),
+      bytes(spec.bytes()),
+      dry_run(DryScope::current_serial()),
+      shape_only(has_no_values || context->is_dry()) {}
 
 Storage::~Storage() {
   if (value == nullptr) return;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <remat/runtime/origin.h>
 #include <remat/runtime/spec.h>
 #include <remat/runtime/tensor.h>
 
@@ -16,15 +17,17 @@ struct Value;
 
 // The bytes that views share. A write may give it a new value; the views follow.
 struct Storage {
-  Storage(std::shared_ptr<Context> owner, Device on, size_t size)
-      : context(std::move(owner)), device(on), bytes(size) {}
+  Storage(std::shared_ptr<Context> owner, const Spec& spec, bool has_no_values);
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
   ~Storage();
 
   const std::shared_ptr<Context> context;
   const Device device;
+  const Spec made_as;
   const size_t bytes;
+  const uint64_t dry_run;  // the one that made it, or 0
+  bool shape_only;
   Value* value = nullptr;  // guarded by the context's lock
   std::atomic<uint64_t> version = 0;
 };
@@ -33,6 +36,7 @@ struct TensorImpl {
   std::shared_ptr<Storage> storage;
   Spec spec;
 
+  ModuleId owner = kNoModule;  // of a parameter or a buffer
   bool is_trainable_leaf = false;
   std::shared_ptr<Node> grad_fn;
   Tensor grad;

@@ -1,6 +1,7 @@
 #include <remat/runtime/transfer.h>
 
 #include <remat/runtime/context.h>
+#include <remat/runtime/dry_scope.h>
 
 #include <cstring>
 #include <map>
@@ -15,14 +16,13 @@ std::byte* first_element(const Tensor& tensor) {
   return storage.context->address(block + static_cast<size_t>(spec_of(tensor).offset) * element_size(tensor.dtype()));
 }
 
-Tensor allocate(Device device, const Spec& layout) {
+Tensor allocate(Device device, const Spec& layout, bool shape_only) {
   const std::shared_ptr<Context> context = Context::of(device);
-  Tensor tensor = make_tensor(std::make_shared<Storage>(context, device, layout.bytes()),
-                              {layout.dtype, layout.sizes, layout.strides});
+  const Spec spec{layout.dtype, layout.sizes, layout.strides};
+  const auto storage = std::make_shared<Storage>(context, spec, shape_only);
   const auto lock = context->lock();
-  storage_of(tensor).value =
-      on_device(device, [&] { return context->allocate(layout.bytes(), "tensors copied to the device"); });
-  return tensor;
+  storage->value = on_device(device, [&] { return context->allocate(storage->made_as, shape_only); });
+  return make_tensor(storage, spec);
 }
 
 // The target has no lineage, and no recipe reads it.
@@ -38,6 +38,8 @@ void copy_bytes(const Tensor& target, const Tensor& source) {
   from.backend().activate();
   const std::byte* read = first_element(source);
   std::byte* written = first_element(target);
+  if (storage_of(source).shape_only) storage_of(target).shape_only = true;
+  if (storage_of(target).shape_only) return;
   if (to.device().is_cpu()) return from.backend().download(written, read, bytes);
   from.backend().synchronize();
   to.backend().activate();
@@ -50,7 +52,7 @@ void copy_bytes(const Tensor& target, const Tensor& source) {
 }  // namespace
 
 Tensor upload(Device device, const Spec& spec, const void* host) {
-  Tensor tensor = allocate(device, spec);
+  Tensor tensor = allocate(device, spec, false);
   if (spec.bytes() == 0) return tensor;
   Context& context = *storage_of(tensor).context;
   const auto lock = context.lock();
@@ -60,18 +62,24 @@ Tensor upload(Device device, const Spec& spec, const void* host) {
 
 void download(const Tensor& tensor, void* host) {
   if (tensor.numel() == 0) return;
+  require_readable("reading a tensor", storage_of(tensor));
+  if (storage_of(tensor).shape_only) std::memset(host, 0, tensor.nbytes());
   Context& context = *storage_of(tensor).context;
   const auto lock = context.lock();
-  context.backend().download(static_cast<std::byte*>(host), first_element(tensor), tensor.nbytes());
+  const std::byte* first = first_element(tensor);
+  if (!storage_of(tensor).shape_only) context.backend().download(static_cast<std::byte*>(host), first, tensor.nbytes());
 }
 
 Tensor transfer(const Tensor& source, Device device) {
-  Tensor target = allocate(device, spec_of(source));
+  require_readable("to", storage_of(source));
+  Tensor target = allocate(device, spec_of(source), storage_of(source).shape_only);
   copy_bytes(target, source);
   return target;
 }
 
 void overwrite_all(TensorList targets, TensorList sources) {
+  for (const Tensor& source : sources) require_readable("loading weights", storage_of(source));
+  for (const Tensor& target : targets) require_changeable("loading weights", storage_of(target));
   std::map<Context*, std::vector<const Storage*>> by_context;
   for (const Tensor& target : targets) by_context[storage_of(target).context.get()].push_back(&storage_of(target));
   for (const auto& group : by_context) {

@@ -29,10 +29,13 @@ add_executable(remat_tests
   programs/random_program_test.cc
   runtime/autograd_test.cc
   runtime/budget_test.cc
+  runtime/dry_run_test.cc
   runtime/engine_test.cc
   runtime/exactness_test.cc
   runtime/lifetime_test.cc
+  runtime/phase_test.cc
   runtime/planning_test.cc
+  runtime/profile_test.cc
   support/device_test.cc)
 target_link_libraries(remat_tests PRIVATE remat_test_support remat_images GTest::gtest_main ZLIB::ZLIB)
 # Most of their time to compile goes to headers.
@@ -49,23 +52,33 @@ target_link_libraries(run_published PRIVATE remat_example_support)
 add_test(NAME cpu COMMAND remat_tests --gtest_brief=1 --gtest_filter=-*cuda*)
 add_test(NAME cuda COMMAND remat_tests --gtest_brief=1 --gtest_filter=*cuda*)
 set_tests_properties(cuda PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests")
-if(NOT REMAT_SANITIZE)
-  add_test(NAME package COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -P ${CMAKE_CURRENT_SOURCE_DIR}/package/custom_op.cmake)
-endif()
 
 find_package(Python3 3.9 QUIET COMPONENTS Interpreter)
 if(Python3_FOUND)
-  add_test(NAME train_resnet COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_resnet_test.py)
-  add_test(NAME own_data COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/examples/own_data_test.py)
-  set_tests_properties(own_data PROPERTIES ENVIRONMENT "PROGRAMS=$<TARGET_FILE_DIR:train_gpt>")
-  add_test(NAME replay COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/tools/replay_test.py)
-  set_tests_properties(train_resnet replay PROPERTIES ENVIRONMENT
-                       "TRAIN_RESNET=$<TARGET_FILE:train_resnet>;REMAT_REPLAY=$<TARGET_FILE:remat-replay>")
-  add_test(NAME pytorch
-           COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/pytorch/check_against_pytorch.py $<TARGET_FILE:dump_cases>)
-  add_test(NAME published_weights COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/pytorch/check_published_weights.py)
-  set_tests_properties(published_weights PROPERTIES ENVIRONMENT "RUN_PUBLISHED=$<TARGET_FILE:run_published>")
-  set_tests_properties(pytorch published_weights PROPERTIES SKIP_RETURN_CODE 77)
+  function(remat_add_python_test name script)
+    add_test(NAME ${name} COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/${script} ${ARGN})
+    set(environment PROGRAMS=$<TARGET_FILE_DIR:train_gpt> TRAIN_RESNET=$<TARGET_FILE:train_resnet>
+                    REMAT_REPLAY=$<TARGET_FILE:remat-replay> RUN_PUBLISHED=$<TARGET_FILE:run_published>
+                    BUILD=${PROJECT_BINARY_DIR} CMAKE=${CMAKE_COMMAND})
+    set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77)
+  endfunction()
+  if(NOT REMAT_SANITIZE)
+    remat_add_python_test(package package/package_test.py)
+  endif()
+  remat_add_python_test(train_resnet examples/train_resnet_test.py)
+  remat_add_python_test(own_data examples/own_data_test.py)
+  remat_add_python_test(sizing examples/sizing_test.py)
+  remat_add_python_test(replay tools/replay_test.py)
+  remat_add_python_test(report tools/report_test.py)
+  remat_add_python_test(pytorch pytorch/check_against_pytorch.py $<TARGET_FILE:dump_cases>)
+  remat_add_python_test(published_weights pytorch/check_published_weights.py)
+endif()
+
+if(REMAT_WITH_CUDA)
+  add_library(nvtx_listener MODULE tools/nvtx_listener.cc)
+  target_include_directories(nvtx_listener SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_link_libraries(nvtx_listener PRIVATE remat_options)
+  set_target_properties(nvtx_listener PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 endif()
 
 # Only Clang links libFuzzer; other compilers still check that the target builds.

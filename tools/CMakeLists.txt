@@ -1,2 +1,5 @@
-add_executable(remat-replay replay.cc)
-target_link_libraries(remat-replay PRIVATE remat_command_line)
+foreach(tool replay report)
+  add_executable(remat-${tool} ${tool}.cc)
+  target_link_libraries(remat-${tool} PRIVATE remat_command_line)
+  set_target_properties(remat-${tool} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+endforeach()

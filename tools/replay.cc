@@ -1,15 +1,11 @@
 // Replays a trace on the real engine and arena, with no kernels and no GPU.
 #include <remat/device/check.h>
 #include <remat/remat.h>
-#include <remat/runtime/trace/replay.h>
+#include <remat/runtime/trace/sweep.h>
 
-#include <absl/strings/numbers.h>
 #include <absl/strings/str_format.h>
 
-#include <atomic>
-#include <future>
 #include <iostream>
-#include <thread>
 
 #include "command_line.h"
 
@@ -26,66 +22,6 @@ namespace remat::internal {
 namespace {
 
 using absl::GetFlag;
-
-size_t share_of(size_t peak, double percent) { return static_cast<size_t>(static_cast<double>(peak) * percent / 100); }
-
-size_t budget_from(const std::string& text, size_t peak) {
-  if (!text.ends_with('%')) return parse_bytes(text);
-  double percent = 0;
-  require(absl::SimpleAtod(text.substr(0, text.size() - 1), &percent) && percent > 0 && percent <= 10'000,
-          "cannot read \"", text, "\" as a budget; a share is a number above 0 and up to 10000, as in 40%");
-  return share_of(peak, percent);
-}
-
-std::optional<double> slowdown_at(const Trace& trace, ReplayOptions options, size_t budget) {
-  options.budget = budget;
-  try {
-    return replay(trace, options).steps.back().slowdown();
-  } catch (const OutOfMemory&) {
-    return std::nullopt;
-  }
-}
-
-// A step that has not been seen runs without a plan, so the first steps decide whether a budget works.
-size_t smallest_budget(const Trace& trace, ReplayOptions options, size_t peak) {
-  options.steps = trace.steps.size();
-  size_t failing = 0;
-  size_t working = peak;
-  while (working - failing > std::max<size_t>(peak / 2000, 1)) {
-    const size_t middle = failing + (working - failing) / 2;
-    (slowdown_at(trace, options, middle) ? working : failing) = middle;
-  }
-  return working;
-}
-
-void sweep(const Trace& trace, const ReplayOptions& options, size_t peak) {
-  std::vector<int> percents;
-  for (int percent = 100; percent > 0; percent -= GetFlag(FLAGS_sweep_step)) percents.push_back(percent);
-  std::vector<std::packaged_task<std::optional<double>()>> rows;
-  std::vector<std::future<std::optional<double>>> slowdowns;
-  for (const int percent : percents) {
-    rows.emplace_back([&, percent] { return slowdown_at(trace, options, share_of(peak, percent)); });
-    slowdowns.push_back(rows.back().get_future());
-  }
-  std::atomic<size_t> next = 0;
-  std::vector<std::jthread> workers;
-  while (workers.size() < std::max(1U, std::thread::hardware_concurrency())) {
-    workers.emplace_back([&] {
-      for (size_t row = next++; row < rows.size(); row = next++) rows[row]();
-    });
-  }
-
-  std::cout << absl::StrFormat("%7s %14s %14s\n", "budget", "bytes", "slowdown");
-  for (size_t row = 0; row < percents.size(); ++row) {
-    const std::optional<double> slowdown = slowdowns[row].get();
-    std::cout << absl::StrFormat("%6d%% %14d %14s\n", percents[row], share_of(peak, percents[row]),
-                                 slowdown ? absl::StrFormat("%.4f", *slowdown) : "out of memory")
-              << std::flush;
-  }
-  const size_t smallest = smallest_budget(trace, options, peak);
-  std::cout << absl::StrFormat("smallest budget that works: %d bytes (%s, %.1f%% of the peak)\n", smallest,
-                               format_bytes(smallest), 100 * static_cast<double>(smallest) / static_cast<double>(peak));
-}
 
 void replay_once(const Trace& trace, ReplayOptions options) {
   std::ostringstream schedule;
@@ -118,13 +54,18 @@ int run(const std::vector<std::string>& arguments) {
   }
   const Trace trace = read_trace(arguments[0]);
   const size_t peak = unconstrained_peak(trace);
-  const ReplayOptions options{.budget = budget_from(GetFlag(FLAGS_budget), peak),
+  const ReplayOptions options{.budget = parse_budget(GetFlag(FLAGS_budget), [&] { return peak; }),
                               .policy = GetFlag(FLAGS_policy),
                               .steps = static_cast<size_t>(GetFlag(FLAGS_steps))};
   replay(trace, {.policy = options.policy, .steps = 0});  // rejects an unknown policy before any thread starts
   std::cout << (trace.workload.empty() ? arguments[0] : trace.workload) << ": peak " << format_bytes(peak) << " ("
             << peak << " bytes) with nothing evicted; policy " << options.policy << '\n';
-  GetFlag(FLAGS_sweep) ? sweep(trace, options, peak) : replay_once(trace, options);
+  if (GetFlag(FLAGS_sweep)) {
+    print_sweep(std::cout, sweep_budgets(trace, options, peak, GetFlag(FLAGS_sweep_step)),
+                smallest_budget(trace, options.policy, peak), peak);
+  } else {
+    replay_once(trace, options);
+  }
   return 0;
 }
 

@@ -83,10 +83,7 @@ cublasLtHandle_t CudaBackend::cublas() {
   return cublas_.get();
 }
 
-Throughput CudaBackend::throughput() const {
-  const double multiprocessors = properties_.multiProcessorCount;
-  return {.launch_ns = 3000, .bytes_per_ns = 20 * multiprocessors, .flops_per_ns = 3000 * multiprocessors};
-}
+Throughput CudaBackend::throughput() const { return gpu_throughput(properties_.multiProcessorCount); }
 
 void CudaBackend::activate() { check(cudaSetDevice(index_), "cudaSetDevice"); }
 
@@ -110,7 +107,7 @@ size_t CudaBackend::capacity_for(size_t budget) const {
 }
 
 void CudaBackend::decommit(size_t offset, size_t bytes) {
-  check(cudaStreamSynchronize(stream()), "cudaStreamSynchronize");
+  wait();
   queue_.forget_graphs();
   range_.decommit(offset, bytes);
 }
@@ -143,10 +140,7 @@ void CudaBackend::download(std::byte* host, const std::byte* from, size_t bytes)
   synchronize();
 }
 
-void CudaBackend::synchronize() {
-  check(cudaStreamSynchronize(stream()), "cudaStreamSynchronize");
-  raise_fault();
-}
+void CudaBackend::wait() { check(cudaStreamSynchronize(stream()), "cudaStreamSynchronize"); }
 
 void CudaBackend::start_timer() {
   if (idle_timers_.empty()) idle_timers_.emplace_back();

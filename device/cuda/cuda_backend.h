@@ -41,7 +41,7 @@ class CudaBackend final : public Backend {
   void check_guard(const std::byte* at, uint8_t value, size_t bytes) override;
   void upload(std::byte* to, const std::byte* host, size_t bytes) override;
   void download(std::byte* host, const std::byte* from, size_t bytes) override;
-  void synchronize() override;
+  void wait() override;
   void end_op(double expected_ns) override { queue_.end_op(expected_ns); }
   void flush() override { queue_.flush(); }
   void* native_stream() override { return stream(); }

@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "command_line.h"
+#include "data/fingerprint.h"
 
 namespace examples {
 namespace {
@@ -54,10 +55,8 @@ Crop random_crop(const Image& image, StepRandom& random) {
 
 std::string ImageLoader::fingerprint() const {
   uint64_t hash = 0;
-  for (const std::string& name : source_.names) {
-    for (const char letter : std::filesystem::path(name).filename().string())
-      hash = hash * 257 + static_cast<uint8_t>(letter);
-  }
+  for (const std::string& name : source_.names)
+    hash = hash_bytes(std::filesystem::path(name).filename().string(), hash);
   return std::to_string(size()) + " images with name hash " + std::to_string(hash);
 }
 
@@ -66,6 +65,14 @@ ShuffledBatches& ImageLoader::order() {
 }
 
 Batch ImageLoader::training_batch(int64_t step) {
+  if (remat::is_dry_run()) {  // one sample tells the shapes
+    const Batch one = read_in_parallel(1, [&](size_t /*i*/) { return read_this_or_next(0, {seed_, step}); });
+    const int64_t side = one.images.size(2);
+    remat::Dims labels = one.labels.sizes();
+    labels[0] = batch_size_;
+    return {remat::zeros({batch_size_, side, side, 3}, {.dtype = remat::kUInt8}).permute({0, 3, 1, 2}),
+            remat::zeros(labels, {.dtype = remat::kInt64})};
+  }
   for (int64_t later = step; later <= step + kStepsAhead; ++later) {
     if (coming_.contains(later)) continue;
     coming_[later] = std::async(std::launch::async, [this, later, indices = order().indices(later)] {

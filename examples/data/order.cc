@@ -13,7 +13,8 @@ StepRandom::StepRandom(uint64_t seed, int64_t step, int64_t item) {
 
 ShuffledBatches::ShuffledBatches(int64_t size, int64_t batch_size, uint64_t seed, const char* items)
     : batch_size_(batch_size), seed_(seed), order_(static_cast<size_t>(size)) {
-  require(batch_size <= size, "--batch ", batch_size, " is more than the ", size, " ", items);
+  if (batch_size > size)
+    throw TooFewSamples(remat::internal::concat("--batch ", batch_size, " is more than the ", size, " ", items));
 }
 
 std::vector<int64_t> ShuffledBatches::indices(int64_t step) {

@@ -1,6 +1,8 @@
 // Randomness that depends on a step's number alone, so that the number is a position that a run can resume from.
 #pragma once
 
+#include <remat/device/error.h>
+
 #include <cstdint>
 #include <random>
 #include <vector>
@@ -21,10 +23,14 @@ class StepRandom {
   std::mt19937_64 engine_;
 };
 
+struct TooFewSamples : remat::Error {
+  using Error::Error;
+};
+
 // Shuffles a data set anew each epoch. A short last batch is left out.
 class ShuffledBatches {
  public:
-  // Throws, naming the `items`, if there are too few for one batch.
+  // Throws TooFewSamples, naming the `items`, if there are too few for one batch.
   ShuffledBatches(int64_t size, int64_t batch_size, uint64_t seed, const char* items);
 
   int64_t steps_per_epoch() const { return static_cast<int64_t>(order_.size()) / batch_size_; }

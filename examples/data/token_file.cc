@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "command_line.h"
+#include "data/fingerprint.h"
 
 namespace examples {
 namespace {
@@ -51,9 +52,7 @@ std::string TokenFile::read(int64_t offset, int64_t bytes) {
 }
 
 std::string TokenFile::fingerprint() {
-  uint64_t hash = 0;
-  for (const char byte : read(header_bytes_, std::min<int64_t>(size_, 1 << 16)))
-    hash = hash * 257 + static_cast<uint8_t>(byte);
+  const uint64_t hash = hash_bytes(read(header_bytes_, std::min<int64_t>(size_, 1 << 16)));
   return std::to_string(size_) + " tokens that start with hash " + std::to_string(hash);
 }
 

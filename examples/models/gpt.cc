@@ -24,7 +24,9 @@ class Projection : public nn::Module {
   Projection(int64_t in, int64_t out, double deviation)
       : weight_(register_parameter("weight", remat::randn({in, out}) * deviation)),
         bias_(register_parameter("bias", remat::zeros(out))) {}
-  Tensor forward(const Tensor& x) override { return remat::linear(x, weight_.t(), bias_); }
+  Tensor forward(const Tensor& x) override {
+    return scoped([&] { return remat::linear(x, weight_.t(), bias_); }, x);
+  }
 
  private:
   Tensor weight_;

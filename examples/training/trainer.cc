@@ -1,5 +1,6 @@
 #include "training/trainer.h"
 
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_format.h>
 
 #include <chrono>
@@ -9,13 +10,18 @@
 #include <iostream>
 
 #include "training/progress_line.h"
+#include "training/sizing.h"
 
 ABSL_FLAG(std::string, device, "",
           "cpu, cuda, cpu+remat or cuda+remat, with an optional :index (default: cuda+remat if there is a GPU, else "
           "cpu+remat)");
-ABSL_FLAG(std::string, budget, "", "the most memory to use, as in 2GiB, 2 GB, 1.5g, 512M or plain bytes");
+ABSL_FLAG(std::string, budget, "",
+          "the most memory to use, as in 2GiB, 2 GB, 1.5g, 512M or plain bytes; or a share of the peak that a step "
+          "would have with no budget, as in 40%");
 ABSL_FLAG(std::string, policy, "auto", "what to evict: auto, dtr, lru or size");
-ABSL_FLAG(std::optional<int64_t>, batch, std::nullopt, "samples in a step");
+ABSL_FLAG(std::string, batch, "", "samples in a step, or \"max\" for the most that fit the budget or the device");
+ABSL_FLAG(bool, dry_run, false,
+          "train nothing, and need no GPU: predict a step's peak, the smallest budget and the slowdown at each");
 ABSL_FLAG(std::optional<int64_t>, steps, std::nullopt, "train up to this many steps");
 ABSL_FLAG(std::optional<int64_t>, epochs, std::nullopt, "train up to this many epochs, then test (default: 1)");
 ABSL_FLAG(std::optional<double>, time_limit, std::nullopt, "end the training after this many seconds");
@@ -28,6 +34,9 @@ ABSL_FLAG(std::string, checkpoint, "", "resume from this file if it exists; save
 ABSL_FLAG(double, checkpoint_every, 60, "seconds between checkpoints");
 ABSL_FLAG(std::string, stats, "", "write the memory statistics to this JSON file");
 ABSL_FLAG(std::string, trace, "", "record the last step in this file, for remat-replay");
+ABSL_FLAG(std::string, report, "", "write an HTML page that shows where the last step's memory went");
+ABSL_FLAG(std::string, timeline, "", "write the last step's timeline to this JSON file, for Perfetto");
+ABSL_FLAG(std::string, profile, "", "write the last step's memory by module and by op to this JSON file");
 ABSL_FLAG(std::optional<std::string>, plan_cache, std::nullopt,
           "keep the choices of convolution engines in this file; empty for none (default: ~/.cache/remat/plans.jsonl)");
 ABSL_FLAG(std::string, conv_workspace, "",
@@ -60,28 +69,49 @@ std::string precision_for(remat::Device device) {
   return name;
 }
 
+std::optional<int64_t> batch_flag() {
+  const std::string text = GetFlag(FLAGS_batch);
+  if (text.empty() || text == "max") return std::nullopt;
+  int64_t batch = 0;
+  require(absl::SimpleAtoi(text, &batch) && batch > 0, "--batch must be at least 1, or max; got \"", text, "\"");
+  return batch;
+}
+
+bool wants_profile() { return !(GetFlag(FLAGS_report) + GetFlag(FLAGS_timeline) + GetFlag(FLAGS_profile)).empty(); }
+
+void save_profile(const remat::Profile& profile, const std::string& title) {
+  if (!GetFlag(FLAGS_profile).empty()) write_file(GetFlag(FLAGS_profile), profile.to_json());
+  if (!GetFlag(FLAGS_timeline).empty()) remat::save_timeline(profile, GetFlag(FLAGS_timeline));
+  if (GetFlag(FLAGS_report).empty()) return;
+  remat::save_report(profile, GetFlag(FLAGS_report), title);
+  std::cout << "Wrote the report " << GetFlag(FLAGS_report) << '\n';
+}
+
+std::string workload(const Run& run, const Task& task) {
+  return absl::StrFormat("%s, batch %d, %s", task.model_name, task.batch_size, run.precision);
+}
+
 Run apply_flags() {
-  require(GetFlag(FLAGS_batch).value_or(1) > 0, "--batch must be at least 1");
   require(!GetFlag(FLAGS_steps) || !GetFlag(FLAGS_epochs), "give --steps or --epochs, not both");
   require(GetFlag(FLAGS_steps).value_or(0) >= 0, "--steps cannot be negative");
   require(GetFlag(FLAGS_epochs).value_or(0) >= 0 && GetFlag(FLAGS_epochs).value_or(0) <= 1'000'000,
           "--epochs must be from 0 to 1000000");
   for (const std::string& path :
-       {GetFlag(FLAGS_save), GetFlag(FLAGS_checkpoint), GetFlag(FLAGS_stats), GetFlag(FLAGS_trace)}) {
+       {GetFlag(FLAGS_save), GetFlag(FLAGS_checkpoint), GetFlag(FLAGS_stats), GetFlag(FLAGS_trace),
+        GetFlag(FLAGS_report), GetFlag(FLAGS_timeline), GetFlag(FLAGS_profile)}) {
     require_writable(path);
   }
   const remat::Device device = !GetFlag(FLAGS_device).empty() ? GetFlag(FLAGS_device)
                                : remat::cuda::is_available()  ? "cuda+remat"
                                                               : "cpu+remat";
-  if (!GetFlag(FLAGS_budget).empty()) remat::set_budget(device, remat::parse_bytes(GetFlag(FLAGS_budget)));
-  remat::set_policy(device, GetFlag(FLAGS_policy));
   if (const std::optional<std::string> path = GetFlag(FLAGS_plan_cache)) remat::set_plan_cache(*path);
   if (!GetFlag(FLAGS_conv_workspace).empty())
     remat::set_conv_workspace_limit(remat::parse_bytes(GetFlag(FLAGS_conv_workspace)));
   Run run{device,
+          GetFlag(FLAGS_policy),
           precision_for(device),
           GetFlag(FLAGS_seed),
-          GetFlag(FLAGS_batch),
+          batch_flag(),
           GetFlag(FLAGS_lr),
           GetFlag(FLAGS_weights),
           GetFlag(FLAGS_epochs).has_value(),
@@ -89,6 +119,50 @@ Run apply_flags() {
   remat::set_allow_tf32(run.precision == "tf32");
   remat::manual_seed(run.seed);
   return run;
+}
+
+size_t free_bytes_on(remat::Device device) {
+  // The budget of a device that has none is what it can give.
+  if (device.is_cuda()) return remat::stats(device).budget_bytes;
+  return remat::device_info()[0].free_bytes;
+}
+
+// Settles `--batch max` and a budget in percent, by dry runs.
+std::optional<size_t> size_run(Run& run, const MakeTask& make_task) {
+  const std::string text = GetFlag(FLAGS_budget);
+  const bool wants_largest = GetFlag(FLAGS_batch) == "max";
+  std::optional<size_t> budget;
+  if (!text.empty()) {
+    budget = remat::parse_budget(text, [&] {
+      require(!wants_largest, "--batch max needs a budget in bytes, not a share of the peak");
+      return forecast_of(run, make_task).peak_bytes();
+    });
+    if (text.ends_with('%')) std::cout << "A budget of " << text << " is " << remat::format_bytes(*budget) << '\n';
+  }
+  if (wants_largest) {
+    const size_t room = budget ? *budget : free_bytes_on(run.device);
+    run.batch = largest_batch(run, room, make_task);
+    std::cout << "The largest batch in " << remat::format_bytes(room) << " is " << *run.batch << '\n';
+  }
+  return budget;
+}
+
+void report_dry_run(const Run& run, std::optional<size_t> budget, const MakeTask& make_task) {
+  std::string title;
+  const remat::Forecast forecast = forecast_of(run, [&](const Run& dry) {
+    std::unique_ptr<Task> task = make_task(dry);
+    title = workload(run, *task);
+    return task;
+  });
+  std::cout << "A dry run of " << title << ", on " << run.device << '\n' << forecast;
+  if (budget) {
+    require(run.device.is_remat() || *budget >= forecast.peak_bytes(), "the step does not fit in ",
+            remat::format_bytes(*budget), " on ", run.device, ", which evicts nothing; add +remat");
+    const std::optional<double> slowdown = forecast.slowdown(*budget);
+    require(slowdown.has_value(), "the step does not fit in ", remat::format_bytes(*budget));
+    std::cout << absl::StrFormat("slowdown in %s: %.4f\n", remat::format_bytes(*budget), slowdown.value_or(0));
+  }
+  if (wants_profile()) save_profile(forecast.profile(budget), "A dry run of " + title);
 }
 
 class Trainer {
@@ -109,6 +183,7 @@ class Trainer {
     std::cout << "Training " << task_.model_name << " on " << run_.device << " in " << run_.precision << ", batch "
               << task_.batch_size << '\n';
     resume();
+    std::optional<remat::Phase> phase(std::in_place, "train", run_.device);
     // It depends on the step alone, so a finished run can be extended from its checkpoint.
     remat::optim::LambdaLR schedule(*task_.optimizer, [&](int64_t step) {
       return std::min(1.0, static_cast<double>(step + 1) / static_cast<double>(task_.warm_up_steps)) *
@@ -124,35 +199,36 @@ class Trainer {
            seconds_since(started_at) < GetFlag(FLAGS_time_limit).value_or(INFINITY)) {
       // Any step may turn out to be the last. Each recording replaces the one before.
       if (!trace.empty()) remat::start_trace(run_.device);
+      if (wants_profile()) remat::start_profile(run_.device);
       schedule.set_step(progress_.position);
-      const remat::Tensor loss = step();
+      const remat::Tensor loss = task_.step(progress_.position);
       line.update(++progress_.position, loss);
       if (seconds_since(saved_at) >= GetFlag(FLAGS_checkpoint_every)) {
         save_checkpoint();
         saved_at = Clock::now();
       }
     }
-    if (!trace.empty() && progress_.position > first_step) {
-      remat::stop_trace(run_.device, trace,
-                        absl::StrFormat("%s, batch %d, %s", task_.model_name, task_.batch_size, run_.precision));
-    }
+    phase.reset();
+    const bool has_trained = progress_.position > first_step;
+    const std::optional<remat::Profile> profile =
+        has_trained && wants_profile() ? std::optional(remat::stop_profile(run_.device)) : std::nullopt;
+    if (has_trained && !trace.empty()) remat::stop_trace(run_.device, trace, workload(run_, task_));
     if (progress_.position < last_step_) std::cout << "Stopped after step " << progress_.position << '\n';
-    if (save_checkpoint()) std::cout << "Saved the checkpoint " << checkpoint_ << '\n';
-    if (const std::string path = GetFlag(FLAGS_save); !path.empty()) {
-      remat::save(task_.model, path);
-      std::cout << "Saved the weights to " << path << '\n';
-    }
+    save();
+    if (!has_trained && (wants_profile() || !trace.empty()))
+      std::cerr << "warning: no step ran, so there is none to record\n";
+    if (profile) save_profile(*profile, workload(run_, task_));
   }
 
  private:
-  remat::Tensor step() {
-    remat::Tensor loss = task_.loss(progress_.position);
-    loss.backward();
-    if (task_.largest_gradient_norm)
-      remat::nn::utils::clip_grad_norm_(task_.optimizer->parameters(), *task_.largest_gradient_norm);
-    task_.optimizer->step();
-    task_.optimizer->zero_grad();
-    return loss;
+  void save() const {
+    const std::string path = GetFlag(FLAGS_save);
+    if (checkpoint_.empty() && path.empty()) return;
+    const remat::Phase phase("save", run_.device);
+    if (save_checkpoint()) std::cout << "Saved the checkpoint " << checkpoint_ << '\n';
+    if (path.empty()) return;
+    remat::save(task_.model, path);
+    std::cout << "Saved the weights to " << path << '\n';
   }
 
   void resume() {
@@ -198,14 +274,24 @@ void load_all_but_new_head(remat::nn::Module& model, const remat::NamedTensors& 
   std::cout << "Loaded " << path << (is_new ? ", with a new head" : "") << '\n';
 }
 
-int run_training(int argc, char** argv, Usage usage,
-                 const std::function<std::unique_ptr<Task>(const Run&)>& make_task) {
+int run_training(int argc, char** argv, Usage usage, const MakeTask& make_task) {
   usage.shared_source_file = __FILE__;
   return run_program(argc, argv, usage, [&](const std::vector<std::string>& /*arguments*/) {
+    Run run = apply_flags();
+    const std::optional<size_t> budget = size_run(run, make_task);
+    if (GetFlag(FLAGS_dry_run)) {
+      report_dry_run(run, budget, make_task);
+      return 0;
+    }
     std::signal(SIGINT, request_stop);
     std::signal(SIGTERM, request_stop);
-    const Run run = apply_flags();
+    if (budget) remat::set_budget(run.device, *budget);
+    remat::set_policy(run.device, run.policy);
+    std::optional<remat::Phase> phase(std::in_place, "load", run.device);
     const std::unique_ptr<Task> task = make_task(run);
+    phase.emplace("move to " + run.device.str(), run.device);
+    task->model->to(run.device);
+    phase.reset();
     const remat::AutocastGuard autocast(run.precision == "bf16");
     Trainer(run, *task).train();
     if (!run.by_steps || task->steps_per_epoch == 0) {
@@ -216,7 +302,10 @@ int run_training(int argc, char** argv, Usage usage,
 
     remat::synchronize(run.device);
     const remat::Stats stats = remat::stats(run.device);
-    std::cout << '\n' << stats << std::flush;
+    std::cout << '\n'
+              << stats << '\n'
+              << remat::device_info()[run.device.is_cuda() ? 1 + static_cast<size_t>(run.device.index()) : 0]
+              << std::flush;
     if (!GetFlag(FLAGS_stats).empty()) write_file(GetFlag(FLAGS_stats), stats.to_json());
     return stop_requested() ? 128 + stop_signal : 0;
   });

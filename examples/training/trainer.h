@@ -1,57 +1,15 @@
 // The flags, the loop, the checkpoints and the report that the training programs share.
 #pragma once
 
-#include <remat/remat.h>
-
-#include <optional>
-
-#include "command_line.h"
+#include "training/task.h"
 
 namespace examples {
-
-// What the shared flags say.
-struct Run {
-  remat::Device device;
-  std::string precision;  // bf16, fp32 or tf32
-  uint64_t seed;
-  std::optional<int64_t> batch;
-  std::optional<double> lr;
-  std::string weights;
-  bool by_epochs;  // --epochs was given
-  bool by_steps;
-
-  remat::DType input_dtype() const { return precision == "bf16" ? remat::kBFloat16 : remat::kFloat32; }
-};
-
-// What one program trains. Its constructor fills in the fields, with the model on the run's device.
-class Task {
- public:
-  virtual ~Task() = default;
-
-  // It must depend on the step alone, for a run to resume to the same bits. Autocast is set.
-  virtual remat::Tensor loss(int64_t step) = 0;
-  // Prints the result on held-out data, if any, unless stop_requested() comes first. Gradients are off.
-  virtual void test() {}
-
-  std::string model_name;
-  std::shared_ptr<remat::nn::Module> model;
-  std::unique_ptr<remat::optim::Optimizer> optimizer;  // at its peak learning rate
-  std::optional<double> largest_gradient_norm;
-  int64_t warm_up_steps = 40;
-  int64_t steps_per_decay = 250;  // the rate falls by a quarter over so many
-  int64_t batch_size = 0;
-  int64_t steps_per_epoch = 0;  // 0 if the data is endless
-  int64_t endless_steps = 20;   // how many to run by default then
-  std::string unit = "images";
-  int64_t units_per_sample = 1;
-  remat::Metadata settings;  // whatever else decides the result
-};
 
 bool stop_requested();
 // Loads the weights that fit. Only names that begin with `head` may be missing or of another shape: they stay new.
 void load_all_but_new_head(remat::nn::Module& model, const remat::NamedTensors& weights, const std::string& path,
                            const std::string& head = "");
 
-int run_training(int argc, char** argv, Usage usage, const std::function<std::unique_ptr<Task>(const Run&)>& make_task);
+int run_training(int argc, char** argv, Usage usage, const MakeTask& make_task);
 
 }  // namespace examples

@@ -17,11 +17,9 @@ AttentionInputs unpack(std::span<const Tensor> sources, const Tensor& mask) {
 Tensors attention_gradients(const Backward& b, const AttentionSettings& settings, const BlockwiseAttention& blockwise) {
   const size_t count = b.edges.size();
   const AttentionInputs inputs = unpack(b.saved.first(count), b.saved[count]);
-  if constexpr (kWithCuda) {
+  if (b.saved.size() > count + 1) {
     const std::optional<Results> fused =
-        b.saved.size() == count + 1
-            ? std::nullopt
-            : fused_attention_backward(inputs, settings, b.saved[count + 1], b.saved[count + 2], b.grad, count == 1);
+        fused_attention_backward(inputs, settings, b.saved[count + 1], b.saved[count + 2], b.grad, count == 1);
     if (fused) return {fused->begin(), fused->end()};
   }
   Tensors grads = blockwise.backward(inputs, b.grad);
@@ -43,10 +41,8 @@ Tensor attend(const Tensors& sources, const Tensor& mask, double dropout_p, bool
     const NoGradGuard no_grad;
     const AutocastGuard no_autocast(false);
     const AttentionInputs inputs = unpack(sources, mask);
-    std::optional<Results> fused;
-    if constexpr (kWithCuda) {
-      if (inputs.query.device().is_cuda()) fused = fused_attention(inputs, settings);
-    }
+    const std::optional<Results> fused =
+        inputs.query.device().is_cuda() ? fused_attention(inputs, settings) : std::nullopt;
     if (fused) saved.insert(saved.end(), fused->begin(), fused->end());
     result = fused ? (*fused)[0] : blockwise.forward(inputs);
   }

@@ -36,6 +36,7 @@ class Conv final : public Op {
   }
 
   Preparation prepare(const Problem& problem) const override {
+    if (problem.on_cuda && problem.is_dry) return {typical_workspace_bytes(problem)};
     return problem.on_cuda ? engine_ : prepare_cpu_convolution(problem, conv_);
   }
 
@@ -47,6 +48,10 @@ class Conv final : public Op {
   }
 
  private:
+  size_t typical_workspace_bytes(const Problem& problem) const {
+    return conv_.pass == ConvPass::kWeightGradient ? 4 * problem.outputs[0].bytes() : 0;
+  }
+
   Convolution conv_;
   Preparation engine_;
 };
@@ -65,7 +70,7 @@ Tensor convolve(Convolution conv, ConvPass pass, const Tensor& first, const Tens
                        conv.has_addend ? as_channels_last(addend, dtype) : Tensor()};
   Preparation engine;
   if constexpr (kWithCuda) {
-    if (on_cuda) engine = choose_cuda_convolution(conv, inputs);
+    if (on_cuda && !storage_of(first).shape_only) engine = choose_cuda_convolution(conv, inputs);
   }
   Tensor result = execute(std::make_shared<Conv>(conv, std::move(engine)), inputs)[0].to(first.dtype());
   return addend.defined() && !conv.has_addend ? result.add_(addend) : result;

@@ -53,7 +53,7 @@ class Matmul final : public Op {
 
   Preparation prepare(const Problem& problem) const override {
     if constexpr (kWithCuda) {
-      if (problem.on_cuda && shape_.k > 0) return prepare_cuda_matmul(problem, shape_, options_);
+      if (problem.on_cuda && !problem.is_dry && shape_.k > 0) return prepare_cuda_matmul(problem, shape_, options_);
     }
     return {};
   }

@@ -1,7 +1,9 @@
 #include <remat/runtime/autograd/graph.h>
 
 #include <remat/device/check.h>
+#include <remat/runtime/dry_scope.h>
 #include <remat/runtime/modes.h>
+#include <remat/runtime/profile/module_call.h>
 
 #include <absl/container/flat_hash_map.h>
 #include <absl/container/flat_hash_set.h>
@@ -32,6 +34,7 @@ void add_to(Tensor& total, Tensor part) {
 
 // A finished gradient has its parameter's layout, and no lineage.
 void accumulate(TensorImpl& leaf, const Tensor& grad) {
+  require_changeable("backward", *leaf.storage);
   const std::lock_guard lock(leaf.grad_mutex);
   if (leaf.grad.defined()) {
     leaf.grad.add_(grad);
@@ -39,7 +42,7 @@ void accumulate(TensorImpl& leaf, const Tensor& grad) {
     const Spec layout = dense_like(leaf.spec, grad.dtype());
     const bool can_keep = is_sole_owner(grad) && same_layout(spec_of(grad), layout);
     const Tensor finished = can_keep ? alias(grad, layout) : copy_with_spec(grad, layout);
-    end_lineage(finished, "gradients");
+    end_lineage(finished, Role::kGradient, leaf.owner);
     leaf.grad = finished;
   }
 }
@@ -54,6 +57,30 @@ void require_saved_intact(const Node& node) {
             " that ", node.name, " saved for its gradient has been modified by an in-place operation");
   }
 }
+
+// A module's backward call is a run of its nodes: from the gradient that comes in, to those that leave the module.
+class BackwardShapes {
+ public:
+  void enter(const Node& node, const Tensor& grad) {
+    if (node.module == module_) return;
+    report();
+    module_ = node.module;
+    shapes_.add_input(grad);
+  }
+
+  void add_outputs(const Node& node, const Tensors& grads) {
+    for (size_t i = 0; i < grads.size(); ++i) {
+      const Edge& edge = node.edges[i];
+      if (edge.leaf || (edge.node && edge.node->module != module_)) shapes_.add_output(grads[i]);
+    }
+  }
+
+  void report() { shapes_.report({module_, Pass::kBackward}); }
+
+ private:
+  ModuleId module_ = kNoModule;
+  CallShapes shapes_;
+};
 
 class BackwardPass {
  public:
@@ -75,13 +102,16 @@ class BackwardPass {
   void run(const Edge& root, Tensor grad, bool retain_graph) {
     send(root, std::move(grad));
     for (Node* node : nodes_) {
+      const OriginScope scope({node->module, Pass::kBackward});
       Tensors grads = differentiate(*node);
+      if (shapes_) shapes_->add_outputs(*node, grads);
       if (!retain_graph && !node->saved.empty()) {
         node->saved_were_freed = std::any_of(node->saved.begin(), node->saved.end(), std::mem_fn(&Tensor::defined));
         if (node->saved_were_freed) node->saved.clear();
       }
       for (size_t i = 0; i < grads.size(); ++i) send(node->edges[i], std::move(grads[i]));
     }
+    if (shapes_) shapes_->report();
   }
 
  private:
@@ -97,6 +127,7 @@ class BackwardPass {
       accumulate(*retainer, pending.mapped().clone());
     }
     require_saved_intact(node);
+    if (shapes_) shapes_->enter(node, pending.mapped());
     const auto take_gathered = [&](size_t input) { return std::exchange(gathered(node.edges[input]), {}); };
     return node.gradient({pending.mapped(), node.saved, node.edges, take_gathered});
   }
@@ -116,6 +147,7 @@ class BackwardPass {
     if (edge.leaf->is_trainable_leaf) accumulate(*edge.leaf, total);
   }
 
+  std::optional<BackwardShapes> shapes_ = CallShapes::are_wanted() ? std::optional(BackwardShapes()) : std::nullopt;
   std::vector<Node*> nodes_;
   absl::flat_hash_map<const Node*, Tensor> pending_;
   absl::flat_hash_map<const TensorImpl*, Leaf> leaves_;
@@ -150,6 +182,7 @@ void Tensor::backward(const Tensor& gradient, const BackwardOptions& options) co
   internal::BackwardPass pass(root);
   const NoGradGuard no_grad;
   const AutocastGuard no_autocast(false);
+  const internal::OriginScope scope({internal::kNoModule, Pass::kBackward});
   pass.run(root,
            gradient.defined() ? gradient.detach()
                               : internal::full_with_spec(internal::contiguous_spec(sizes(), dtype()), device(), 1),

@@ -183,7 +183,7 @@ Tensor Tensor::requires_grad_(bool requires_grad) const {
   }
   if (requires_grad) {
     require(is_floating_point(), "requires_grad_: only floating-point tensors can require grad, got ", dtype());
-    internal::end_lineage(*this, "parameters");
+    internal::end_lineage(*this, internal::Role::kParameter, impl_->owner);
     impl_->base = nullptr;  // from here on, it is the root of its own history
     impl_->viewed_without_grad = false;
   }

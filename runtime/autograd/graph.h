@@ -48,6 +48,7 @@ struct Node {
   ~Node();
 
   const char* name;
+  ModuleId module = current_origin().module;
   uint64_t sequence;  // above that of every node that its edges reach
   GradientFunction gradient;
   std::vector<Edge> edges;

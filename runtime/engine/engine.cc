@@ -29,8 +29,7 @@ auto Engine::shedding_on_failure(Attempt attempt) {
   }
 }
 
-Value* Engine::place_new(size_t bytes, const char* label, size_t hint) {
-  Value* value = lineage_.add_value(bytes, label);
+void Engine::place_new(Value* value, size_t hint) {
   try {
     residency_.place(value, hint);
   } catch (...) {
@@ -38,13 +37,15 @@ Value* Engine::place_new(size_t bytes, const char* label, size_t hint) {
     throw;
   }
   residency_.mark_filled(value);
-  return value;
 }
 
-Value* Engine::allocate(size_t bytes, const char* label) {
+Value* Engine::allocate(size_t bytes, const char* label, const Spec* spec) {
   return shedding_on_failure([&] {
     const PlacementHints hints = autopilot_.before_allocation(bytes);
-    Value* value = place_new(bytes, label, hints.empty() ? PlacementHint::kWithLasting : hints[0]);
+    Value* value = lineage_.add_value(bytes, label);
+    value->spec = spec;
+    place_new(value, hints.empty() ? PlacementHint::kWithLasting : hints[0]);
+    for (CallObserver* observer : observers_) observer->on_allocate(*value);
     autopilot_.after_stage({&value, 1});
     return value;
   });
@@ -64,6 +65,7 @@ Values Engine::try_execute(Call& call) {
 
   Recipe* recipe = lineage_.add_recipe(call.inputs);
   recipe->task = std::move(call.task);
+  recipe->label = call.label;
   recipe->cost_ns = call.cost_ns;
   recipe->workspace_bytes = call.workspace_bytes;
   recipe->overwritten_input = call.overwritten_input;
@@ -85,13 +87,13 @@ Values Engine::try_execute(Call& call) {
     throw;
   }
   if (!keeps_recipe) lineage_.collect(recipe, on_destroy_value);
-  if (observer_ != nullptr) observer_->on_run(call, outputs);
+  for (CallObserver* observer : observers_) observer->on_run(call, outputs);
   autopilot_.after_stage(outputs);
   return outputs;
 }
 
 void Engine::release(Value* value) {
-  if (observer_ != nullptr) observer_->on_release(*value);
+  for (CallObserver* observer : observers_) observer->on_release(*value);
   autopilot_.on_release(*value);
   forget(value);
   autopilot_.check_for_end();
@@ -99,6 +101,7 @@ void Engine::release(Value* value) {
 
 void Engine::forget(Value* value) {
   value->live = false;
+  value->spec = nullptr;
   if (value->readers == nullptr) {
     lineage_.collect(value, [this](Value* dead) { on_destroy(dead); });
   } else if (value->fixed) {
@@ -122,7 +125,7 @@ void Engine::materialize(std::span<Value* const> values) {
     autopilot_.before_read(values);
     runner_.materialize(values);
   });
-  if (observer_ != nullptr) observer_->on_read(values);
+  for (CallObserver* observer : observers_) observer->on_read(values);
 }
 
 size_t Engine::locate(Value* value) {
@@ -131,8 +134,9 @@ size_t Engine::locate(Value* value) {
 }
 
 void Engine::fix(Value* value) {
+  if (!value->fixed) runner_.materialize({&value, 1});
+  for (CallObserver* observer : observers_) observer->on_fix(*value);
   if (value->fixed) return;
-  runner_.materialize({&value, 1});
   residency_.exempt(value);
   value->fixed = true;
   value->depth = 0;

@@ -40,7 +40,9 @@ class CallObserver {
  public:
   virtual ~CallObserver() = default;
   virtual void on_run(const Call& call, std::span<Value* const> outputs) = 0;
+  virtual void on_allocate(const Value& value) = 0;
   virtual void on_read(std::span<Value* const> values) = 0;
+  virtual void on_fix(const Value& value) = 0;
   virtual void on_release(const Value& value) = 0;
 };
 
@@ -52,7 +54,7 @@ class Engine {
   Engine(Memory& memory, size_t capacity);
 
   // The caller owns each value returned, and hands it back with release().
-  Value* allocate(size_t bytes, const char* label);
+  Value* allocate(size_t bytes, const char* label, const Spec* spec = nullptr);
   Values execute(Call call);
   void release(Value* value);
 
@@ -74,7 +76,8 @@ class Engine {
   void set_policy(const std::string& name);
   void set_policy(EvictionScore score);
   const std::string& policy() const { return policy_; }
-  void set_observer(CallObserver* observer) { observer_ = observer; }
+  void add_observer(CallObserver* observer) { observers_.push_back(observer); }
+  void remove_observer(CallObserver* observer) { std::erase(observers_, observer); }
   void set_recompute_limit(uint64_t limit) { runner_.set_recompute_limit(limit); }
   void set_depth_limit(uint32_t limit) { depth_limit_ = limit; }
 
@@ -85,7 +88,7 @@ class Engine {
   const Counters& counters() const { return residency_.counters(); }
 
  private:
-  Value* place_new(size_t bytes, const char* label, size_t hint);
+  void place_new(Value* value, size_t hint);
   Values try_execute(Call& call);
   void forget(Value* value);
   void on_destroy(Value* value);
@@ -103,7 +106,7 @@ class Engine {
   Runner runner_;
   Autopilot autopilot_;
   std::string policy_ = "auto";
-  CallObserver* observer_ = nullptr;
+  std::vector<CallObserver*> observers_;
   uint32_t depth_limit_ = kDefaultDepthLimit;
   // Fixed values that the program has released, but that recipes still read; by id.
   absl::btree_map<uint64_t, Value*> retained_;

@@ -46,7 +46,10 @@ bool Engine::fix_dependents(std::span<Value* const> sources, size_t byte_limit) 
 }
 
 void Engine::preserve(Value* value) {
-  Value* copy = place_new(value->bytes, value->label, PlacementHint::kWithLasting);
+  Value* copy = lineage_.add_value(value->bytes, value->label);
+  copy->origin = value->origin;
+  copy->kind = value->kind;
+  place_new(copy, PlacementHint::kWithLasting);
   const absl::Cleanup leave_it_to_its_readers = [&] { forget(copy); };
   memory_.copy(copy->block->offset, value->block->offset, value->bytes);
   residency_.counters().preserved_bytes += copy->bytes;

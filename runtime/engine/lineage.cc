@@ -27,11 +27,14 @@ Value* Lineage::add_value(size_t bytes, const char* label) {
   value->bytes = block_bytes(bytes);
   value->id = next_id_++;
   value->label = label;
+  value->origin = current_origin();
+  value->padding = static_cast<uint16_t>(value->bytes - bytes);
   return value;
 }
 
 Recipe* Lineage::add_recipe(std::span<Value* const> inputs) {
   Recipe* recipe = recipes_.acquire();
+  recipe->origin = current_origin();
   recipe->inputs.resize(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     recipe->inputs[i].recipe = recipe;

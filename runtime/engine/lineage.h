@@ -11,6 +11,7 @@
 
 #include <remat/allocator/arena.h>
 #include <remat/allocator/pool.h>
+#include <remat/runtime/origin.h>
 
 #include <cstdint>
 #include <memory>
@@ -33,12 +34,15 @@ struct Placement {
   bool first_run = true;
 };
 
+struct Spec;
+
 // The engine's whole view of an op.
 class Task {
  public:
   virtual ~Task() = default;
   virtual void run(const Placement& placement) = 0;
   virtual void on_output_evicted(size_t /*bytes*/) {}
+  virtual const Spec* output_spec(size_t /*index*/) const { return nullptr; }
 };
 
 struct Recipe;
@@ -69,7 +73,14 @@ struct Value {
   size_t irreplaceable_in = SIZE_MAX;  // the room in which it was last found to be so
   uint64_t step = 0;                   // the last recorded step that made or read it
   uint64_t id = 0;
-  const char* label = "";  // who holds it, for reports
+
+  // For reports alone.
+  const char* label = "";      // the op that made it, or who holds it
+  const Spec* spec = nullptr;  // while it is live
+  Origin origin{};
+  MemoryKind kind = MemoryKind::kActivations;
+  bool was_filled = false;
+  uint16_t padding = 0;  // what alignment added
 };
 
 struct Recipe {
@@ -86,6 +97,8 @@ struct Recipe {
   std::unique_ptr<Task> task;
   size_t workspace_bytes = 0;
   int overwritten_input = -1;  // output 0 starts as this input's bytes
+  Origin origin;
+  const char* label = "";
 };
 
 // A released value is needed again only if a live one is rebuilt through it, so its cost counts for less.

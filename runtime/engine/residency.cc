@@ -1,13 +1,12 @@
 #include <remat/runtime/engine/residency.h>
 
 #include <remat/allocator/score.h>
-#include <remat/device/bytes.h>
 #include <remat/device/check.h>
+#include <remat/runtime/engine/holders.h>
 
 #include <absl/cleanup/cleanup.h>
 
 #include <algorithm>
-#include <map>
 #include <utility>
 
 namespace remat::internal {
@@ -19,60 +18,16 @@ bool holds_unevictable(const Block* block) {
   return !block->is_hole() && (tenant(block)->fixed || tenant(block)->pins > 0);
 }
 
-std::string exact_bytes(size_t bytes) {
-  return bytes < 1024 ? format_bytes(bytes) : concat(format_bytes(bytes), " (", bytes, " bytes)");
-}
-
-// Why the block cannot be evicted, or null.
-const char* holder_of(const Block* block, const Candidates& candidates) {
-  if (block->is_hole()) return nullptr;
-  const Value& value = *tenant(block);
-  if (value.fixed) return value.live ? value.label : "released inputs that live tensors are recomputed from";
-  if (value.pins > 0) return "operands in use";
-  return candidates.is_irreplaceable(value, candidates.room()) ? "tensors whose recomputation would not fit" : nullptr;
-}
-
-struct Holders {
-  size_t bytes = 0;
-  std::string description;
-};
-
-Holders survey_holders(const Arena& arena, const Candidates& candidates) {
-  constexpr size_t kNamed = 5;
-  struct Holder {
-    size_t bytes = 0;
-    size_t count = 0;
-  };
-  Holders survey;
-  std::map<std::string, Holder> by_name;
-  for (const Block* block = arena.lowest(); block != nullptr; block = block->above) {
-    const char* name = holder_of(block, candidates);
-    if (name == nullptr) continue;
-    Holder& holder = by_name[name];
-    holder.bytes += block->bytes;
-    ++holder.count;
-    survey.bytes += block->bytes;
-  }
-  std::vector<std::pair<std::string, Holder>> holders(by_name.begin(), by_name.end());
-  std::sort(holders.begin(), holders.end(), [](auto& a, auto& b) { return a.second.bytes > b.second.bytes; });
-  for (size_t i = 0; i < holders.size() && i < kNamed; ++i) {
-    const auto& [name, holder] = holders[i];
-    survey.description += concat(i == 0 ? ", held by: " : "; ", name, ", ", format_bytes(holder.bytes), " in ",
-                                 holder.count, holder.count == 1 ? " tensor" : " tensors");
-  }
-  return survey;
-}
-
 }  // namespace
 
 Residency::Residency(Lineage& lineage, Memory& memory, size_t capacity)
     : lineage_(lineage), memory_(memory), arena_(capacity), candidates_(lineage, arena_) {}
 
-void Residency::make_room(size_t bytes, const char* purpose) {
+void Residency::make_room(size_t bytes, const Value& purpose) {
   failure_was_planted_ = false;
   if (arena_.free_bytes() >= bytes) return;
   if (bytes > arena_.capacity() || !evict_at_least(bytes - arena_.free_bytes())) {
-    throw_out_of_memory(concat("a request of ", exact_bytes(bytes), " for ", purpose, " does not fit"), bytes,
+    throw_out_of_memory(concat("a request of ", exact_bytes(bytes), " for ", describe(purpose), " does not fit"), bytes,
                         arena_.capacity());
   }
 }
@@ -113,7 +68,7 @@ void Residency::place(Value* value, size_t hint) {
     failure_was_planted_ = true;
     throw_out_of_memory("a test made this request fail", value->bytes, arena_.capacity());
   }
-  make_room(value->bytes, value->label);
+  make_room(value->bytes, *value);
   const Lifetime lifetime = hint == PlacementHint::kWithLasting ? Lifetime::kLasting : Lifetime::kTransient;
   if (hint < arena_.capacity()) value->block = arena_.allocate_at(hint, value->bytes, value);
   if (value->block == nullptr) value->block = arena_.allocate(value->bytes, lifetime, value);
@@ -128,11 +83,13 @@ void Residency::place(Value* value, size_t hint) {
     throw;
   }
   counters_.peak_bytes = std::max(counters_.peak_bytes, arena_.used_bytes());
+  watermark_ = std::max(watermark_, arena_.used_bytes());
   if (observer_ != nullptr) observer_->on_place(*value);
 }
 
 void Residency::mark_filled(Value* value) {
   touch(value);
+  value->was_filled = true;
   if (std::exchange(value->resident, true)) return;
   if (!value->fixed) candidates_.add(value);
 }
@@ -150,6 +107,7 @@ void Residency::evict(Value* value) {
     ++counters_.evictions;
     counters_.evicted_bytes += value->bytes;
     value->producer->task->on_output_evicted(value->bytes);
+    if (observer_ != nullptr) observer_->on_evict(*value);
   }
   drop(value);
 }
@@ -159,13 +117,14 @@ void Residency::hand_over(Value* from, Value* to) {
   from->resident = false;
   to->block = std::exchange(from->block, nullptr);
   to->block->owner = to;
+  if (observer_ != nullptr) observer_->on_hand_over(*from, *to);
 }
 
 void Residency::resize(size_t capacity) {
   capacity = align_down(capacity);
   if (arena_.used_bytes() > capacity &&
       (unevictable_bytes() > capacity || !evict_at_least(arena_.used_bytes() - capacity))) {
-    throw_out_of_memory("the tensors that are alive do not fit", survey_holders(arena_, candidates_).bytes, capacity);
+    throw_out_of_memory("the tensors that are alive do not fit", Holders(arena_, candidates_).bytes(), capacity);
   }
   if (capacity != arena_.capacity()) {
     compact(arena_, *this);
@@ -188,10 +147,9 @@ size_t Residency::unevictable_bytes() const {
 }
 
 void Residency::throw_out_of_memory(const std::string& problem, size_t requested, size_t budget) const {
-  const Holders holders = survey_holders(arena_, candidates_);
-  throw OutOfMemory(concat(problem, " in the budget of ", exact_bytes(budget), "; ", exact_bytes(holders.bytes),
-                           " cannot be evicted", holders.description),
-                    requested, budget, holders.bytes);
+  const Holders holders(arena_, candidates_);
+  throw OutOfMemory(concat(problem, " in the budget of ", exact_bytes(budget), "; ", holders.account()), requested,
+                    budget, holders.bytes());
 }
 
 double Residency::eviction_price(const Block& block, double ceiling) {

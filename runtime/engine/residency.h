@@ -29,6 +29,10 @@ class PlacementObserver {
   virtual void on_place(const Value& value) = 0;
   virtual void on_drop(const Value& value) = 0;
   virtual void on_move(const Value& value) = 0;
+  // Before the drop of a live value.
+  virtual void on_evict(const Value& /*value*/) {}
+  virtual void on_hand_over(const Value& /*from*/, const Value& /*to*/) {}
+  virtual void on_run(const Recipe& /*recipe*/, bool /*first_run*/) {}
 };
 
 // Where a block should go: an offset, or one of these. An offset that is taken counts as kAnywhere.
@@ -57,8 +61,8 @@ class Residency final : private Tenants {
  public:
   Residency(Lineage& lineage, Memory& memory, size_t capacity);
 
-  // Evicts until `bytes` are free in total. Throws OutOfMemory, naming `purpose`.
-  void make_room(size_t bytes, const char* purpose);
+  // Evicts until `bytes` are free in total. Throws OutOfMemory, naming the value that they are for.
+  void make_room(size_t bytes, const Value& purpose);
   // Gives the value a block. It is not resident until it has been filled.
   void place(Value* value, size_t hint);
   void mark_filled(Value* value);
@@ -79,6 +83,9 @@ class Residency final : private Tenants {
   void set_on_plan(bool on_plan) { on_plan_ = on_plan; }
   void set_score(EvictionScore score) { candidates_.set_score(std::move(score)); }
   void set_observer(PlacementObserver* observer) { observer_ = observer; }
+  PlacementObserver* observer() const { return observer_; }
+  // The most bytes in use since the last call. Unlike the peak, nothing else restarts it.
+  size_t take_watermark() { return std::exchange(watermark_, arena_.used_bytes()); }
 
   void advance_clock(double ns) { now_ns_ += ns; }
   void touch(Value* value) const { value->last_use_ns = now_ns_; }
@@ -108,6 +115,7 @@ class Residency final : private Tenants {
   Candidates candidates_;
   Counters counters_;
   PlacementObserver* observer_ = nullptr;
+  size_t watermark_ = 0;
   bool on_plan_ = false;
   double now_ns_ = 0;
   uint64_t placements_until_failure_ = 0;

@@ -35,6 +35,10 @@ bool feeds_evicted_value(const Value& value) {
   return false;
 }
 
+Value scratch_for(const Recipe& recipe, size_t bytes, uint64_t id) {
+  return {.bytes = bytes, .id = id, .label = recipe.label, .origin = recipe.origin, .kind = MemoryKind::kWorkspace};
+}
+
 }  // namespace
 
 class Runner::Cleanup {
@@ -165,11 +169,11 @@ void Runner::run(Recipe* recipe, std::span<Value* const> state, PlacementHints h
                   1);
   absl::InlinedVector<Value*, 4> written;
   for (const Recipe::Output& output : recipe->outputs) {
-    if (output.value == nullptr) scratch.push_back({.bytes = output.bytes, .id = output.id, .label = "workspace"});
+    if (output.value == nullptr) scratch.push_back(scratch_for(*recipe, output.bytes, output.id));
     written.push_back(output.value != nullptr ? output.value : &scratch.back());
   }
   if (recipe->workspace_bytes > 0) {
-    written.push_back(&scratch.emplace_back(Value{.bytes = align_up(recipe->workspace_bytes), .label = "workspace"}));
+    written.push_back(&scratch.emplace_back(scratch_for(*recipe, align_up(recipe->workspace_bytes), 0)));
   }
   for (Value* value : written) ++value->pins;
   const absl::Cleanup unpin = [&] {
@@ -182,7 +186,7 @@ void Runner::run(Recipe* recipe, std::span<Value* const> state, PlacementHints h
   const std::span<Value*> to_place = std::span(written).subspan(in_place ? 1 : 0);
   size_t bytes = 0;
   for (const Value* value : to_place) bytes += value->resident ? 0 : value->bytes;
-  if (bytes > 0) residency_.make_room(bytes, written[0]->label);
+  if (bytes > 0) residency_.make_room(bytes, *written[0]);
   for (size_t i = in_place ? 1 : 0; i < written.size(); ++i) {
     if (written[i]->resident) continue;
     residency_.place(written[i], hints.empty() ? usual_place(*written[i], residency_.arena()) : hints[i]);
@@ -210,6 +214,7 @@ void Runner::run(Recipe* recipe, std::span<Value* const> state, PlacementHints h
                      .first_run = first_run});
 
   residency_.advance_clock(recipe->cost_ns);
+  if (PlacementObserver* observer = residency_.observer()) observer->on_run(*recipe, first_run);
   if (!first_run) {
     ++residency_.counters().recomputations;
     residency_.counters().overhead_ns += recipe->cost_ns;

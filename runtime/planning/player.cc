@@ -14,13 +14,13 @@ struct NoKernel final : Task {
 Player::Player(Engine& engine, const Step& step, MakeTask make_task)
     : engine_(engine), step_(step), make_task_(std::move(make_task)), values_(step.values.size()) {}
 
-void Player::play(size_t event_index) {
+void Player::play(size_t event_index, const char* label) {
   const Step::Event& event = step_.events[event_index];
   inputs_.clear();
   for (const uint32_t input : step_.inputs_of(event)) inputs_.push_back(values_[input]);
   switch (event.kind) {
     case Step::Kind::kAllocate:
-      values_[event.first_output] = engine_.allocate(step_.values[event.first_output].bytes, "constants");
+      values_[event.first_output] = engine_.allocate(step_.values[event.first_output].bytes, label);
       return;
     case Step::Kind::kRead:
       return engine_.materialize(inputs_);
@@ -34,7 +34,7 @@ void Player::play(size_t event_index) {
   output_bytes_.clear();
   for (uint32_t i = 0; i < event.output_count; ++i) output_bytes_.push_back(step_.values[event.first_output + i].bytes);
   const Values outputs = engine_.execute({.task = make_task_ ? make_task_(event_index) : std::make_unique<NoKernel>(),
-                                          .label = "an op's output",
+                                          .label = label,
                                           .inputs = inputs_,
                                           .output_bytes = output_bytes_,
                                           .workspace_bytes = event.workspace_bytes,

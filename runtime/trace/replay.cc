@@ -1,6 +1,7 @@
 #include <remat/runtime/trace/replay.h>
 
 #include <remat/runtime/planning/player.h>
+#include <remat/runtime/profile/profiler.h>
 
 #include <chrono>
 #include <ostream>
@@ -24,7 +25,7 @@ class Replay final : private PlacementObserver {
 
   ReplayResult run() {
     ReplayResult result;
-    for (size_t event = 0; event < trace_.constant_count; ++event) player_.play(event);
+    for (size_t event = 0; event < trace_.constant_count; ++event) play(event);
     for (size_t step = 0; step < options_.steps; ++step) {
       const auto start = std::chrono::steady_clock::now();
       if (const auto search = engine_.autopilot().library().search_in_progress(); search.valid()) search.wait();
@@ -32,6 +33,8 @@ class Replay final : private PlacementObserver {
       result.steps.push_back(play(trace_.steps[step % trace_.steps.size()], step + 1 == options_.steps));
       result.steps.back().planning_seconds = waited.count();
     }
+    if (profiler_) result.profile = profiler_->finish();
+    std::erase_if(ops_, [](const OpStats& op) { return op.runs == 0; });
     result.stats = summarize(engine_, ops_);
     result.stats.device = "replay";
     result.stats.budget_bytes = options_.budget;
@@ -65,14 +68,27 @@ class Replay final : private PlacementObserver {
 
   std::unique_ptr<Task> make_task(size_t event) { return std::make_unique<TracedOp>(*this, event); }
 
+  void play(size_t index) {
+    const Step::Event& event = trace_.events.events[index];
+    const OriginScope scope(trace_.ops[index].origin);
+    player_.play(index, trace_.op_names[trace_.ops[index].name].c_str());
+    for (uint32_t output = event.first_output; output < event.first_output + event.output_count; ++output) {
+      Value& value = *player_.value(output);
+      value.origin = trace_.tensors[output].origin;
+      value.kind = trace_.tensors[output].kind;
+      if (value.kind < MemoryKind::kActivations) value.label = kind_name(value.kind);
+    }
+  }
+
   ReplayResult::StepResult play(const Trace::StepRange& step, bool is_last) {
     const double overhead_before = engine_.counters().overhead_ns;
     double compute_ns = 0;
     if (is_last && options_.schedule != nullptr) begin_schedule(step);
+    if (is_last && options_.profile) profiler_.emplace(engine_);
     for (size_t event = step.begin; event < step.end; ++event) {
-      player_.play(event);
+      play(event);
       compute_ns += trace_.events.events[event].cost_ns;
-      if (event == step.last_stage) engine_.residency().set_observer(nullptr);
+      if (event == step.last_stage && schedule_ != nullptr) engine_.residency().set_observer(nullptr);
     }
     return {compute_ns, engine_.counters().overhead_ns - overhead_before, 0};
   }
@@ -87,7 +103,7 @@ class Replay final : private PlacementObserver {
 
   // The engine numbers values as the trace does: the constants, then each step's in order.
   int64_t id_of(const Value& value) const {
-    return trace_.ids[value.id < trace_.constant_count ? value.id : value.id - first_engine_id_ + first_value_];
+    return trace_.tensors[value.id < trace_.constant_count ? value.id : value.id - first_engine_id_ + first_value_].id;
   }
 
   void write(const char* action, const Value& value, bool with_offset) const {
@@ -109,6 +125,7 @@ class Replay final : private PlacementObserver {
   Memory memory_;
   Engine engine_;
   Player player_;
+  std::optional<Profiler> profiler_;
   std::ostream* schedule_ = nullptr;
   uint64_t first_engine_id_ = 0;
   uint64_t first_value_ = 0;

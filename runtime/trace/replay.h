@@ -1,5 +1,6 @@
 #pragma once
 
+#include <remat/runtime/profile.h>
 #include <remat/runtime/stats.h>
 #include <remat/runtime/trace/trace.h>
 
@@ -13,6 +14,7 @@ struct ReplayOptions {
   size_t steps = 3;                  // it goes round the file's steps
   std::ostream* schedule = nullptr;  // gets the last step's
   double planning_effort = 1;
+  bool profile = false;  // the last step; not with a schedule
 };
 
 struct ReplayResult {
@@ -25,6 +27,7 @@ struct ReplayResult {
   };
   std::vector<StepResult> steps;
   Stats stats;
+  Profile profile;
 };
 
 // Drives the engine and its arena with no kernels. It waits for planning between steps, so its results repeat. Throws

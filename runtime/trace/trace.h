@@ -1,12 +1,17 @@
 #pragma once
 
+#include <remat/runtime/origin.h>
 #include <remat/runtime/planning/step.h>
 
+#include <deque>
 #include <string>
 
 namespace remat::internal {
 
-// A trace file as the engine's events: the constants' allocations, then each step in turn. A step ends by releasing
+// Stands for the op that made a tensor before the step began.
+inline constexpr const char* kFoundLabel = "(made before)";
+
+// A trace as the engine's events: the constants' allocations, then each step in turn. A step ends by releasing
 // all that it made.
 struct Trace {
   struct StepRange {
@@ -17,14 +22,21 @@ struct Trace {
   struct OpFacts {
     size_t index;  // among the file's ops
     size_t name;   // in op_names
+    Origin origin{};
+  };
+  struct TensorFacts {
+    int64_t id;  // the file's
+    MemoryKind kind;
+    Origin origin;
   };
 
   Step events;
   size_t constant_count = 0;
   std::vector<StepRange> steps;
-  std::vector<int64_t> ids;  // the file's, by value
-  std::vector<OpFacts> ops;  // by event
+  std::vector<TensorFacts> tensors;  // by value
+  std::vector<OpFacts> ops;          // by event
   std::vector<std::string> op_names;
+  std::deque<ModuleTag> modules;  // keep the names that the origins refer to
   std::string workload;
 };
 

@@ -36,6 +36,15 @@ int64_t id_from(const json& id) {
   return id.get<int64_t>();
 }
 
+template <class Enum>
+Enum choice(const json& object, const char* key, Enum last, const char* (*name)(Enum), Enum otherwise) {
+  if (!object.contains(key)) return otherwise;
+  for (int index = 0; index <= static_cast<int>(last); ++index) {
+    if (object[key] == name(static_cast<Enum>(index))) return static_cast<Enum>(index);
+  }
+  return otherwise;  // other writers were free to use the key
+}
+
 // Values are numbered as they come; the constants go first when the events are put together.
 class TraceBuilder {
  public:
@@ -45,7 +54,7 @@ class TraceBuilder {
       require(event == "header", "a trace must begin with a header");
       return add_header(line);
     }
-    if (event == "constant") return void(define(line, true));
+    if (event == "constant") return define(line, true, origin_from(line));
     if (event == "op") return add_op(line);
     if (event == "release") return release(field(line, "id", &json::is_number, "a whole number"));
     if (event == "require") return add_reader(Step::Kind::kRead, field(line, "ids", &json::is_array, "a list"));
@@ -57,10 +66,10 @@ class TraceBuilder {
     require(has_header_, "the file is empty: a trace must begin with a header");
     end_step();
     require(op_count_ > 0, "the trace has no ops");
-    for (const auto& [id, bytes] : constants_) {
+    for (const auto& [facts, bytes] : constants_) {
       trace_.events.add_event(Step::Kind::kAllocate);
       trace_.events.add_output(bytes);
-      trace_.ids.push_back(id);
+      trace_.tensors.push_back(facts);
     }
     const auto shift = static_cast<uint32_t>(trace_.constant_count = constants_.size());
     Step& all = trace_.events;
@@ -71,9 +80,9 @@ class TraceBuilder {
     for (const uint32_t input : body_.inputs)
       all.inputs.push_back(input >= kConstant ? input - kConstant : input + shift);
     all.values.insert(all.values.end(), body_.values.begin(), body_.values.end());
-    trace_.ids.insert(trace_.ids.end(), body_ids_.begin(), body_ids_.end());
+    trace_.tensors.insert(trace_.tensors.end(), body_tensors_.begin(), body_tensors_.end());
     trace_.ops.resize(body_.events.size());
-    trace_.ops.insert(trace_.ops.begin(), shift, {});
+    trace_.ops.insert(trace_.ops.begin(), shift, {0, name_index(kFoundLabel)});
     for (Trace::StepRange& step : trace_.steps) step = {step.begin + shift, step.last_stage + shift, step.end + shift};
     return std::move(trace_);
   }
@@ -94,13 +103,29 @@ class TraceBuilder {
     has_header_ = true;
   }
 
-  void define(const json& tensor, bool constant) {
+  Origin origin_from(const json& line) {
+    const Pass pass = choice(line, "pass", Pass::kUpdate, pass_name, Pass::kForward);
+    if (!line.contains("module") || !line["module"].is_string()) return {kNoModule, pass};
+    const auto [entry, is_new] = module_ids_.try_emplace(line["module"].get<std::string>());
+    if (is_new) entry->second = trace_.modules.emplace_back("", entry->first).id();
+    return {entry->second, pass};
+  }
+
+  size_t name_index(const std::string& name) {
+    const auto [entry, is_new] = name_indices_.emplace(name, trace_.op_names.size());
+    if (is_new) trace_.op_names.push_back(name);
+    return entry->second;
+  }
+
+  void define(const json& tensor, bool constant, Origin origin) {
     const int64_t id = id_from(field(tensor, "id", &json::is_number, "a whole number"));
     const auto bytes =
         field(tensor, "bytes", &json::is_number_unsigned, "a whole number of at least 0").get<uint64_t>();
     require(bytes <= kLargestTensor, "tensor ", id, " has ", bytes, " bytes, above the limit of 1 TiB");
     const auto value = constant ? kConstant + static_cast<uint32_t>(constants_.size()) : body_.add_output(bytes);
-    constant ? void(constants_.emplace_back(id, bytes)) : body_ids_.push_back(id);
+    const MemoryKind usual = constant ? MemoryKind::kWeights : MemoryKind::kActivations;
+    const Trace::TensorFacts facts{id, choice(tensor, "kind", MemoryKind::kWorkspace, kind_name, usual), origin};
+    constant ? void(constants_.emplace_back(facts, bytes)) : body_tensors_.push_back(facts);
     require(known_.emplace(id, Known{value}).second, "tensor ", id, " is defined twice");
   }
 
@@ -123,15 +148,14 @@ class TraceBuilder {
     const auto ns = field(line, "ns", &json::is_number, "a number").get<double>();
     require(ns >= 0 && ns <= kLongestOpNs, "\"ns\" must be from 0 to 1e15, got ", ns);
     add_reader(Step::Kind::kRun, field(line, "inputs", &json::is_array, "a list"));
-    for (const json& output : field(line, "outputs", &json::is_array, "a list")) define(output, false);
+    const Origin origin = origin_from(line);
+    for (const json& output : field(line, "outputs", &json::is_array, "a list")) define(output, false, origin);
     Step::Event& event = body_.events.back();
     event.replayable = true;
     event.cost_ns = ns;
     event.signature = hash_text(name);
-    const auto [entry, is_new] = name_indices_.emplace(name, trace_.op_names.size());
-    if (is_new) trace_.op_names.push_back(name);
     trace_.ops.resize(body_.events.size());
-    trace_.ops.back() = {op_count_++, entry->second};
+    trace_.ops.back() = {op_count_++, name_index(name), origin};
   }
 
   // A constant stays, whatever the program does with its handle.
@@ -144,8 +168,8 @@ class TraceBuilder {
   }
 
   void end_step() {
-    for (; first_of_step_ < body_ids_.size(); ++first_of_step_) {
-      const int64_t id = body_ids_[first_of_step_];
+    for (; first_of_step_ < body_tensors_.size(); ++first_of_step_) {
+      const int64_t id = body_tensors_[first_of_step_].id;
       if (!known_.at(id).released) release(id);
       known_.erase(id);
     }
@@ -155,9 +179,10 @@ class TraceBuilder {
 
   Trace trace_;
   bool has_header_ = false;
-  std::vector<std::pair<int64_t, size_t>> constants_;
+  std::vector<std::pair<Trace::TensorFacts, size_t>> constants_;
   Step body_;
-  std::vector<int64_t> body_ids_;
+  std::vector<Trace::TensorFacts> body_tensors_;
+  absl::flat_hash_map<std::string, ModuleId> module_ids_;
   absl::flat_hash_map<int64_t, Known> known_;
   absl::flat_hash_map<std::string, size_t> name_indices_;
   size_t op_count_ = 0;

@@ -2,87 +2,126 @@
 
 #include <remat/device/check.h>
 
-#include <nlohmann/json.hpp>
-
-#include <cmath>
+#include <absl/container/flat_hash_map.h>
 
 namespace remat::internal {
 
-TraceRecorder::TraceRecorder(const Arena& arena) {
-  for (const Block* block = arena.lowest(); block != nullptr; block = block->above) {
+// What cannot be evicted takes room whether the step reads it or not.
+TraceRecorder::TraceRecorder(Engine& engine, bool has_lineage, size_t most_events)
+    : engine_(engine), has_lineage_(has_lineage), most_events_(most_events) {
+  for (const Block* block = engine.arena().lowest(); block != nullptr; block = block->above) {
     const auto* value = static_cast<const Value*>(block->owner);
-    if (value != nullptr && value->fixed) constants_.insert({value->id, value->bytes});
+    if (value != nullptr && value->fixed) note(*value, Tensor::Source::kFound);
   }
+  engine_.add_observer(this);
 }
 
-void TraceRecorder::add(Event event) {
-  if (events_.size() <= kMostEvents) events_.push_back(std::move(event));
+TraceRecorder::~TraceRecorder() { engine_.remove_observer(this); }
+
+uint64_t TraceRecorder::note(const Value& value, Tensor::Source source) {
+  tensors_.emplace(
+      value.id, Tensor{source, value.bytes - value.padding, value.kind, value.origin, value.live ? &value : nullptr});
+  return value.id;
 }
 
-void TraceRecorder::add_inputs(Event& event, std::span<Value* const> values) {
-  for (const Value* value : values) {
-    if (!live_.contains(value->id) && events_.size() <= kMostEvents) constants_.insert({value->id, value->bytes});
-    event.inputs.push_back(value->id);
-  }
+bool TraceRecorder::op_made(const Value& value) const {
+  const auto found = tensors_.find(value.id);
+  return found != tensors_.end() && found->second.source == Tensor::Source::kOp;
 }
 
 void TraceRecorder::on_run(const Call& call, std::span<Value* const> outputs) {
-  Event event{.name = call.label,
-              .workspace_bytes = call.workspace_bytes,
-              .signature = call.signature,
-              .cost_ns = call.cost_ns};
-  add_inputs(event, call.inputs);
-  add_inputs(event, call.state);
-  for (const Value* output : outputs) {
-    event.outputs.push_back({output->id, output->bytes});
-    live_.insert(output->id);
-    highest_id_ = output->id;
+  if (!is_whole()) return;
+  Event& event = events_.emplace_back(Event{{.kind = Step::Kind::kRun,
+                                             .replayable = call.replayable || !has_lineage_,
+                                             .overwritten_input = call.overwritten_input,
+                                             .workspace_bytes = call.workspace_bytes,
+                                             .cost_ns = call.cost_ns,
+                                             .signature = call.signature},
+                                            call.label});
+  for (const std::span<Value* const> values : {call.inputs, call.state}) {
+    for (const Value* value : values) event.inputs.push_back(note(*value, Tensor::Source::kFound));
   }
-  add(std::move(event));
+  for (const Value* output : outputs) event.outputs.push_back(note(*output, Tensor::Source::kOp));
 }
 
-// The format has one `require`, at the step's end, so a read on the way is an op that takes no time.
+void TraceRecorder::on_allocate(const Value& value) {
+  if (!is_whole()) return;
+  events_.push_back({.facts = {.kind = Step::Kind::kAllocate},
+                     .name = value.label,
+                     .outputs = {note(value, Tensor::Source::kAllocated)}});
+}
+
 void TraceRecorder::on_read(std::span<Value* const> values) {
-  Event event{.name = "read"};
+  Event event{{.kind = Step::Kind::kRead}, "read"};
   for (const Value* value : values) {
-    if (live_.contains(value->id)) event.inputs.push_back(value->id);
+    if (op_made(*value)) event.inputs.push_back(value->id);
   }
-  if (!event.inputs.empty()) add(std::move(event));
+  if (is_whole() && !event.inputs.empty()) events_.push_back(std::move(event));
+}
+
+void TraceRecorder::on_fix(const Value& value) {
+  if (is_whole() && op_made(value)) events_.push_back({.facts = {.kind = Step::Kind::kFix}, .inputs = {value.id}});
 }
 
 void TraceRecorder::on_release(const Value& value) {
-  if (live_.erase(value.id) > 0) add({.inputs = {value.id}});
+  const auto found = tensors_.find(value.id);
+  if (found == tensors_.end()) return;
+  found->second = {found->second.source, found->second.bytes, value.kind, value.origin, nullptr, true};
+  if (is_whole()) events_.push_back({.facts = {.kind = Step::Kind::kRelease}, .inputs = {value.id}});
 }
 
-std::string TraceRecorder::text(const std::string& workload, const std::string& device,
-                                const std::function<std::optional<double>(uint64_t)>& cost_of) const {
-  using Json = nlohmann::ordered_json;
-  require(events_.size() <= kMostEvents, "the trace passed its limit of ", kMostEvents, " events; record one step");
-  std::string text;
-  const auto line = [&](const Json& json) { text += json.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n"; };
-  line({{"event", "header"}, {"format", "remat-trace"}, {"version", 1}, {"workload", workload}, {"device", device}});
-  for (const Tensor& constant : constants_)
-    line({{"event", "constant"}, {"id", constant.id}, {"bytes", constant.bytes}});
-  uint64_t last_id = std::max(highest_id_, constants_.empty() ? 0 : constants_.rbegin()->id);
-  for (const Event& event : events_) {
-    if (event.name == nullptr) {
-      line({{"event", "release"}, {"id", event.inputs[0]}});
-      continue;
+void TraceRecorder::require_whole() const {
+  require(is_whole(), "the recording passed its limit of ", most_events_, " events; record one step");
+}
+
+Trace TraceRecorder::trace(const CostOf& cost_of) const {
+  require_whole();
+  Trace trace;
+  absl::flat_hash_map<ModuleId, ModuleId> modules{{kNoModule, kNoModule}};
+  const auto lasting = [&](Origin origin) {
+    const auto [entry, is_new] = modules.try_emplace(origin.module);
+    if (is_new) {
+      const ModuleName name = name_of(origin.module);
+      entry->second = trace.modules.emplace_back(name.type, name.path).id();
     }
-    Json outputs = Json::array();
-    for (const Tensor& output : event.outputs) outputs.push_back({{"id", output.id}, {"bytes", output.bytes}});
-    // A workspace is an output that nothing reads.
-    if (event.workspace_bytes > 0) outputs.push_back({{"id", ++last_id}, {"bytes", event.workspace_bytes}});
-    line({{"event", "op"},
-          {"name", event.name},
-          {"inputs", event.inputs},
-          {"outputs", outputs},
-          {"ns", std::llround(cost_of(event.signature).value_or(event.cost_ns))}});
-    if (event.workspace_bytes > 0) line({{"event", "release"}, {"id", last_id}});
+    return Origin{entry->second, origin.pass};
+  };
+  absl::flat_hash_map<std::string, size_t> names;
+  absl::flat_hash_map<uint64_t, uint32_t> values;
+  const auto add = [&](const Event& event) {
+    Step::Event& added = trace.events.add_event(event.facts.kind);
+    added.replayable = event.facts.replayable;
+    added.overwritten_input = event.facts.overwritten_input;
+    added.workspace_bytes = event.facts.workspace_bytes;
+    added.signature = event.facts.signature;
+    if (added.kind == Step::Kind::kRun) added.cost_ns = cost_of(added.signature).value_or(event.facts.cost_ns);
+    for (const uint64_t id : event.inputs) trace.events.add_input(values.at(id));
+    for (const uint64_t id : event.outputs) {
+      const Tensor& tensor = tensors_.at(id);
+      values[id] = trace.events.add_output(tensor.bytes);
+      trace.tensors.push_back({static_cast<int64_t>(id), tensor.last_kind(), lasting(tensor.last_origin())});
+    }
+    const auto [name, is_new] = names.try_emplace(event.name, names.size());
+    if (is_new) trace.op_names.emplace_back(event.name);
+    trace.ops.push_back({trace.ops.size(), name->second, lasting(event.origin)});
+  };
+
+  for (const bool released : {false, true}) {
+    if (released) trace.constant_count = trace.ops.size();
+    for (const auto& [id, tensor] : tensors_) {
+      if (tensor.source != Tensor::Source::kFound || tensor.was_released != released) continue;
+      add({.facts = {.kind = Step::Kind::kAllocate}, .name = kFoundLabel, .outputs = {id}});
+    }
   }
-  line({{"event", "require"}, {"ids", std::vector<uint64_t>(live_.begin(), live_.end())}});
-  line({{"event", "step"}});
-  return text;
+  for (const Event& event : events_) add(event);
+  const size_t last_stage = trace.ops.size() - 1;
+  // The newest go first, or the lineage of what is left would keep them.
+  for (auto entry = tensors_.rbegin(); entry != tensors_.rend(); ++entry) {
+    if (entry->second.source == Tensor::Source::kFound || entry->second.was_released) continue;
+    add({.facts = {.kind = Step::Kind::kRelease}, .inputs = {entry->first}});
+  }
+  trace.steps.push_back({trace.constant_count, last_stage, trace.ops.size()});
+  return trace;
 }
 
 }  // namespace remat::internal

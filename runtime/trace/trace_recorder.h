@@ -1,53 +1,69 @@
 #pragma once
 
-#include <absl/container/btree_set.h>
+#include <absl/container/btree_map.h>
 
 #include <remat/runtime/engine/engine.h>
+#include <remat/runtime/trace/trace.h>
 
 #include <functional>
 #include <string>
 
 namespace remat::internal {
 
-// Writes down what an engine is asked to do, as one step of a trace. Whatever it did not see an op make is a constant.
-class TraceRecorder final : public CallObserver {
+// For as long as it exists, it writes down what an engine is asked to do, as one step of a trace.
+class TraceRecorder final : private CallObserver {
  public:
-  static constexpr size_t kMostEvents = 5'000'000;
+  // The latest timing for a signature, if there is one.
+  using CostOf = std::function<std::optional<double>(uint64_t)>;
 
-  // Starts with all that cannot be evicted, since that takes room whether the step reads it or not.
-  explicit TraceRecorder(const Arena& arena);
+  // The ops of a device that keeps no lineage are recorded as if it did.
+  TraceRecorder(Engine& engine, bool has_lineage, size_t most_events = 5'000'000);
+  TraceRecorder(const TraceRecorder&) = delete;
+  TraceRecorder& operator=(const TraceRecorder&) = delete;
+  ~TraceRecorder() override;
 
-  void on_run(const Call& call, std::span<Value* const> outputs) override;
-  void on_read(std::span<Value* const> values) override;
-  void on_release(const Value& value) override;
-
-  // `cost_of` gives the latest timing for a signature, if there is one.
-  std::string text(const std::string& workload, const std::string& device,
-                   const std::function<std::optional<double>(uint64_t)>& cost_of) const;
+  bool is_whole() const { return events_.size() <= most_events_; }
+  // The step as it was. What it found and released, it now begins by allocating, so that it can be repeated.
+  Trace trace(const CostOf& cost_of) const;
+  // As a file, which says less: whatever no op made is a constant, and only constants lack lineage.
+  std::string text(const std::string& workload, const std::string& device, const CostOf& cost_of) const;
 
  private:
   struct Tensor {
-    uint64_t id;
+    enum class Source : uint8_t { kFound, kAllocated, kOp };
+    Source source;
     size_t bytes;
-    friend auto operator<=>(const Tensor&, const Tensor&) = default;  // NOLINT(modernize-use-nullptr)
+    MemoryKind kind;
+    Origin origin;
+    const Value* live;  // its kind and origin may still change
+    bool was_released = false;
+
+    MemoryKind last_kind() const { return live != nullptr ? live->kind : kind; }
+    Origin last_origin() const { return live != nullptr ? live->origin : origin; }
   };
-  // A release has no name, and one input.
   struct Event {
-    const char* name = nullptr;
+    Step::Event facts;
+    const char* name = "";
+    Origin origin = current_origin();
     std::vector<uint64_t> inputs{};
-    std::vector<Tensor> outputs{};
-    size_t workspace_bytes = 0;
-    uint64_t signature = 0;
-    double cost_ns = 0;
+    std::vector<uint64_t> outputs{};
   };
 
-  void add(Event event);
-  void add_inputs(Event& event, std::span<Value* const> values);
+  void on_run(const Call& call, std::span<Value* const> outputs) override;
+  void on_allocate(const Value& value) override;
+  void on_read(std::span<Value* const> values) override;
+  void on_fix(const Value& value) override;
+  void on_release(const Value& value) override;
 
-  absl::btree_set<Tensor> constants_;
-  absl::btree_set<uint64_t> live_;  // made by a recorded op
+  uint64_t note(const Value& value, Tensor::Source source);
+  bool op_made(const Value& value) const;
+  void require_whole() const;
+
+  Engine& engine_;
+  bool has_lineage_;
+  size_t most_events_;
+  absl::btree_map<uint64_t, Tensor> tensors_;
   std::vector<Event> events_;
-  uint64_t highest_id_ = 0;
 };
 
 }  // namespace remat::internal

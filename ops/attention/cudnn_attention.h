@@ -1,0 +1,38 @@
+#pragma once
+
+#include <remat/ops/attention/attention.h>
+
+namespace remat::internal {
+
+namespace attention_operands {
+// The operands in order. A forward pass has the first five.
+enum Operands : size_t {
+  kQuery,
+  kKey,
+  kValue,
+  kResult,
+  kStatistics,
+  kGrad,
+  kQueryGrad,
+  kKeyGrad,
+  kValueGrad,
+  kScratch
+};
+}  // namespace attention_operands
+
+struct AttentionProblem {
+  std::vector<Spec> operands;
+  AttentionSettings settings;
+  int64_t slice_batch;
+  int64_t slice_heads;
+
+  bool is_backward() const { return operands.size() > attention_operands::kGrad; }
+};
+
+using AttentionPointers = std::array<std::byte*, attention_operands::kScratch + 1>;
+
+// Nothing if cuDNN has no kernel for the problem.
+std::optional<Preparation> prepare_cudnn_attention(const Tensor& query, const AttentionProblem& problem);
+void run_cudnn_attention(const Launch& launch, const AttentionPointers& operands);
+
+}  // namespace remat::internal

@@ -1,0 +1,127 @@
+#include <remat/ops/attention/cudnn_attention.h>
+
+namespace remat::internal {
+namespace {
+
+using namespace attention_operands;
+
+// A deterministic backward keeps the scores' gradient in its workspace, so it runs on slices of the batch and the
+// heads.
+constexpr int64_t kSliceScoreBytes = int64_t{256} << 20U;
+// Beyond this for one head, the blockwise way keeps the memory linear.
+constexpr int64_t kLargestHeadScoreBytes = int64_t{512} << 20U;
+
+// Its inputs and then its outputs are the plan's operands. One output may pack the three gradients.
+class FusedAttention final : public Op {
+ public:
+  FusedAttention(Preparation plan, Specs outputs, bool backward, bool causal)
+      : plan_(std::move(plan)), outputs_(std::move(outputs)), backward_(backward), causal_(causal) {}
+
+  const char* name() const override { return backward_ ? "attention_backward" : "attention"; }
+  uint64_t variant() const override { return causal_ ? 1 : 0; }
+  Specs outputs(std::span<const Spec> /*inputs*/) const override { return outputs_; }
+  Preparation prepare(const Problem& /*problem*/) const override { return plan_; }
+  double flops(const Problem& problem) const override {
+    return (backward_ ? 10 : 4) * (causal_ ? 0.5 : 1) *
+           static_cast<double>(problem.inputs[kQuery].numel() * problem.inputs[kKey].sizes[2]);
+  }
+
+  void run(const Launch& launch) const override {
+    AttentionPointers pointers{};
+    size_t next = 0;
+    for (const Operand& input : launch.inputs) pointers[next++] = input.data;
+    for (const Operand& output : launch.outputs) pointers[next++] = output.data;
+    for (; backward_ && next < kScratch; ++next) {
+      pointers[next] = pointers[next - 1] + static_cast<size_t>(outputs_[0].strides[2]) * element_size(kBFloat16);
+    }
+    pointers[kScratch] = plan_.workspace_bytes > 0 ? launch.workspace : nullptr;
+    if constexpr (kWithCuda) run_cudnn_attention(launch, pointers);
+  }
+
+ private:
+  Preparation plan_;
+  Specs outputs_;
+  bool backward_;
+  bool causal_;
+};
+
+std::optional<Preparation> plan_for(const Tensor& query, const AttentionProblem& problem) {
+  if constexpr (kWithCuda) {
+    if (!storage_of(query).shape_only) return prepare_cudnn_attention(query, problem);
+  }
+  if (!problem.is_backward()) return Preparation{};
+  const int64_t queries = problem.slice_batch * problem.slice_heads * query.size(2);
+  return Preparation{static_cast<size_t>(queries * (2 * problem.operands[kKey].sizes[2] + 4))};
+}
+
+Spec heads_inside_positions(const Dims& sizes) { return dense_in_order(sizes, kBFloat16, {0, 2, 1, 3}); }
+
+// cuDNN takes any strides that keep each row whole and aligned.
+Tensor as_fusable(const Tensor& tensor) {
+  const Spec& spec = spec_of(tensor);
+  const auto is_aligned = [](int64_t elements) { return elements > 0 && elements % 8 == 0; };
+  const bool suits = spec.strides[3] == 1 && spec.offset % 8 == 0 &&
+                     std::all_of(spec.strides.begin(), spec.strides.end() - 1, is_aligned);
+  return suits ? tensor : copy_with_spec(tensor, heads_inside_positions(spec.sizes));
+}
+
+int64_t largest_divisor_up_to(int64_t number, int64_t limit) {
+  int64_t divisor = std::clamp<int64_t>(limit, 1, number);
+  while (number % divisor != 0) --divisor;
+  return divisor;
+}
+
+}  // namespace
+
+std::optional<Results> fused_attention(const AttentionInputs& inputs, const AttentionSettings& settings) {
+  const Dims& sizes = inputs.query.sizes();
+  const bool is_plain = inputs.query.dtype() == kBFloat16 && !inputs.mask.defined() && settings.dropout == 0;
+  const bool has_packs =
+      inputs.query.numel() > 0 && inputs.value.numel() > 0 && sizes[3] % 8 == 0 && inputs.value.size(3) % 8 == 0;
+  if (!is_plain || !has_packs) return std::nullopt;
+  const Tensors operands{as_fusable(inputs.query), as_fusable(inputs.key), as_fusable(inputs.value)};
+  const Specs outputs{heads_inside_positions({sizes[0], sizes[1], sizes[2], inputs.value.size(3)}),
+                      contiguous_spec({sizes[0], sizes[1], sizes[2], 1}, kFloat32)};
+  const auto plan = plan_for(
+      inputs.query, {{spec_of(operands[0]), spec_of(operands[1]), spec_of(operands[2]), outputs[0], outputs[1]},
+                     settings,
+                     sizes[0],
+                     sizes[1]});
+  if (!plan) return std::nullopt;
+  return execute(std::make_shared<FusedAttention>(*plan, outputs, false, settings.causal), operands);
+}
+
+std::optional<Results> fused_attention_backward(const AttentionInputs& inputs, const AttentionSettings& settings,
+                                                const Tensor& result, const Tensor& statistics, const Tensor& grad,
+                                                bool packed) {
+  const Dims& sizes = inputs.query.sizes();
+  const int64_t head_bytes = 2 * sizes[2] * inputs.key.size(2);
+  // A slice's statistics must stay aligned.
+  const int64_t heads_that_fit = sizes[2] % 4 == 0 ? kSliceScoreBytes / head_bytes : INT32_MAX;
+  const int64_t slice_heads = largest_divisor_up_to(sizes[1], heads_that_fit);
+  const int64_t slice_batch = largest_divisor_up_to(sizes[0], heads_that_fit / sizes[1]);
+  if (head_bytes * slice_heads * slice_batch > kLargestHeadScoreBytes) return std::nullopt;
+
+  const Tensors operands{as_fusable(inputs.query),
+                         as_fusable(inputs.key),
+                         as_fusable(inputs.value),
+                         result,
+                         statistics,
+                         with_spec(grad, heads_inside_positions(grad.sizes()))};
+  AttentionProblem problem{{}, settings, slice_batch, slice_heads};
+  for (const Tensor& operand : operands) problem.operands.push_back(spec_of(operand));
+  Specs outputs;
+  if (packed) {
+    const Spec& all = outputs.emplace_back(contiguous_spec({sizes[0], sizes[2], 3, sizes[1], sizes[3]}, kBFloat16));
+    problem.operands.insert(problem.operands.end(), 3,
+                            {kBFloat16, sizes, {all.strides[0], all.strides[3], all.strides[1], 1}});
+  } else {
+    for (size_t i = 0; i < 3; ++i)
+      problem.operands.push_back(outputs.emplace_back(heads_inside_positions(operands[i].sizes())));
+  }
+  const auto plan = plan_for(inputs.query, problem);
+  if (!plan) return std::nullopt;
+  return execute(std::make_shared<FusedAttention>(*plan, outputs, true, settings.causal), operands);
+}
+
+}  // namespace remat::internal

@@ -1,0 +1,82 @@
+"""Sizes the examples by dry runs. Their folder is in PROGRAMS, and the device type to test in DEVICE_TYPE."""
+
+import json
+import os
+import re
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+PROGRAMS = Path(os.environ["PROGRAMS"]).absolute()
+PLAIN = os.environ.get("DEVICE_TYPE", "cpu")
+RESNET = "train_resnet --data synthetic --image-size 16"
+EXAMPLES = (
+    f"{RESNET} --batch 32",
+    "train_gpt --model gpt2-tiny --data text --batch 16 --context 64",
+    "train_unet --model unet-small --image-size 32 --batch 16",
+    "train_tree --leaves 16 --width 32 --batch 64",
+)
+
+
+class Sizing(unittest.TestCase):
+    def setUp(self):
+        scratch = tempfile.TemporaryDirectory()
+        self.addCleanup(scratch.cleanup)
+        self.folder = Path(scratch.name)
+        (self.folder / "text").write_text("All work and no play. " * 100)
+
+    def run_program(self, command, status=0):
+        program, *flags = command.split()
+        arguments = [PROGRAMS / program, "--device", f"{PLAIN}+remat", "--plan-cache", "plans", "--steps", "2", *flags]
+        done = subprocess.run(arguments, cwd=self.folder, capture_output=True, text=True)
+        self.assertEqual(done.returncode, status, done.stdout + done.stderr)
+        return done.stdout + done.stderr
+
+    def read(self, name):
+        return (self.folder / name).read_bytes()
+
+    def test_a_share_of_the_predicted_peak_gives_the_same_bits(self):
+        for example in EXAMPLES:
+            with self.subTest(example):
+                peak = int(re.search(r"\((\d+) bytes\)", self.run_program(f"{example} --dry-run"))[1])
+                self.run_program(f"{example} --save free --stats stats")
+                if PLAIN == "cpu" and "tree" not in example:
+                    self.assertEqual(json.loads(self.read("stats"))["peak_bytes"], peak)
+                self.run_program(f"{example} --budget 80% --save limited --stats stats")
+                self.assertEqual(json.loads(self.read("stats"))["budget_bytes"], peak * 8 // 10)
+                self.assertEqual(self.read("limited"), self.read("free"))
+
+    def test_a_dry_run_needs_no_gpu_and_trains_nothing(self):
+        text = self.run_program("train_gpt --device cuda+remat:9 --budget 50% --dry-run --save weights --profile profile")
+        self.assertRegex(text, r"(?s)gpt2, batch 16, bf16.*50% +\d+ +1\.\d+.*smallest budget.*slowdown in 3\.\d+ GiB")
+        self.assertGreater(json.loads(self.read("profile"))["total"]["recomputations"], 0)
+        self.assertFalse((self.folder / "weights").exists())
+        self.assertIn("does not fit in 1.00 MiB", self.run_program(f"{RESNET} --budget 1MiB --dry-run", 1))
+
+    def test_the_largest_batch_trains_and_a_larger_one_does_not(self):
+        batches = {}
+        for device in (PLAIN, f"{PLAIN}+remat"):
+            command = f"{RESNET} --device {device} --budget {'8MiB' if PLAIN == 'cpu' else '256MiB'}"
+            batches[device] = int(re.search(r"The largest batch in .* is (\d+)", self.run_program(f"{command} --batch max"))[1])
+            self.assertIn("holders by module", self.run_program(f"{command} --batch {batches[device] * 5 // 4}", 1))
+        self.assertGreater(batches[f"{PLAIN}+remat"], 2 * batches[PLAIN])
+
+    def test_the_largest_batch_stops_at_the_data(self):
+        self.assertIn("is 33\n", self.run_program("train_gpt --model gpt2-tiny --data text --context 64 --batch max"))
+
+    def test_bad_flags_are_named(self):
+        self.assertIn("needs a budget in bytes", self.run_program(f"{RESNET} --batch max --budget 40%", 1))
+        self.assertIn("one sample needs", self.run_program(f"{RESNET} --batch max --budget 1MiB", 1))
+        self.assertIn('or max; got "most"', self.run_program(f"{RESNET} --batch most", 1))
+        self.assertIn("as in 40%", self.run_program(f"{RESNET} --budget 0%", 1))
+
+    def test_each_phase_is_reported(self):
+        text = self.run_program(f"{RESNET} --batch 4 --save weights")
+        phases = re.findall(r"(?m)^(.*): [\d.]+ s; device .* peak .*; host .* peak ", text)
+        self.assertEqual(phases, ["load", f"move to {PLAIN}+remat", "train", "save"])
+        self.assertRegex(text, rf"(?m)^{PLAIN} \(.+\): .* free of ")
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,56 @@
+// Writes the HTML report of a trace at a budget.
+#include <remat/remat.h>
+#include <remat/runtime/trace/trace.h>
+
+#include <filesystem>
+#include <iostream>
+
+#include "command_line.h"
+
+ABSL_FLAG(std::string, budget, "",
+          "bytes, as in 2GiB or 512M, or a share of the peak with nothing evicted, as in 40% (default: none)");
+ABSL_FLAG(std::string, policy, "auto", "auto, dtr, lru or size");
+ABSL_FLAG(std::string, output, "report.html", "the page to write");
+ABSL_FLAG(std::string, timeline, "", "also write a timeline for Perfetto to this JSON file");
+ABSL_FLAG(std::string, profile, "", "also write the tables to this JSON file");
+
+namespace examples {
+namespace {
+
+using absl::GetFlag;
+
+int report(const std::vector<std::string>& arguments) {
+  const std::string output = GetFlag(FLAGS_output);
+  require(!output.empty(), "--output needs a file name");
+  for (const std::string& path : {output, GetFlag(FLAGS_timeline), GetFlag(FLAGS_profile)}) {
+    std::error_code missing;
+    require(!std::filesystem::equivalent(path, arguments[0], missing), "writing ", path, " would destroy the trace");
+    require_writable(path);
+  }
+  const auto trace = std::make_shared<remat::internal::Trace>(remat::internal::read_trace(arguments[0]));
+  const remat::Forecast forecast(trace, GetFlag(FLAGS_policy));
+  std::optional<size_t> budget;
+  if (!GetFlag(FLAGS_budget).empty())
+    budget = remat::parse_budget(GetFlag(FLAGS_budget), [&] { return forecast.peak_bytes(); });
+  remat::Profile profile;
+  try {
+    profile = forecast.profile(budget);
+  } catch (const remat::OutOfMemory& error) {
+    remat::internal::fail("out of memory: ", error.what(), ". The smallest budget that works is ",
+                          forecast.smallest_budget(), " bytes.");
+  }
+  remat::save_report(profile, output, trace->workload.empty() ? arguments[0] : trace->workload);
+  if (!GetFlag(FLAGS_timeline).empty()) remat::save_timeline(profile, GetFlag(FLAGS_timeline));
+  if (!GetFlag(FLAGS_profile).empty()) write_file(GetFlag(FLAGS_profile), profile.to_json());
+  std::cout << "Wrote " << output << '\n';
+  return 0;
+}
+
+}  // namespace
+}  // namespace examples
+
+int main(int argc, char** argv) {
+  return examples::run_program(
+      argc, argv, {"remat-report TRACE [flags]: writes a page that shows where a step's memory goes.", __FILE__, 1},
+      examples::report);
+}
