@@ -21,14 +21,14 @@ struct BudgetCost {
   std::optional<double> slowdown;  // nothing if the step runs out of memory
 };
 
-// A recorded step. Each question is answered by playing it on the real engine, with no kernels.
+// A recorded step. Each question is answered by playing it on the real engine, with no kernels. A budget counts
+// as too small if the step needs more than 20,000 recomputations in it, and more than two for each op.
 class Forecast {
  public:
-  // `effort` is the share of a real run's search for a plan that is spent on each budget.
-  Forecast(std::shared_ptr<const internal::Trace> trace, std::string policy, double effort = kQuickPlanning);
+  Forecast(std::shared_ptr<const internal::Trace> trace, const std::string& policy);
 
   // With nothing evicted.
-  size_t peak_bytes() const { return peak_bytes_; }
+  size_t peak_bytes() const;
   bool fits(size_t budget) const;
   // To a two-thousandth of the peak.
   size_t smallest_budget() const;
@@ -40,12 +40,8 @@ class Forecast {
   Profile profile(std::optional<size_t> budget = std::nullopt) const;
 
  private:
-  static constexpr double kQuickPlanning = 0.05;
-
-  std::shared_ptr<const internal::Trace> trace_;
-  std::string policy_;
-  double effort_;
-  size_t peak_bytes_;
+  struct State;
+  std::shared_ptr<State> state_;
 };
 
 // The peak, the sweep and the smallest budget.

@@ -62,7 +62,7 @@ int run(const std::vector<std::string>& arguments) {
             << peak << " bytes) with nothing evicted; policy " << options.policy << '\n';
   if (GetFlag(FLAGS_sweep)) {
     print_sweep(std::cout, sweep_budgets(trace, options, peak, GetFlag(FLAGS_sweep_step)),
-                smallest_budget(trace, options.policy, peak), peak);
+                smallest_budget(trace, options, peak), peak);
   } else {
     replay_once(trace, options);
   }

@@ -16,28 +16,66 @@ namespace remat {
 
 using namespace internal;
 
-Forecast::Forecast(std::shared_ptr<const Trace> trace, std::string policy, double effort)
-    : trace_(std::move(trace)), policy_(std::move(policy)), effort_(effort), peak_bytes_(unconstrained_peak(*trace_)) {
-  replay(*trace_, {.policy = policy_, .steps = 0});  // rejects an unknown policy
+namespace {
+
+// These keep an answer to seconds, even for a network of a thousand layers.
+constexpr double kPlanningEffort = 0.05;
+constexpr uint64_t kRecomputationsPerOp = 2;
+constexpr uint64_t kFewRecomputations = 20'000;
+
+bool is_op(const Step::Event& event) { return event.kind == Step::Kind::kRun; }
+
+}  // namespace
+
+struct Forecast::State {
+  std::shared_ptr<const Trace> trace;
+  ReplayOptions options;
+  size_t peak_bytes = 0;
+  std::once_flag searched;
+  size_t smallest_budget = 0;
+
+  ReplayOptions within(size_t budget) const {
+    ReplayOptions limited = options;
+    limited.budget = budget;
+    return limited;
+  }
+};
+
+Forecast::Forecast(std::shared_ptr<const Trace> trace, const std::string& policy) : state_(std::make_shared<State>()) {
+  replay(*trace, {.policy = policy, .steps = 0});  // rejects an unknown policy
+  const std::vector<Step::Event>& events = trace->events.events;
+  const auto ops = static_cast<uint64_t>(std::count_if(events.begin(), events.end(), is_op));
+  state_->options = {.policy = policy,
+                     .planning_effort = kPlanningEffort,
+                     .most_recomputations = std::max(kFewRecomputations, kRecomputationsPerOp * ops)};
+  state_->peak_bytes = unconstrained_peak(*trace);
+  state_->trace = std::move(trace);
 }
 
-bool Forecast::fits(size_t budget) const { return budget >= peak_bytes_ || works_in(*trace_, policy_, budget); }
+size_t Forecast::peak_bytes() const { return state_->peak_bytes; }
 
-size_t Forecast::smallest_budget() const { return internal::smallest_budget(*trace_, policy_, peak_bytes_); }
+bool Forecast::fits(size_t budget) const { return works(*state_->trace, state_->within(budget)); }
+
+size_t Forecast::smallest_budget() const {
+  std::call_once(state_->searched, [&] {
+    state_->smallest_budget = internal::smallest_budget(*state_->trace, state_->options, peak_bytes());
+  });
+  return state_->smallest_budget;
+}
 
 std::optional<double> Forecast::slowdown(size_t budget) const {
-  return slowdown_of(*trace_, {.budget = budget, .policy = policy_, .planning_effort = effort_});
+  return slowdown_of(*state_->trace, state_->within(budget));
 }
 
 std::vector<BudgetCost> Forecast::sweep(int percent_step) const {
-  return sweep_budgets(*trace_, {.policy = policy_, .planning_effort = effort_}, peak_bytes_, percent_step);
+  return sweep_budgets(*state_->trace, state_->options, peak_bytes(), percent_step);
 }
 
 Profile Forecast::profile(std::optional<size_t> budget) const {
-  ReplayOptions options{.policy = policy_, .planning_effort = effort_, .profile = true};
-  options.budget = budget.value_or(options.budget);
-  Profile profile = replay(*trace_, options).profile;
-  profile.device = "a replay";
+  ReplayOptions options = state_->within(budget.value_or(state_->options.budget));
+  options.profile = true;
+  Profile profile = replay(*state_->trace, options).profile;
+  profile.device = "replay";
   profile.budget_bytes = budget;
   profile.forecast = *this;
   return profile;
@@ -62,8 +100,8 @@ Forecast dry_run(Device device, const std::function<std::function<void()>()>& ma
   step();
   const auto trace = std::make_shared<Trace>(recorder.trace([](uint64_t /*signature*/) { return std::nullopt; }));
   const std::vector<Step::Event>& events = trace->events.events;
-  require(std::any_of(events.begin(), events.end(), [](const Step::Event& e) { return e.kind == Step::Kind::kRun; }),
-          "dry_run: the step ran no op on ", device, "; move the model and the batch there");
+  require(std::any_of(events.begin(), events.end(), is_op), "dry_run: the step ran no op on ", device,
+          "; move the model and the batch there");
   const std::string& policy = context->engine().policy();
   return {trace, policy == "custom" ? "dtr" : policy};
 }

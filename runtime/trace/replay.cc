@@ -1,5 +1,6 @@
 #include <remat/runtime/trace/replay.h>
 
+#include <remat/device/check.h>
 #include <remat/runtime/planning/player.h>
 #include <remat/runtime/profile/profiler.h>
 
@@ -47,6 +48,7 @@ class Replay final : private PlacementObserver {
     TracedOp(Replay& replay, size_t event) : replay_(replay), event_(event) {}
 
     void run(const Placement& placement) override {
+      if (!placement.first_run) replay_.count_recomputation();
       const auto ns = static_cast<uint64_t>(replay_.trace_.events.events[event_].cost_ns);
       ++(placement.first_run ? stats().runs : stats().recomputations);
       (placement.first_run ? stats().compute_ns : stats().recompute_ns) += ns;
@@ -68,6 +70,12 @@ class Replay final : private PlacementObserver {
 
   std::unique_ptr<Task> make_task(size_t event) { return std::make_unique<TracedOp>(*this, event); }
 
+  void count_recomputation() {
+    if (++recomputations_in_step_ <= options_.most_recomputations) return;
+    engine_.residency().throw_out_of_memory(
+        concat("the step needs more than ", options_.most_recomputations, " recomputations"), 0, options_.budget);
+  }
+
   void play(size_t index) {
     const Step::Event& event = trace_.events.events[index];
     const OriginScope scope(trace_.ops[index].origin);
@@ -83,6 +91,7 @@ class Replay final : private PlacementObserver {
   ReplayResult::StepResult play(const Trace::StepRange& step, bool is_last) {
     const double overhead_before = engine_.counters().overhead_ns;
     double compute_ns = 0;
+    recomputations_in_step_ = 0;
     if (is_last && options_.schedule != nullptr) begin_schedule(step);
     if (is_last && options_.profile) profiler_.emplace(engine_);
     for (size_t event = step.begin; event < step.end; ++event) {
@@ -127,6 +136,7 @@ class Replay final : private PlacementObserver {
   Player player_;
   std::optional<Profiler> profiler_;
   std::ostream* schedule_ = nullptr;
+  uint64_t recomputations_in_step_ = 0;
   uint64_t first_engine_id_ = 0;
   uint64_t first_value_ = 0;
 };

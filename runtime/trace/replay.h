@@ -14,7 +14,8 @@ struct ReplayOptions {
   size_t steps = 3;                  // it goes round the file's steps
   std::ostream* schedule = nullptr;  // gets the last step's
   double planning_effort = 1;
-  bool profile = false;  // the last step; not with a schedule
+  uint64_t most_recomputations = UINT64_MAX;  // in one step; more count as OutOfMemory
+  bool profile = false;                       // the last step; not with a schedule
 };
 
 struct ReplayResult {

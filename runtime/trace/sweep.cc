@@ -22,16 +22,17 @@ std::optional<double> slowdown_of(const Trace& trace, const ReplayOptions& optio
 }
 
 // A step that has not been seen runs without a plan, so the first steps decide.
-bool works_in(const Trace& trace, const std::string& policy, size_t budget) {
-  return slowdown_of(trace, {.budget = budget, .policy = policy, .steps = trace.steps.size()}).has_value();
+bool works(const Trace& trace, ReplayOptions options) {
+  options.steps = trace.steps.size();
+  return slowdown_of(trace, options).has_value();
 }
 
-size_t smallest_budget(const Trace& trace, const std::string& policy, size_t peak) {
+size_t smallest_budget(const Trace& trace, ReplayOptions options, size_t peak) {
   size_t failing = 0;
   size_t working = peak;
   while (working - failing > std::max<size_t>(peak / 2000, 1)) {
-    const size_t middle = failing + (working - failing) / 2;
-    (works_in(trace, policy, middle) ? working : failing) = middle;
+    options.budget = failing + (working - failing) / 2;
+    (works(trace, options) ? working : failing) = options.budget;
   }
   return working;
 }

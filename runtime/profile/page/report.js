@@ -4,7 +4,7 @@ const { total, forecast, timeline, budget_bytes: budget } = profile;
 
 function showSummary() {
   if (profile.title) byId("title").textContent = document.title = profile.title;
-  byId("subtitle").textContent = `On ${profile.device}, with the policy ${profile.policy}`;
+  byId("subtitle").textContent = `Device: ${profile.device}. Policy: ${profile.policy}.`;
   const figures = [
     ["peak", formatBytes(total.at_peak_bytes)],
     ["budget", budget === null ? "none" : formatBytes(budget)],
