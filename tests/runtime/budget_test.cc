@@ -43,11 +43,12 @@ TEST_P(Budget, EveryBudgetAboveOneThatWorksWorksToo) {
   const std::vector<std::string> expected = train(plain);
   const size_t peak = stats(plain).peak_bytes;
   size_t lowest_working = 100;
-  for (size_t percent = 100; percent > 0; percent -= 2) {
+  const size_t stride = is_under_compute_sanitizer() ? 10 : 2;
+  for (size_t percent = 100; percent > 0; percent -= stride) {
     set_budget(remat, peak * percent / 100);
     try {
       ASSERT_EQ(train(remat), expected) << percent << "%";
-      ASSERT_LE(lowest_working - percent, 2U) << "a larger budget than " << percent << "% failed";
+      ASSERT_LE(lowest_working - percent, stride) << "a larger budget than " << percent << "% failed";
       lowest_working = percent;
     } catch (const OutOfMemory& error) {
       EXPECT_LE(error.budget_bytes(), peak * percent / 100);

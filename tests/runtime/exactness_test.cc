@@ -272,7 +272,8 @@ TEST_P(Exactness, ResNet20TrainsToTheSameBitsInTwoFifthsOfTheMemory) {
     if (device == remat) set_budget(remat, stats(plain).peak_bytes * 2 / 5);
     const AutocastGuard autocast(device.is_cuda());
     Training training(examples::resnet_config("resnet20"), device);
-    for (int step = 0; step < 20; ++step) training.step(device.is_cuda() ? 128 : 16, 32);
+    for (int step = 0; step < (is_under_compute_sanitizer() ? 3 : 20); ++step)
+      training.step(device.is_cuda() ? 128 : 16, 32);
     return training.state();
   });
   EXPECT_GT(recomputations(), 20U);

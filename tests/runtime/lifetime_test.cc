@@ -28,9 +28,6 @@ void on_small_stack(std::function<void()> action) {
   pthread_attr_destroy(&attributes);
 }
 
-// It is slow over each launch, and has its own use for the heap.
-bool is_under_compute_sanitizer() { return std::getenv("REMAT_COMPUTE_SANITIZER") != nullptr; }
-
 TEST_P(Lifetimes, ALongChainNeedsNoStack) {
   const int length = is_under_compute_sanitizer() ? 10'000 : 300'000;
   without_checks();
@@ -64,7 +61,9 @@ TEST_P(Lifetimes, ALongRunLevelsOff) {
     size_t lineage = 0, unevictable = 0, heap = 0;
   };
   std::array<Level, 2> highest{};
-  for (int step = 0; step < 10'000; ++step) {
+  const uint32_t shortening = is_under_compute_sanitizer() ? 16 : 1;
+  (*remat_context)->engine().set_depth_limit(internal::Engine::kDefaultDepthLimit / shortening);
+  for (uint32_t step = 0; step < 10'000 / shortening; ++step) {
     const Tensor batch = randn({4, 8}).to(remat);
     const Tensor loss = model(batch).square().mean();
     if (step % 10 != 9) loss.backward();
@@ -74,7 +73,7 @@ TEST_P(Lifetimes, ALongRunLevelsOff) {
     average = average * 0.99 + model->weight.detach() * 0.01;
     seen = seen + batch.sum(0);
     const Stats now = stats(remat);
-    Level& level = highest.at(step < 2000 ? 0 : 1);
+    Level& level = highest.at(step < 2000 / shortening ? 0 : 1);
     level = {std::max(level.lineage, now.lineage_ops), std::max(level.unevictable, now.unevictable_bytes),
              std::max(level.heap, mallinfo2().uordblks)};
   }

@@ -19,6 +19,8 @@ bool gpu_is_there() {
   return there;
 }
 
+bool is_under_compute_sanitizer() { return std::getenv("REMAT_COMPUTE_SANITIZER") != nullptr; }
+
 std::string device_type_name(const ::testing::TestParamInfo<DeviceType>& info) { return Device(info.param).str(); }
 
 void DeviceTest::SetUp() {
