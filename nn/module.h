@@ -47,7 +47,7 @@ class ModuleHolder {
   Impl& operator*() const { return *ptr(); }
   template <class... Arguments>
   auto operator()(const Arguments&... arguments) const {
-    return ptr()->Module::scoped([&] { return ptr()->forward(arguments...); }, arguments...);
+    return ptr()->scoped([&] { return ptr()->forward(arguments...); }, arguments...);
   }
 
  private:

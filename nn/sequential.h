@@ -23,7 +23,7 @@ class SequentialImpl : public Module {
       steps_.back() = [norm = last_norm_](const Tensor& input) { return norm->forward_add_relu(input); };
     } else {
       steps_.emplace_back([module](const Tensor& input) {
-        return module->Module::scoped([&] { return module->forward(input); }, input);
+        return module->scoped([&] { return module->forward(input); }, input);
       });
     }
     last_norm_ = nullptr;

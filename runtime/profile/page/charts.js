@@ -134,8 +134,10 @@ function drawArena(canvas, { stays }, span) {
   const plot = new Plot(canvas, timeAxis(span), byteAxis(top));
   for (const stay of stays) {
     if (!plot.shows(stay.begin, stay.end)) continue;
-    const [x, y] = [plot.x(stay.begin), plot.y(stay.offset + stay.bytes)];
-    const [width, height] = [plot.x(stay.end) - x, plot.y(stay.offset) - y];
+    // Whole pixels: blending thousands of slivers would shift their colour.
+    const [x, y] = [plot.x(stay.begin), Math.round(plot.y(stay.offset + stay.bytes))];
+    const [width, height] = [plot.x(stay.end) - x, Math.round(plot.y(stay.offset)) - y];
+    if (height === 0) continue;
     const withEdge = (size) => (size > 3 ? size - 0.7 : size);
     plot.box(x, y, withEdge(width), withEdge(height), KIND_COLOURS[stay.kind]);
     if (stay.evicted && stay.end <= span[1]) plot.box(x + width - 1.5, y, 1, withEdge(height), INK);
