@@ -25,25 +25,26 @@ def main() -> int:
     parser.add_argument("--plan-cache", type=Path, help="default: a new one")
     arguments = parser.parse_args()
     print(f"On {card_name()}\n")
-    print("| model, batch | peak (MiB) | predicted | budget | slowdown | predicted | smallest budget (MiB) | runs in 5% more | dry run (s) |")
+    print("| model, batch | peak (MiB) | predicted | budget | slowdown | predicted ", end="")
+    print("| smallest budget (MiB) | runs in 5% more | dry run (s) |")
     print("| --- |" + " ---: |" * 8)
     worst_error = 0.0
     with tempfile.TemporaryDirectory() as scratch:
         remat = Remat(arguments.bin, arguments.plan_cache or Path(scratch) / "plans.jsonl")
         for model, batch, percent in WORKLOADS:
-            workload = {"model": model, "batch": batch, "steps": 2}
-            free = remat.step(**workload, warmup=4)
+            workload = {"model": model, "batch": batch}
+            free = remat.step(**workload)
             budget = int(free.peak_mib * MIB) * percent // 100
             forecast = remat.run(**workload, budget=budget, dry_run=True) or sys.exit("the dry run failed")
-            limited = remat.step(**workload, warmup=4, budget=budget)
+            limited = remat.step(**workload, budget=budget)
             peak, smallest = forecast["peak_bytes"] / MIB, forecast["smallest_budget_bytes"]
-            fits = remat.step_if_it_fits(model=model, batch=batch, budget=smallest * 105 // 100, warmup=0, steps=1, policy="dtr")
-            worst_error = max(worst_error, abs(peak / free.peak_mib - 1))
-            print(
-                f"| {model}, {batch} | {free.peak_mib:,.0f} | {peak:,.0f} | {percent}% | {limited.ms / free.ms:.2f} "
-                f"| {forecast['slowdown']:.2f} | {smallest / MIB:,.0f} | {'yes' if fits else 'no'} | {forecast['seconds']:.1f} |",
-                flush=True,
+            fits = remat.step_if_it_fits(
+                model=model, batch=batch, budget=smallest * 105 // 100, warmup=0, steps=1, policy="dtr"
             )
+            worst_error = max(worst_error, abs(peak / free.peak_mib - 1))
+            cells = [f"{model}, {batch}", f"{free.peak_mib:,.0f}", f"{peak:,.0f}", f"{percent}%"]
+            cells += [f"{limited.ms / free.ms:.2f}", f"{forecast['slowdown']:.2f}", f"{smallest / MIB:,.0f}"]
+            print("|", " | ".join([*cells, "yes" if fits else "no", f"{forecast['seconds']:.1f}"]), "|", flush=True)
     print(f"\nThe largest error in a peak is {worst_error:.1%}; the target is 5%.")
     return 0 if worst_error <= 0.05 else 1
 

@@ -21,7 +21,8 @@ foreach(format JPEG PNG)
   endif()
 endforeach()
 
-add_library(remat_training STATIC data/token_file.cc training/progress_line.cc training/sizing.cc training/trainer.cc)
+add_library(remat_training STATIC
+  data/token_file.cc training/options.cc training/progress_line.cc training/sizing.cc training/trainer.cc)
 target_link_libraries(remat_training PUBLIC remat_images PRIVATE absl::cleanup)
 
 foreach(program train_gpt train_resnet train_tree train_unet)

@@ -66,8 +66,7 @@ class ResNetTask final : public Task {
       seen += batch.labels.numel();
     }
     if (seen == 0) return;
-    std::cout << absl::StrFormat("test accuracy %.2f%% (%d of %d)\n",
-                                 100 * static_cast<double>(correct) / static_cast<double>(seen), correct, seen);
+    print_accuracy(correct, seen);
   }
 
  private:

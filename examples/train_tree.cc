@@ -1,8 +1,6 @@
 // Trains a TreeLSTM to evaluate expressions, under a memory budget. Each step has another tree, so no step repeats.
 #include <absl/strings/str_format.h>
 
-#include <iostream>
-
 #include "data/expressions.h"
 #include "training/trainer.h"
 
@@ -44,9 +42,7 @@ class TreeTask final : public Task {
       const auto [logits, values] = evaluate(unseen);
       correct += (logits.argmax(1) == values).sum().item<int64_t>();
     }
-    const int64_t seen = kTrees * batch_size;
-    std::cout << absl::StrFormat("test accuracy %.2f%% (%d of %d)\n",
-                                 100 * static_cast<double>(correct) / static_cast<double>(seen), correct, seen);
+    print_accuracy(correct, kTrees * batch_size);
   }
 
  private:

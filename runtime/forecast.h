@@ -39,13 +39,13 @@ class Forecast {
   // The account of a step within the budget. It has no shapes. Throws OutOfMemory if the step does not fit.
   Profile profile(std::optional<size_t> budget = std::nullopt) const;
 
+  // The peak, the sweep and the smallest budget.
+  friend std::ostream& operator<<(std::ostream& out, const Forecast& forecast);
+
  private:
   struct State;
   std::shared_ptr<State> state_;
 };
-
-// The peak, the sweep and the smallest budget.
-std::ostream& operator<<(std::ostream& out, const Forecast& forecast);
 
 // Calls `make_step`, which builds a model and its optimizer on `device` and returns one training step, and runs that
 // step twice. Tensors have shapes but no values meanwhile, so no kernel runs and no GPU is needed; a read gives zeros.

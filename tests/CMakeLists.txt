@@ -78,7 +78,7 @@ if(REMAT_WITH_CUDA)
   add_library(nvtx_listener MODULE tools/nvtx_listener.cc)
   target_include_directories(nvtx_listener SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_link_libraries(nvtx_listener PRIVATE remat_options)
-  set_target_properties(nvtx_listener PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+  set_target_properties(nvtx_listener PROPERTIES UNITY_BUILD OFF LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 endif()
 
 # Only Clang links libFuzzer; other compilers still check that the target builds.

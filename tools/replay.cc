@@ -61,8 +61,8 @@ int run(const std::vector<std::string>& arguments) {
   std::cout << (trace.workload.empty() ? arguments[0] : trace.workload) << ": peak " << format_bytes(peak) << " ("
             << peak << " bytes) with nothing evicted; policy " << options.policy << '\n';
   if (GetFlag(FLAGS_sweep)) {
-    print_sweep(std::cout, sweep_budgets(trace, options, peak, GetFlag(FLAGS_sweep_step)),
-                smallest_budget(trace, options, peak), peak);
+    sweep_budgets(trace, options, peak, GetFlag(FLAGS_sweep_step), &std::cout);
+    print_smallest_budget(std::cout, smallest_budget(trace, options, peak), peak);
   } else {
     replay_once(trace, options);
   }

@@ -1,6 +1,7 @@
 #include "training/sizing.h"
 
 #include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_format.h>
 
 #include <iostream>
 
@@ -13,8 +14,7 @@ namespace {
 constexpr size_t kMarginPercent = 5;
 constexpr int64_t kLargestBatch = 1 << 20;
 
-}  // namespace
-
+// One step of the task, on the "+remat" form of the run's device. It prints nothing.
 remat::Forecast forecast_of(Run run, const MakeTask& make_task) {
   run.device = remat::Device(run.device.type(), run.device.index(), true);
   const absl::Cleanup speak_again = [output = std::cout.rdbuf(nullptr)] { std::cout.rdbuf(output); };
@@ -29,6 +29,7 @@ remat::Forecast forecast_of(Run run, const MakeTask& make_task) {
   });
 }
 
+// The largest that fits the budget with a margin, or that the data has samples for.
 int64_t largest_batch(const Run& run, size_t budget, const MakeTask& make_task) {
   const size_t room = budget - budget / 100 * kMarginPercent;
   const auto forecast_at = [&](int64_t batch) {
@@ -60,6 +61,50 @@ int64_t largest_batch(const Run& run, size_t budget, const MakeTask& make_task) 
     if (fits(fitting + step)) fitting += step;
   }
   return fitting;
+}
+
+// A GPU's default budget is what it has free. The host needs room for the data too.
+size_t default_budget(remat::Device device) {
+  return device.is_cuda() ? remat::stats(device).budget_bytes : remat::device_info()[0].free_bytes / 2;
+}
+
+}  // namespace
+
+std::optional<size_t> settle_batch_and_budget(Options& options, const MakeTask& make_task) {
+  std::optional<size_t> budget;
+  if (!options.budget.empty()) {
+    budget = remat::parse_budget(options.budget, [&] {
+      require(!options.largest_batch, "--batch max needs a budget in bytes, not a share of the peak");
+      return forecast_of(options.run, make_task).peak_bytes();
+    });
+    if (options.budget.ends_with('%'))
+      std::cout << "A budget of " << options.budget << " is " << remat::format_bytes(*budget) << '\n';
+  }
+  if (options.largest_batch) {
+    if (!budget) budget = default_budget(options.run.device);
+    options.run.batch = largest_batch(options.run, *budget, make_task);
+    std::cout << "The largest batch in " << remat::format_bytes(*budget) << " is " << *options.run.batch << '\n';
+  }
+  return budget;
+}
+
+void report_dry_run(const Options& options, std::optional<size_t> budget, const MakeTask& make_task) {
+  const Run& run = options.run;
+  std::string title;
+  const remat::Forecast forecast = forecast_of(run, [&](const Run& dry) {
+    std::unique_ptr<Task> task = make_task(dry);
+    title = task->title(run);
+    return task;
+  });
+  std::cout << "A dry run of " << title << ", on " << run.device << '\n' << forecast;
+  if (budget) {
+    require(run.device.is_remat() || *budget >= forecast.peak_bytes(), "the step does not fit in ",
+            remat::format_bytes(*budget), " on ", run.device, ", which evicts nothing; add +remat");
+    const std::optional<double> slowdown = forecast.slowdown(*budget);
+    require(slowdown.has_value(), "the step does not fit in ", remat::format_bytes(*budget));
+    std::cout << absl::StrFormat("slowdown in %s: %.4f\n", remat::format_bytes(*budget), slowdown.value_or(0));
+  }
+  if (options.profile.any()) options.profile.save(forecast.profile(budget), "A dry run of " + title);
 }
 
 }  // namespace examples

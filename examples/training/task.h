@@ -32,6 +32,9 @@ class Task {
   virtual remat::Tensor loss(int64_t step) = 0;
   // Prints the result on held-out data, if any, unless stop_requested() comes first. Gradients are off.
   virtual void test() {}
+  std::string title(const Run& run) const {
+    return model_name + ", batch " + std::to_string(batch_size) + ", " + run.precision;
+  }
   // One step of training. It returns the loss.
   remat::Tensor step(int64_t number) {
     remat::Tensor value = model->scoped([&] { return loss(number); });

@@ -1,4 +1,4 @@
-// The flags, the loop, the checkpoints and the report that the training programs share.
+// The loop, the checkpoints and the statistics that the training programs share.
 #pragma once
 
 #include "training/task.h"
@@ -6,6 +6,7 @@
 namespace examples {
 
 bool stop_requested();
+void print_accuracy(int64_t correct, int64_t seen);
 // Loads the weights that fit. Only names that begin with `head` may be missing or of another shape: they stay new.
 void load_all_but_new_head(remat::nn::Module& model, const remat::NamedTensors& weights, const std::string& path,
                            const std::string& head = "");

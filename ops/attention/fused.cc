@@ -49,6 +49,7 @@ std::optional<Preparation> plan_for(const Tensor& query, const AttentionProblem&
   if constexpr (kWithCuda) {
     if (!storage_of(query).shape_only) return prepare_cudnn_attention(query, problem);
   }
+  // A dry run takes it that there is a kernel, whose workspace is the scores and a float for each query.
   if (!problem.is_backward()) return Preparation{};
   const int64_t queries = problem.slice_batch * problem.slice_heads * query.size(2);
   return Preparation{static_cast<size_t>(queries * (2 * problem.operands[kKey].sizes[2] + 4))};

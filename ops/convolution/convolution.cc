@@ -10,10 +10,11 @@ namespace internal {
 namespace {
 
 std::mutex settings_mutex;
+ConvSettings current_settings;
 
-ConvSettings& settings() {
-  static auto* const instance = new ConvSettings{.workspace_limit = {}, .cache = PlanFile::default_path()};
-  return *instance;
+std::string& cache_path() {
+  static auto* const path = new std::string(PlanFile::default_path());
+  return *path;
 }
 
 class Conv final : public Op {
@@ -48,6 +49,7 @@ class Conv final : public Op {
   }
 
  private:
+  // A deterministic weight gradient adds up partial results; the other passes mostly need next to nothing.
   size_t typical_workspace_bytes(const Problem& problem) const {
     return conv_.pass == ConvPass::kWeightGradient ? 4 * problem.outputs[0].bytes() : 0;
   }
@@ -130,7 +132,12 @@ ConvPointers conv_pointers(const Launch& launch, ConvPass pass) {
 
 ConvSettings conv_settings() {
   const std::lock_guard lock(settings_mutex);
-  return settings();
+  return current_settings;
+}
+
+std::string plan_cache_path() {
+  const std::lock_guard lock(settings_mutex);
+  return cache_path();
 }
 
 }  // namespace internal
@@ -139,17 +146,17 @@ using namespace internal;
 
 void set_conv_tuning(bool enabled) {
   const std::lock_guard lock(settings_mutex);
-  settings().tuning = enabled;
+  current_settings.tuning = enabled;
 }
 
 void set_conv_workspace_limit(std::optional<size_t> bytes) {
   const std::lock_guard lock(settings_mutex);
-  settings().workspace_limit = bytes;
+  current_settings.workspace_limit = bytes;
 }
 
 void set_plan_cache(const std::string& path) {
   const std::lock_guard lock(settings_mutex);
-  settings().cache = path;
+  cache_path() = path;
 }
 
 }  // namespace remat

@@ -57,9 +57,9 @@ ConvPointers conv_pointers(const Launch& launch, ConvPass pass);
 struct ConvSettings {
   bool tuning = true;
   std::optional<size_t> workspace_limit;
-  std::string cache;
 };
 ConvSettings conv_settings();
+std::string plan_cache_path();
 
 // The CPU's take float32.
 Preparation prepare_cpu_convolution(const Problem& problem, const Convolution& conv);

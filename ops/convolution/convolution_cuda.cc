@@ -2,7 +2,7 @@
 // devices of a card, and through the plan file by later runs.
 #include <remat/device/cuda/cuda_backend.h>
 #include <remat/device/cuda/stopwatch.h>
-#include <remat/ops/convolution/cudnn_graph.h>
+#include <remat/ops/convolution/engine_list.h>
 #include <remat/ops/convolution/plan_file.h>
 #include <remat/ops/plan_cache.h>
 #include <remat/runtime/context.h>
@@ -14,49 +14,7 @@
 namespace remat::internal {
 namespace {
 
-constexpr int64_t kGemmEngines = 4;
 constexpr size_t kTimedCudnnEngines = 8;
-
-// A pointwise convolution is a matrix product, so cuBLASLt's algorithms come first in the list; then cuDNN's engines.
-class EngineList {
- public:
-  EngineList(CudaBackend& backend, const Convolution& conv, DType dtype, size_t largest_workspace)
-      : backend_(backend), conv_(conv), dtype_(dtype), largest_workspace_(largest_workspace) {}
-
-  int64_t count() { return kGemmEngines + (conv_.has_addend ? 0 : cudnn().count()); }
-
-  std::optional<ProductEngine> build(int64_t index) {
-    if (index >= kGemmEngines) return index < count() ? cudnn().build(index - kGemmEngines) : std::nullopt;
-    if (index < 0 || !conv_.is_pointwise()) return std::nullopt;
-    if (gemms_.empty()) {
-      const GemmProblem problem{
-          .shape = as_gemm(), .dtype = dtype_, .options = {dtype_, conv_.tf32, false, conv_.has_addend}};
-      gemms_ = suggest_gemms(backend_, problem, largest_workspace_, kGemmEngines - 1);
-      // One that needs no workspace is always on offer.
-      for (ProductEngine& lean : suggest_gemms(backend_, problem, 0, 1)) gemms_.push_back(std::move(lean));
-    }
-    return index < std::ssize(gemms_) ? std::optional(gemms_[static_cast<size_t>(index)]) : std::nullopt;
-  }
-
- private:
-  CudnnEngines& cudnn() { return cudnn_ ? *cudnn_ : cudnn_.emplace(backend_, conv_, dtype_); }
-
-  GemmShape as_gemm() const {
-    const int64_t pixels = conv_.batch * conv_.output.volume();
-    const int64_t in = conv_.in_channels;
-    const int64_t out = conv_.out_channels;
-    if (conv_.pass == ConvPass::kForward) return {1, pixels, out, in, {false, in}, {true, in}};
-    if (conv_.pass == ConvPass::kInputGradient) return {1, pixels, in, out, {false, out}, {false, in}};
-    return {1, out, in, pixels, {true, out}, {false, in}};
-  }
-
-  CudaBackend& backend_;
-  const Convolution& conv_;
-  DType dtype_;
-  size_t largest_workspace_;
-  std::vector<ProductEngine> gemms_;
-  std::optional<CudnnEngines> cudnn_;
-};
 
 LibraryPlan::Pointers pointers_of(const Launch& launch, ConvPass pass) {
   const size_t a = pass == ConvPass::kForward ? 0 : 1;
@@ -79,7 +37,7 @@ auto with_plan_file(const std::string& path, Use use) {
 // One problem's way to its engine: from the plan file, or by timing, or with tuning off as first suggested.
 class Tuner {
  public:
-  Tuner(const Convolution& conv, ConvSettings settings) : conv_(conv), settings_(std::move(settings)) {}
+  Tuner(const Convolution& conv, const ConvSettings& settings) : conv_(conv), settings_(settings) {}
 
   // Returns the workspace that finish() needs.
   size_t begin(const Problem& problem) {
@@ -98,10 +56,9 @@ class Tuner {
     list_.emplace(backend, conv_, dtype, 2 * operand_bytes);
 
     if (settings_.tuning) {
-      const std::optional<EngineSearch> stored =
-          with_plan_file(settings_.cache, [&](PlanFile& f) { return f.find(key_); });
+      const std::optional<EngineSearch> stored = with_plan_file(cache_path_, [&](PlanFile& f) { return f.find(key_); });
       if (stored && adopt(*stored)) return engine_->workspace_bytes;
-      if (stored) with_plan_file(settings_.cache, [&](PlanFile& file) { file.reject(key_); });
+      if (stored) with_plan_file(cache_path_, [&](PlanFile& file) { file.reject(key_); });
     }
     gather_candidates();
     size_t scratch = search_.engines[choose_engine(search_.engines, limit_)].workspace_bytes;
@@ -117,8 +74,7 @@ class Tuner {
       search_.chosen = choose_engine(search_.engines, limit_);
       engine_ = candidates_[search_.chosen];
       if (settings_.tuning) {
-        const EngineSearch stored =
-            with_plan_file(settings_.cache, [&](PlanFile& f) { return f.store(key_, search_); });
+        const EngineSearch stored = with_plan_file(cache_path_, [&](PlanFile& f) { return f.store(key_, search_); });
         if (stored != search_) adopt(stored);
       }
     }
@@ -150,7 +106,7 @@ class Tuner {
   void gather_candidates() {
     size_t from_cudnn = 0;
     size_t smallest = SIZE_MAX;
-    for (int64_t index = 0; index < kGemmEngines || index < list_->count(); ++index) {
+    for (int64_t index = 0; index < EngineList::kGemmEngines || index < list_->count(); ++index) {
       const bool enough = !settings_.tuning || from_cudnn >= kTimedCudnnEngines;
       if (enough && smallest <= std::min(limit_, settings_.tuning ? largest_ / 16 : limit_)) break;
       const std::optional<ProductEngine> engine = list_->build(index);
@@ -158,7 +114,7 @@ class Tuner {
       if (!engine || std::any_of(candidates_.begin(), candidates_.end(), is_same)) continue;
       const bool is_wanted = !enough && engine->workspace_bytes <= largest_;
       if (!is_wanted && engine->workspace_bytes >= smallest) continue;
-      from_cudnn += index >= kGemmEngines ? 1 : 0;
+      from_cudnn += index >= EngineList::kGemmEngines ? 1 : 0;
       smallest = std::min(smallest, engine->workspace_bytes);
       if (!candidates_.empty() && candidates_.back().workspace_bytes > largest_) {
         candidates_.pop_back();  // it only stood in, in case none was smaller
@@ -190,6 +146,7 @@ class Tuner {
 
   const Convolution conv_;
   const ConvSettings settings_;
+  const std::string cache_path_ = plan_cache_path();
   Context* context_ = nullptr;
   std::string what_;
   PlanKey key_;

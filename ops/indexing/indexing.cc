@@ -59,7 +59,7 @@ class SortIndices final : public Op {
 
   Preparation prepare(const Problem& problem) const override {
     size_t bytes = 2 * align_up(problem.outputs[0].bytes());
-    if (problem.on_cuda && problem.is_dry) return {2 * bytes};
+    if (problem.on_cuda && problem.is_dry) return {2 * bytes};  // CUB double-buffers both arrays
     if constexpr (kWithCuda) {
       if (problem.on_cuda) bytes += cuda_sort_workspace_bytes(problem.inputs[0].numel(), bits());
     }

@@ -84,7 +84,8 @@ Profile Forecast::profile(std::optional<size_t> budget) const {
 std::ostream& operator<<(std::ostream& out, const Forecast& forecast) {
   out << "peak with no budget: " << format_bytes(forecast.peak_bytes()) << " (" << forecast.peak_bytes() << " bytes)\n"
       << std::flush;
-  print_sweep(out, forecast.sweep(), forecast.smallest_budget(), forecast.peak_bytes());
+  sweep_budgets(*forecast.state_->trace, forecast.state_->options, forecast.peak_bytes(), 10, &out);
+  print_smallest_budget(out, forecast.smallest_budget(), forecast.peak_bytes());
   return out;
 }
 

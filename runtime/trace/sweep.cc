@@ -37,31 +37,39 @@ size_t smallest_budget(const Trace& trace, ReplayOptions options, size_t peak) {
   return working;
 }
 
-std::vector<BudgetCost> sweep_budgets(const Trace& trace, const ReplayOptions& options, size_t peak, int percent_step) {
+std::vector<BudgetCost> sweep_budgets(const Trace& trace, const ReplayOptions& options, size_t peak, int percent_step,
+                                      std::ostream* out) {
   require(percent_step >= 1 && percent_step <= 100, "a sweep's step must be from 1 to 100 percent, got ", percent_step);
-  std::vector<BudgetCost> rows;
-  for (int percent = 100; percent > 0; percent -= percent_step) rows.push_back({percent, share_of(peak, percent), {}});
-  std::atomic<size_t> next = 0;
-  const auto work = [&, own = options]() mutable {
-    for (size_t row = next++; row < rows.size(); row = next++) {
-      own.budget = rows[row].budget_bytes;
-      rows[row].slowdown = slowdown_of(trace, own);
-    }
-  };
-  std::vector<std::future<void>> workers;
-  while (workers.size() < std::clamp<size_t>(std::thread::hardware_concurrency(), 1, rows.size())) {
-    workers.push_back(std::async(std::launch::async, work));
+  std::vector<std::packaged_task<BudgetCost()>> replays;
+  std::vector<std::future<BudgetCost>> results;
+  for (int percent = 100; percent > 0; percent -= percent_step) {
+    replays.emplace_back([&, percent, own = options]() mutable {
+      own.budget = share_of(peak, percent);
+      return BudgetCost{percent, own.budget, slowdown_of(trace, own)};
+    });
+    results.push_back(replays.back().get_future());
   }
-  for (std::future<void>& worker : workers) worker.get();
+  std::atomic<size_t> next = 0;
+  std::vector<std::jthread> workers;
+  while (workers.size() < std::clamp<size_t>(std::thread::hardware_concurrency(), 1, replays.size())) {
+    workers.emplace_back([&] {
+      for (size_t row = next++; row < replays.size(); row = next++) replays[row]();
+    });
+  }
+
+  if (out != nullptr) *out << absl::StrFormat("%7s %14s %14s\n", "budget", "bytes", "slowdown");
+  std::vector<BudgetCost> rows;
+  for (std::future<BudgetCost>& result : results) {
+    const BudgetCost& row = rows.emplace_back(result.get());
+    if (out == nullptr) continue;
+    *out << absl::StrFormat("%6d%% %14d %14s\n", row.percent, row.budget_bytes,
+                            row.slowdown ? absl::StrFormat("%.4f", *row.slowdown) : "out of memory")
+         << std::flush;
+  }
   return rows;
 }
 
-void print_sweep(std::ostream& out, const std::vector<BudgetCost>& sweep, size_t smallest, size_t peak) {
-  out << absl::StrFormat("%7s %14s %14s\n", "budget", "bytes", "slowdown");
-  for (const BudgetCost& row : sweep) {
-    out << absl::StrFormat("%6d%% %14d %14s\n", row.percent, row.budget_bytes,
-                           row.slowdown ? absl::StrFormat("%.4f", *row.slowdown) : "out of memory");
-  }
+void print_smallest_budget(std::ostream& out, size_t smallest, size_t peak) {
   out << absl::StrFormat("smallest budget that works: %d bytes (%s, %.1f%% of the peak)\n", smallest,
                          format_bytes(smallest), 100 * static_cast<double>(smallest) / static_cast<double>(peak));
 }

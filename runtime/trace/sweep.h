@@ -12,8 +12,9 @@ size_t share_of(size_t peak, double percent);
 std::optional<double> slowdown_of(const Trace& trace, const ReplayOptions& options);
 bool works(const Trace& trace, ReplayOptions options);
 size_t smallest_budget(const Trace& trace, ReplayOptions options, size_t peak);
-std::vector<BudgetCost> sweep_budgets(const Trace& trace, const ReplayOptions& options, size_t peak, int percent_step);
-
-void print_sweep(std::ostream& out, const std::vector<BudgetCost>& sweep, size_t smallest, size_t peak);
+// With `out`, it also prints a table, each row as soon as it is known.
+std::vector<BudgetCost> sweep_budgets(const Trace& trace, const ReplayOptions& options, size_t peak, int percent_step,
+                                      std::ostream* out = nullptr);
+void print_smallest_budget(std::ostream& out, size_t smallest, size_t peak);
 
 }  // namespace remat::internal

@@ -48,7 +48,9 @@ class Sizing(unittest.TestCase):
                 self.assertEqual(self.read("limited"), self.read("free"))
 
     def test_a_dry_run_needs_no_gpu_and_trains_nothing(self):
-        text = self.run_program("train_gpt --device cuda+remat:9 --budget 50% --dry-run --save weights --profile profile")
+        text = self.run_program(
+            "train_gpt --device cuda+remat:9 --budget 50% --dry-run --save weights --profile profile"
+        )
         self.assertRegex(text, r"(?s)gpt2, batch 16, bf16.*50% +\d+ +1\.\d+.*smallest budget.*slowdown in 3\.\d+ GiB")
         self.assertGreater(json.loads(self.read("profile"))["total"]["recomputations"], 0)
         self.assertFalse((self.folder / "weights").exists())
@@ -58,7 +60,9 @@ class Sizing(unittest.TestCase):
         batches = {}
         for device in (PLAIN, f"{PLAIN}+remat"):
             command = f"{RESNET} --device {device} --budget {'8MiB' if PLAIN == 'cpu' else '256MiB'}"
-            batches[device] = int(re.search(r"The largest batch in .* is (\d+)", self.run_program(f"{command} --batch max"))[1])
+            batches[device] = int(
+                re.search(r"The largest batch in .* is (\d+)", self.run_program(f"{command} --batch max"))[1]
+            )
             self.assertIn("holders by module", self.run_program(f"{command} --batch {batches[device] * 5 // 4}", 1))
         self.assertGreater(batches[f"{PLAIN}+remat"], 2 * batches[PLAIN])
 

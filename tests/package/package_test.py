@@ -48,12 +48,17 @@ class Package(unittest.TestCase):
         prefix = (self.folder / "installed").rename(self.folder / "moved here")
         parts = code_blocks("docs/memory.md", "cpp")
         (self.project / "memory.cc").write_text(
-            Path(__file__).with_name("memory_page.cc.in").read_text().replace("@parts@", "".join(f"{{\n{part}}}\n" for part in parts))
+            Path(__file__)
+            .with_name("memory_page.cc.in")
+            .read_text()
+            .replace("@parts@", "".join(f"{{\n{part}}}\n" for part in parts))
         )
         with open(self.project / "CMakeLists.txt", "a") as lists:
             lists.write("add_executable(memory memory.cc)\ntarget_link_libraries(memory PRIVATE remat::remat)\n")
         self.assert_trains(f"-DCMAKE_PREFIX_PATH={prefix}")
-        self.assertRegex(self.run_program(self.project / "build" / "memory"), r"(?s)running total.*free of.*smallest budget")
+        self.assertRegex(
+            self.run_program(self.project / "build" / "memory"), r"(?s)running total.*free of.*smallest budget"
+        )
 
         custom_op = shutil.copytree(ROOT / "examples" / "custom_op", self.folder / "custom_op")
         self.run_program(self.build(custom_op, f"-DCMAKE_PREFIX_PATH={prefix}") / "softplus")
@@ -71,14 +76,28 @@ class Package(unittest.TestCase):
             self.skipTest("NOT CHECKED: there is no git")
         source = self.folder / "remat"
         shutil.copytree(ROOT, source, ignore=lambda folder, names: self.not_source(Path(folder), names))
-        git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+        git = [
+            "git",
+            "-C",
+            source,
+            "-c",
+            "user.name=test",
+            "-c",
+            "user.email=test@example.invalid",
+            "-c",
+            "commit.gpgsign=false",
+        ]
         for command in ("init --initial-branch main", "add .", "commit --message source"):
             self.run_program(*git, *command.split())
         (fetch,) = code_blocks("docs/building.md", "cmake")
         lists = self.project / "CMakeLists.txt"
-        lists.write_text(lists.read_text().replace("find_package(remat REQUIRED)", fetch.replace("URL", source.as_uri())))
+        lists.write_text(
+            lists.read_text().replace("find_package(remat REQUIRED)", fetch.replace("URL", source.as_uri()))
+        )
         # The quickest build that there is.
-        self.assert_trains("-DREMAT_CUDA=OFF", "-DCMAKE_BUILD_TYPE=None", "-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=24")
+        self.assert_trains(
+            "-DREMAT_CUDA=OFF", "-DCMAKE_BUILD_TYPE=None", "-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=24"
+        )
 
     @staticmethod
     def not_source(folder, names):

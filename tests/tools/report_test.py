@@ -1,4 +1,4 @@
-"""Runs remat-report and the examples' reports, and opens the pages in headless Chromium. The programs are in PROGRAMS."""
+"""Writes reports with the programs in PROGRAMS, and opens them in headless Chromium."""
 
 import html
 import json
@@ -15,7 +15,9 @@ DEVICE = os.environ.get("DEVICE_TYPE", "cpu") + "+remat"
 UNET = Path(__file__).resolve().parents[2] / "benchmarks" / "traces" / "unet.jsonl"
 TRAIN = f"train_resnet --device {DEVICE} --data synthetic --batch 16 --image-size 16 --plan-cache plans --steps 2"
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-HOSTILE = "</script><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\"><!-- /*script*/ &amp; é"
+HOSTILE = (
+    "</script><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\"><!-- /*script*/ &amp; é"
+)
 
 
 class Reports(unittest.TestCase):
@@ -71,7 +73,14 @@ class Reports(unittest.TestCase):
     def test_names_stay_text(self):
         lines = [
             {"event": "header", "format": "remat-trace", "version": 1, "workload": HOSTILE},
-            {"event": "op", "name": HOSTILE, "module": HOSTILE, "inputs": [], "outputs": [{"id": 1, "bytes": 9}], "ns": 5000},
+            {
+                "event": "op",
+                "name": HOSTILE,
+                "module": HOSTILE,
+                "inputs": [],
+                "outputs": [{"id": 1, "bytes": 9}],
+                "ns": 5000,
+            },
         ]
         (self.folder / "trace").write_text("\n".join(map(json.dumps, lines)))
         self.run_program("remat-report trace --timeline timeline")
@@ -86,7 +95,9 @@ class Reports(unittest.TestCase):
 
         def account(name):
             rows = self.read_json(name)["modules"]
-            return {(row["name"], row["pass"]): (row["requested"], row["workspace_bytes"]) for row in rows if row["runs"]}
+            return {
+                (row["name"], row["pass"]): (row["requested"], row["workspace_bytes"]) for row in rows if row["runs"]
+            }
 
         live, replayed = account("live"), account("replayed")
         self.assertEqual(live["fc", "backward"][0]["gradients"], 4 * (64 * 10 + 10))
@@ -108,7 +119,7 @@ class Reports(unittest.TestCase):
         counts = [len(on(track)) for track in ("ops", "recomputations", "evictions")]
         self.assertEqual(counts, [total["runs"], total["recomputations"], total["evictions"]])
         self.assertEqual(max(event["args"]["total"] for event in events if event["ph"] == "C"), total["at_peak_bytes"])
-        for first, second in zip(on("ops"), on("ops")[1:]):
+        for first, second in zip(on("ops")[:-1], on("ops")[1:], strict=True):
             self.assertLessEqual(first["ts"] + first["dur"], second["ts"] + 1e-6)
 
     def test_bad_input_is_named_and_destroys_nothing(self):

@@ -1,0 +1,113 @@
+#include "training/options.h"
+
+#include <absl/strings/numbers.h>
+
+#include <iostream>
+
+ABSL_FLAG(std::string, device, "",
+          "cpu, cuda, cpu+remat or cuda+remat, with an optional :index (default: cuda+remat if there is a GPU, else "
+          "cpu+remat)");
+ABSL_FLAG(std::string, budget, "",
+          "the most memory to use, as in 2GiB, 2 GB, 1.5g, 512M or plain bytes; or a share of the peak that a step "
+          "would have with no budget, as in 40%");
+ABSL_FLAG(std::string, policy, "auto", "what to evict: auto, dtr, lru or size");
+ABSL_FLAG(std::string, batch, "", "samples in a step, or \"max\" for the most that fit the budget or the device");
+ABSL_FLAG(bool, dry_run, false,
+          "train nothing, and need no GPU: predict a step's peak, the smallest budget and the slowdown at each");
+ABSL_FLAG(std::optional<int64_t>, steps, std::nullopt, "train up to this many steps");
+ABSL_FLAG(std::optional<int64_t>, epochs, std::nullopt, "train up to this many epochs, then test (default: 1)");
+ABSL_FLAG(std::optional<double>, time_limit, std::nullopt, "end the training after this many seconds");
+ABSL_FLAG(std::string, dtype, "", "bf16, fp32 or tf32 (default: bf16 on a GPU, fp32 on the CPU)");
+ABSL_FLAG(std::optional<double>, lr, std::nullopt, "the learning rate at its peak, after which it decays");
+ABSL_FLAG(uint64_t, seed, 0, "seeds the weights and the order of the data");
+ABSL_FLAG(std::string, weights, "", "start from this safetensors file, index of shards, or folder with either");
+ABSL_FLAG(std::string, save, "", "write the trained weights to this safetensors file");
+ABSL_FLAG(std::string, checkpoint, "", "resume from this file if it exists; save to it now and then, and at the end");
+ABSL_FLAG(double, checkpoint_every, 60, "seconds between checkpoints");
+ABSL_FLAG(std::string, stats, "", "write the memory statistics to this JSON file");
+ABSL_FLAG(std::string, trace, "", "record the last step in this file, for remat-replay");
+ABSL_FLAG(std::string, report, "", "write an HTML page that shows where the last step's memory went");
+ABSL_FLAG(std::string, timeline, "", "write the last step's timeline to this JSON file, for Perfetto");
+ABSL_FLAG(std::string, profile, "", "write the last step's memory by module and by op to this JSON file");
+ABSL_FLAG(std::optional<std::string>, plan_cache, std::nullopt,
+          "keep the choices of convolution engines in this file; empty for none (default: ~/.cache/remat/plans.jsonl)");
+ABSL_FLAG(std::string, conv_workspace, "",
+          "the largest workspace for a convolution (default: by what the budget can spare)");
+
+namespace examples {
+namespace {
+
+using absl::GetFlag;
+
+std::string precision_for(remat::Device device) {
+  const std::string name = GetFlag(FLAGS_dtype);
+  if (name.empty()) return device.is_cuda() ? "bf16" : "fp32";
+  if (name == "bf16" || name == "bfloat16") return "bf16";
+  if (name == "fp32" || name == "float32" || name == "f32") return "fp32";
+  require(name == "tf32", "there is no dtype \"", name, "\"; choose bf16, fp32 or tf32");
+  return name;
+}
+
+std::optional<int64_t> batch_flag() {
+  const std::string text = GetFlag(FLAGS_batch);
+  if (text.empty() || text == "max") return std::nullopt;
+  int64_t batch = 0;
+  require(absl::SimpleAtoi(text, &batch) && batch > 0, "--batch must be at least 1, or max; got \"", text, "\"");
+  return batch;
+}
+
+}  // namespace
+
+Options apply_flags() {
+  require(!GetFlag(FLAGS_steps) || !GetFlag(FLAGS_epochs), "give --steps or --epochs, not both");
+  require(GetFlag(FLAGS_steps).value_or(0) >= 0, "--steps cannot be negative");
+  require(GetFlag(FLAGS_epochs).value_or(0) >= 0 && GetFlag(FLAGS_epochs).value_or(0) <= 1'000'000,
+          "--epochs must be from 0 to 1000000");
+  for (const std::string& path :
+       {GetFlag(FLAGS_save), GetFlag(FLAGS_checkpoint), GetFlag(FLAGS_stats), GetFlag(FLAGS_trace),
+        GetFlag(FLAGS_report), GetFlag(FLAGS_timeline), GetFlag(FLAGS_profile)}) {
+    require_writable(path);
+  }
+  const remat::Device device = !GetFlag(FLAGS_device).empty() ? GetFlag(FLAGS_device)
+                               : remat::cuda::is_available()  ? "cuda+remat"
+                                                              : "cpu+remat";
+  if (const std::optional<std::string> path = GetFlag(FLAGS_plan_cache)) remat::set_plan_cache(*path);
+  if (!GetFlag(FLAGS_conv_workspace).empty())
+    remat::set_conv_workspace_limit(remat::parse_bytes(GetFlag(FLAGS_conv_workspace)));
+  const Run run{device,
+                GetFlag(FLAGS_policy),
+                precision_for(device),
+                GetFlag(FLAGS_seed),
+                batch_flag(),
+                GetFlag(FLAGS_lr),
+                GetFlag(FLAGS_weights),
+                GetFlag(FLAGS_epochs).has_value(),
+                GetFlag(FLAGS_steps).has_value()};
+  remat::set_allow_tf32(run.precision == "tf32");
+  remat::manual_seed(run.seed);
+  return {.run = run,
+          .budget = GetFlag(FLAGS_budget),
+          .largest_batch = GetFlag(FLAGS_batch) == "max",
+          .dry_run = GetFlag(FLAGS_dry_run),
+          .steps = GetFlag(FLAGS_steps),
+          .epochs = GetFlag(FLAGS_epochs),
+          .time_limit = GetFlag(FLAGS_time_limit),
+          .checkpoint_every = GetFlag(FLAGS_checkpoint_every),
+          .save = GetFlag(FLAGS_save),
+          .checkpoint = GetFlag(FLAGS_checkpoint),
+          .stats = GetFlag(FLAGS_stats),
+          .trace = GetFlag(FLAGS_trace),
+          .profile = {GetFlag(FLAGS_report), GetFlag(FLAGS_timeline), GetFlag(FLAGS_profile)}};
+}
+
+const char* source_file_of_flags() { return __FILE__; }
+
+void ProfilePaths::save(const remat::Profile& profile, const std::string& title) const {
+  if (!tables.empty()) write_file(tables, profile.to_json());
+  if (!timeline.empty()) remat::save_timeline(profile, timeline);
+  if (report.empty()) return;
+  remat::save_report(profile, report, title);
+  std::cout << "Wrote the report " << report << '\n';
+}
+
+}  // namespace examples
