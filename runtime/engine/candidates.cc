@@ -10,6 +10,7 @@ namespace {
 
 constexpr size_t kExactUpTo = 512;
 constexpr double kSampleSize = 16;
+constexpr uint32_t kChoicesPerRound = 64;
 
 size_t size_class(const Value* value) { return static_cast<size_t>(std::bit_width(value->bytes)) - 1; }
 
@@ -21,6 +22,7 @@ void Candidates::add(Value* value) {
   std::vector<Value*>& peers = by_size_[size_class(value)];
   value->candidate_slot = static_cast<uint32_t>(peers.size());
   peers.push_back(value);
+  value->least_cost_ns = 0;
   ++count_;
   bytes_ += value->bytes;
 }
@@ -35,6 +37,7 @@ void Candidates::remove(Value* value) {
 }
 
 Value* Candidates::choose(double now_ns, size_t needed_bytes, size_t room) {
+  ++choices_;
   // The smallest values are passed over while even all of them together would make no difference.
   size_t smallest_class = 0;
   for (size_t passed_bytes = 0; smallest_class < by_size_.size(); ++smallest_class) {
@@ -51,6 +54,19 @@ Value* Candidates::choose(double now_ns, size_t needed_bytes, size_t room) {
   }
   Value* best = best_of_all(among(Among::kOrdinary));
   return best != nullptr ? best : best_of_all(among(Among::kReplaceable));
+}
+
+// Costs seldom fall, and then around values that are about to be used. So one that was too high is taken to stay so for
+// a round, and the walk goes on past the ceiling, which the next choices may raise. A sample seldom meets a value
+// twice.
+double Candidates::eviction_cost(Value& value, double ceiling) {
+  if (count_ > kExactUpTo) return lineage_.neighbourhood_cost(value, arena_.capacity(), ceiling);
+  const uint32_t round = choices_ / kChoicesPerRound;
+  if (value.costed_in == round && value.least_cost_ns >= ceiling) return value.least_cost_ns;
+  const double cost = lineage_.neighbourhood_cost(value, arena_.capacity(), 2 * ceiling);
+  value.costed_in = round;
+  value.least_cost_ns = static_cast<float>(cost);
+  return cost;
 }
 
 bool Candidates::is_last_resort(const Value& value, size_t room) const {
@@ -81,7 +97,7 @@ void Candidates::consider(Value* value, Search& search) {
   } else {
     const double score_per_ns = dtr_score(weight, value->bytes, staleness_ns);
     const double ceiling = contested ? search.best_score / score_per_ns : kInfinity;
-    const double cost = lineage_.neighbourhood_cost(*value, arena_.capacity(), ceiling);
+    const double cost = eviction_cost(*value, ceiling);
     if (cost >= ceiling) return;
     score = cost * score_per_ns;
   }

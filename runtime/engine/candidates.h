@@ -30,6 +30,9 @@ class Candidates {
   // grow with their number.
   Value* choose(double now_ns, size_t needed_bytes, size_t room);
 
+  // Lineage::neighbourhood_cost, if that is under `ceiling`, and was not lately found to be above it.
+  double eviction_cost(Value& value, double ceiling);
+
   // Whether the value is needed, and rebuilding it would repeat much of the program.
   bool is_last_resort(const Value& value, size_t room) const;
   // Evicting such a value would only put the failure off, and by luck avoid it at some budgets but not at larger ones.
@@ -56,6 +59,7 @@ class Candidates {
   const Arena& arena_;
   EvictionScore score_;
   std::array<std::vector<Value*>, 63> by_size_;  // by the bit width of their bytes
+  uint32_t choices_ = 0;
   size_t count_ = 0;
   size_t bytes_ = 0;
   std::minstd_rand random_;

@@ -65,9 +65,12 @@ struct Value {
   bool resident = false;  // it has a block and the block holds its bytes
   bool live = true;
   bool fixed = true;
-  uint32_t pins = 0;     // not to be evicted
-  uint32_t urgency = 0;  // 0 unless a pending recipe wants it; the sooner that runs, the higher
-  uint32_t depth = 0;    // the longest chain of recipes behind it
+  bool was_filled = false;
+  uint32_t pins = 0;        // not to be evicted
+  uint32_t urgency = 0;     // 0 unless a pending recipe wants it; the sooner that runs, the higher
+  float least_cost_ns = 0;  // of evicting it,
+  uint32_t costed_in = 0;   // as this round of choices found
+  uint32_t depth = 0;       // the longest chain of recipes behind it
   uint32_t candidate_slot = 0;
   uint32_t index_in_step = 0;
   size_t irreplaceable_in = SIZE_MAX;  // the room in which it was last found to be so
@@ -79,7 +82,6 @@ struct Value {
   const Spec* spec = nullptr;  // while it is live
   Origin origin{};
   MemoryKind kind = MemoryKind::kActivations;
-  bool was_filled = false;
   uint16_t padding = 0;  // what alignment added
 };
 

@@ -21,7 +21,7 @@ bool holds_unevictable(const Block* block) {
 }  // namespace
 
 Residency::Residency(Lineage& lineage, Memory& memory, size_t capacity)
-    : lineage_(lineage), memory_(memory), arena_(capacity), candidates_(lineage, arena_) {}
+    : memory_(memory), arena_(capacity), candidates_(lineage, arena_) {}
 
 void Residency::make_room(size_t bytes, const Value& purpose) {
   failure_was_planted_ = false;
@@ -153,9 +153,9 @@ void Residency::throw_out_of_memory(const std::string& problem, size_t requested
 }
 
 double Residency::eviction_price(const Block& block, double ceiling) {
-  const Value& value = *tenant(&block);
+  Value& value = *tenant(&block);
   if (on_plan_ || value.fixed || value.pins > 0 || value.urgency > 0) return kInfinity;
-  const double cost = lineage_.neighbourhood_cost(value, arena_.capacity(), ceiling);
+  const double cost = candidates_.eviction_cost(value, ceiling);
   return cost < ceiling && candidates_.is_last_resort(value, candidates_.room()) ? kInfinity : cost;
 }
 

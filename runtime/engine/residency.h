@@ -109,7 +109,6 @@ class Residency final : private Tenants {
   void evict(Block* block) override;
   void move(Block* block, Block* hole, size_t offset) override;
 
-  Lineage& lineage_;
   Memory& memory_;
   Arena arena_;
   Candidates candidates_;
