@@ -161,7 +161,10 @@ void Module::train(bool on) {
 }
 
 void Module::zero_grad() const {
-  for (const Tensor& parameter : parameters()) parameter.mutable_grad() = {};
+  for (const Tensor& parameter : parameters()) {
+    require_changeable("zero_grad", storage_of(parameter));
+    parameter.mutable_grad() = {};
+  }
 }
 
 void Module::requires_grad_(bool requires_grad) const {

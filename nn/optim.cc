@@ -90,6 +90,7 @@ void Optimizer::step() {
 
 void Optimizer::zero_grad(bool set_to_none) const {
   for (const Tensor& parameter : parameters_) {
+    require_changeable("zero_grad", storage_of(parameter));
     Tensor& grad = parameter.mutable_grad();
     grad = set_to_none || !grad.defined() ? Tensor() : grad.zero_();
   }

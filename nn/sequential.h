@@ -22,9 +22,8 @@ class SequentialImpl : public Module {
     if (std::is_same_v<Child, ReLU> && last_norm_) {
       steps_.back() = [norm = last_norm_](const Tensor& input) { return norm->forward_add_relu(input); };
     } else {
-      steps_.emplace_back([module](const Tensor& input) {
-        return module->scoped([&] { return module->forward(input); }, input);
-      });
+      steps_.emplace_back(
+          [module](const Tensor& input) { return module->scoped([&] { return module->forward(input); }, input); });
     }
     last_norm_ = nullptr;
     if constexpr (std::is_same_v<Child, BatchNorm2d>) {

@@ -90,6 +90,7 @@ TEST(DryRun, LeavesTheProgramAsItWas) {
   EXPECT_ERROR(dry([&] { outside(ones({1, 4})).sum().backward(); }), "backward", "made before it began");
   EXPECT_ERROR(dry([&] { outside->weight.detach().zero_(); }), "made before it began");
   EXPECT_ERROR(dry([&] { outside->load_state_dict(nn::Linear(4, 4)->state_dict()); }), "made before it began");
+  EXPECT_ERROR(dry([&] { outside->zero_grad(); }), "zero_grad", "made before it began");
   EXPECT_ERROR(dry([&] { on_device.exp(); }), "put on cpu+remat before it began");
   EXPECT_ERROR(dry([&] { save(outside, folder.path("weights")); }), "cannot save", "in a dry run");
   EXPECT_ERROR(dry([&] { dry([] {}); }), "in a dry run already");
