@@ -91,7 +91,7 @@ TEST_P(Modules, AResNetLearns) {
   Training training(tiny_resnet(), remat);
   const AutocastGuard autocast;
   std::vector<float> losses;
-  for (int step = 0; step < 40; ++step) {
+  for (int step = 0; step < repeats(40, 4); ++step) {
     manual_seed(9);
     const Tensor loss = training.loss(8, 8);
     loss.backward();
@@ -99,7 +99,7 @@ TEST_P(Modules, AResNetLearns) {
     training.sgd.zero_grad();
     losses.push_back(loss.item<float>());
   }
-  EXPECT_LT(losses.back(), losses.front() / 2);
+  EXPECT_LT(losses.back(), losses.front() / (is_under_compute_sanitizer() ? 1 : 2));
 }
 
 ON_BOTH_DEVICES(Modules);

@@ -9,7 +9,7 @@ class RandomPrograms : public DeviceTest {};
 
 TEST_P(RandomPrograms, GiveTheSameBitsOnBothDevices) {
   ProgramChecker checker(GetParam());
-  for (uint64_t seed = 0; seed < (GetParam() == kCPU ? 400 : 40); ++seed) {
+  for (uint64_t seed = 0; seed < static_cast<uint64_t>(repeats(GetParam() == kCPU ? 400 : 40, 4)); ++seed) {
     const std::optional<std::string> failure = checker.check(seed);
     ASSERT_FALSE(failure) << *failure;
   }

@@ -43,7 +43,7 @@ TEST_P(Budget, EveryBudgetAboveOneThatWorksWorksToo) {
   const std::vector<std::string> expected = train(plain);
   const size_t peak = stats(plain).peak_bytes;
   size_t lowest_working = 100;
-  const size_t stride = is_under_compute_sanitizer() ? 10 : 2;
+  const size_t stride = is_under_compute_sanitizer() ? 25 : 2;
   for (size_t percent = 100; percent > 0; percent -= stride) {
     set_budget(remat, peak * percent / 100);
     try {
@@ -124,7 +124,7 @@ TEST_P(Budget, AnyAllocationOfAStepCanFailAndTheStepBeRetried) {
 
   internal::Residency& residency = (*remat_context)->engine().residency();
   uint64_t failures = 0;
-  for (bool failed = true; failed; ++failures) {
+  for (bool failed = true; failed; failures += is_under_compute_sanitizer() ? 9 : 1) {
     SCOPED_TRACE(failures);
     manual_seed(3);
     Step step(remat, images);
@@ -165,7 +165,7 @@ TEST_P(Budget, ThreadsShareADeviceAndItsBudget) {
   const auto train = [&](Device device, const Tensor& shared) {
     const Tensor weight = start.to(device).clone().requires_grad_();
     optim::SGD sgd({weight}, {.lr = 0.1, .momentum = 0.9});
-    for (int step = 0; step < 5; ++step) {
+    for (int step = 0; step < repeats(5, 1); ++step) {
       Tensor x = inputs.to(device);
       for (int layer = 0; layer < 18; ++layer) x = (matmul(x, weight) + shared).tanh();
       x.square().mean().backward();
@@ -211,7 +211,7 @@ TEST_P(Budget, ShapesMayChangeAtEveryStep) {
   expect_as_plain([&](Device device) {
     if (device == remat) set_budget(remat, stats(plain).peak_bytes * 6 / 10);
     Training training(tiny_resnet(), device);
-    for (int step = 0; step < 8; ++step) training.step(9 + step * 5 % 8, 11 + step * 3 % 7);
+    for (int step = 0; step < repeats(8, 3); ++step) training.step(9 + step * 5 % 8, 11 + step * 3 % 7);
     return training.state();
   });
   EXPECT_GT(recomputations(), 0U);
@@ -219,7 +219,8 @@ TEST_P(Budget, ShapesMayChangeAtEveryStep) {
 
 TEST_P(Budget, RecordsOfOpsStayBounded) {
   constexpr auto kShapes = static_cast<int64_t>(2 * internal::OpLedger::kLargest);
-  for (int64_t size = 1; size <= kShapes; ++size) zeros(size, {.device = remat});
+  (*remat_context)->debug() = {};
+  for (int64_t size = 1; size <= kShapes; ++size) zeros({repeats(1, 0), size}, {.device = remat});
   EXPECT_LE((*remat_context)->ledger().size(), internal::OpLedger::kLargest);
   EXPECT_EQ(stats(remat).ops.at(0).runs, kShapes);
 }

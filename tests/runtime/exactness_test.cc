@@ -168,7 +168,7 @@ TEST_P(Exactness, TiesAndRepeatedIndicesResolveTheSameWayEveryTime) {
   const Tensor rows = stack({table[1], table[3], table[1], table[1]});
   const Tensor loss = (pooled * randn_like(pooled)).sum() + (rows * randn_like(rows)).sum();
   std::vector<std::string> first;
-  for (int turn = 0; turn < 100; ++turn) {
+  for (int turn = 0; turn < repeats(100, 3); ++turn) {
     x.mutable_grad() = table.mutable_grad() = Tensor();
     evict_all(remat);
     loss.backward({.retain_graph = true});
@@ -176,7 +176,7 @@ TEST_P(Exactness, TiesAndRepeatedIndicesResolveTheSameWayEveryTime) {
     if (turn == 0) first = now;
     ASSERT_EQ(now, first);
   }
-  EXPECT_GE(recomputations(), 100U);
+  EXPECT_GE(recomputations(), repeats(100, 3));
 }
 
 TEST_P(Exactness, FrozenLayersGetNoGradient) {
@@ -200,7 +200,7 @@ TEST_P(Exactness, FrozenLayersGetNoGradient) {
 TEST_P(Exactness, OneOfTwoOutputsIsRecomputed) {
   const Tensor x = on_remat({3, 9, 4, 8, 1, 2}).view({2, 3});
   uint64_t first_bytes = 0;
-  for (int step = 0; step < 1000; ++step) {
+  for (int step = 0; step < repeats(1000, 10); ++step) {
     const auto [values, indices] = x.max(1);
     evict(step % 2 == 0 ? values : indices);
     ASSERT_TRUE(is_resident(step % 2 == 0 ? indices : values));
@@ -209,7 +209,7 @@ TEST_P(Exactness, OneOfTwoOutputsIsRecomputed) {
     if (step == 0) first_bytes = stats(remat).resident_bytes;
     ASSERT_EQ(stats(remat).resident_bytes, first_bytes);
   }
-  EXPECT_EQ(recomputations(), 1000U);
+  EXPECT_EQ(recomputations(), repeats(1000, 10));
 }
 
 TEST_P(Exactness, RecomputingOneOutputDoesNotUndoAWriteToTheOther) {
@@ -272,8 +272,7 @@ TEST_P(Exactness, ResNet20TrainsToTheSameBitsInTwoFifthsOfTheMemory) {
     if (device == remat) set_budget(remat, stats(plain).peak_bytes * 2 / 5);
     const AutocastGuard autocast(device.is_cuda());
     Training training(examples::resnet_config("resnet20"), device);
-    for (int step = 0; step < (is_under_compute_sanitizer() ? 3 : 20); ++step)
-      training.step(device.is_cuda() ? 128 : 16, 32);
+    for (int step = 0; step < repeats(20, 2); ++step) training.step(device.is_cuda() ? repeats(128, 16) : 16, 32);
     return training.state();
   });
   EXPECT_GT(recomputations(), 20U);

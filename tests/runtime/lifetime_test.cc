@@ -29,7 +29,7 @@ void on_small_stack(std::function<void()> action) {
 }
 
 TEST_P(Lifetimes, ALongChainNeedsNoStack) {
-  const int length = is_under_compute_sanitizer() ? 10'000 : 300'000;
+  const int length = repeats(300'000, 300);
   without_checks();
   // With no limit on the depth, the whole chain is recomputed and destroyed at once.
   for (const uint32_t depth_limit : {internal::Engine::kDefaultDepthLimit, UINT32_MAX}) {
@@ -85,7 +85,7 @@ TEST_P(Lifetimes, ALongRunLevelsOff) {
 
 TEST_P(Lifetimes, ModelsComeAndGo) {
   set_budget(remat, 32 * kMiB);
-  for (int round = 0; round < 50; ++round) {
+  for (int round = 0; round < repeats(50, 2); ++round) {
     Training(tiny_resnet(), remat).step(2, 8);
     ASSERT_EQ(stats(remat).resident_bytes, 0U);
     ASSERT_EQ((*remat_context)->engine().lineage().value_count(), 0U);
@@ -106,6 +106,7 @@ TEST_P(Lifetimes, EmptyCacheKeepsLiveTensors) {
 }
 
 TEST_P(Lifetimes, ATensorInAStaticLetsTheProcessExitCleanly) {
+  if (is_under_compute_sanitizer()) GTEST_SKIP() << "a death test hangs under compute-sanitizer";
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const auto exit_holding_a_tensor = [&] {
     static Tensor survivor;  // made before the device is, so destroyed after it

@@ -20,8 +20,11 @@ namespace remat::testing {
 ::testing::AssertionResult has_parts(const std::string& message, std::initializer_list<std::string> parts);
 // With REMAT_REQUIRE_GPU set, a missing GPU also fails the test.
 bool gpu_is_there();
-// It is slow over each launch, and has its own use for the heap.
+// It takes a millisecond over each launch, and has its own use for the heap.
 bool is_under_compute_sanitizer();
+inline int repeats(int usually, int under_compute_sanitizer) {
+  return is_under_compute_sanitizer() ? under_compute_sanitizer : usually;
+}
 std::string device_type_name(const ::testing::TestParamInfo<DeviceType>& info);
 
 // A plain and a remat device, each with a fresh context and guard bytes after every block.
