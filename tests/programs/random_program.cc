@@ -29,14 +29,14 @@ struct Run {
   std::vector<std::string> listing;
   std::set<size_t> out_of_memory;
   bool passed_the_budget = false;
+  std::string error;  // one that no instruction expects
 };
 
 // With `skipped`, these instructions are treated as having run out of memory.
-Run interpret(const RandomProgram& program, Device device, const std::set<size_t>* skipped) {
+void interpret_into(Run& run, const RandomProgram& program, Device device, const std::set<size_t>* skipped) {
   internal::Residency& residency = Context::of(device)->engine().residency();
   manual_seed(program.seed);
   Machine machine(device);
-  Run run;
   const size_t length = program.instructions.size();
   for (size_t i = 0; i < program.rounds * length; ++i) {
     if (program.rounds > 1 && i % length == 0) machine.begin_round((36 + program.seed % 61) * kKiB);
@@ -61,6 +61,17 @@ Run interpret(const RandomProgram& program, Device device, const std::set<size_t
   clear_budget(device);
   for (std::string& line : machine.read_everything()) run.seen.push_back("at the end, " + line);
   synchronize(device);
+}
+
+Run interpret(const RandomProgram& program, Device device, const std::set<size_t>* skipped) {
+  Run run;
+  try {
+    interpret_into(run, program, device, skipped);
+  } catch (const Error& error) {
+    run.error = concat("on ", device, ", the program ended with an error: ", error.what());
+    Context::of(device)->engine().residency().fail_placement(0);
+    clear_budget(device);
+  }
   return run;
 }
 
@@ -90,6 +101,7 @@ std::optional<std::string> ProgramChecker::find_difference(const RandomProgram& 
   totals_.moves += left.moves;
   totals_.preserved_bytes += left.preserved_bytes;
 
+  if (!actual.error.empty() || !expected.error.empty()) return actual.error + expected.error;
   if (actual.passed_the_budget) return "the peak passed the budget";
   if (left.resident_bytes != 0 || left.lineage_ops != 0) return "bytes or lineage outlived the program";
   const auto [got, wanted] =
