@@ -25,8 +25,6 @@ struct LoadReport {
 
 namespace nn {
 
-class Module;
-
 // A shared handle to a module, as in libtorch: `nn::Linear fc(4, 2); fc->forward(x);`.
 template <class Impl>
 class ModuleHolder {

@@ -17,7 +17,10 @@ constexpr int64_t kLargestBatch = 1 << 20;
 // One step of the task, on the "+remat" form of the run's device. It prints nothing.
 remat::Forecast forecast_of(Run run, const MakeTask& make_task) {
   run.device = remat::Device(run.device.type(), run.device.index(), true);
-  const absl::Cleanup speak_again = [output = std::cout.rdbuf(nullptr)] { std::cout.rdbuf(output); };
+  const absl::Cleanup speak_again = [output = std::cout.rdbuf(nullptr), warnings = std::cerr.rdbuf(nullptr)] {
+    std::cout.rdbuf(output);
+    std::cerr.rdbuf(warnings);
+  };
   return remat::dry_run(run.device, [&] {
     remat::set_policy(run.device, run.policy);
     const std::shared_ptr<Task> task = make_task(run);
@@ -65,6 +68,8 @@ int64_t largest_batch(const Run& run, size_t budget, const MakeTask& make_task) 
 
 // A GPU's default budget is what it has free. The host needs room for the data too.
 size_t default_budget(remat::Device device) {
+  require(device.is_cpu() || remat::cuda::is_available(),
+          "--batch max: there is no GPU to ask for its free memory; give a --budget");
   return device.is_cuda() ? remat::stats(device).budget_bytes : remat::device_info()[0].free_bytes / 2;
 }
 

@@ -57,7 +57,9 @@ class Examples(unittest.TestCase):
     def test_resnet_fine_tunes_on_class_folders(self):
         self.write_photos()
         self.run_program("train_resnet --data synthetic --batch 2 --steps 0 --save start")
-        text = self.run_program("train_resnet --weights start --data photos --image-size 16 --epochs 40 --lr 0.05")
+        text = self.run_program(
+            "train_resnet --weights start --data photos --batch max --budget 1GiB --image-size 16 --epochs 40 --lr 0.05"
+        )
         self.assertIn("10 images in 2 classes: crème brûlée, grey", text)
         self.assertIn("with a new head", text)
         self.assertEqual(re.findall(r"skipping (.*?):", text), ["photos/train/grey/cut.jpg"])
