@@ -197,6 +197,16 @@ TEST_P(Exactness, FrozenLayersGetNoGradient) {
   }
 }
 
+// The depth limit ends the old version's lineage, so the new one cannot take over its block.
+TEST_P(Exactness, AWriteToAPartKeepsTheRestInAnotherBlock) {
+  (*remat_context)->engine().set_depth_limit(1);
+  const Tensor x = on_remat({1, 2, 3}) * 2;
+  x[1].fill_(9);
+  EXPECT_EQ(floats(x), (Floats{2, 9, 6}));
+  EXPECT_TRUE(evict(x));
+  EXPECT_EQ(floats(x), (Floats{2, 9, 6}));
+}
+
 TEST_P(Exactness, OneOfTwoOutputsIsRecomputed) {
   const Tensor x = on_remat({3, 9, 4, 8, 1, 2}).view({2, 3});
   uint64_t first_bytes = 0;
