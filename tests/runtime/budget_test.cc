@@ -219,7 +219,7 @@ TEST_P(Budget, ShapesMayChangeAtEveryStep) {
 
 TEST_P(Budget, RecordsOfOpsStayBounded) {
   constexpr auto kShapes = static_cast<int64_t>(2 * internal::OpLedger::kLargest);
-  (*remat_context)->debug() = {};
+  if (is_under_compute_sanitizer()) (*remat_context)->debug() = {};
   for (int64_t size = 1; size <= kShapes; ++size) zeros({repeats(1, 0), size}, {.device = remat});
   EXPECT_LE((*remat_context)->ledger().size(), internal::OpLedger::kLargest);
   EXPECT_EQ(stats(remat).ops.at(0).runs, kShapes);
