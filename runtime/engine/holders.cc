@@ -63,8 +63,9 @@ std::string exact_bytes(size_t bytes) {
 }
 
 std::string describe(const Value& value) {
-  if (value.origin.module == kNoModule) return value.label;
-  return concat(value.label, " in ", name_of(value.origin.module).path, " (", pass_name(value.origin.pass), ")");
+  const auto [module, pass] = value.origin;
+  if (module == kNoModule && pass == Pass::kForward) return value.label;
+  return concat(value.label, module == kNoModule ? "" : " in " + name_of(module).path, " (", pass_name(pass), ")");
 }
 
 }  // namespace remat::internal

@@ -28,6 +28,14 @@ TEST_P(Budget, WeightsThatDoNotFitAreAccountedFor) {
   EXPECT_EQ(model.parameters().front().device(), Device(kCPU));
 }
 
+TEST_P(Budget, AnUpdateThatDoesNotFitNamesItsPass) {
+  const Tensor weight = zeros(kMiB / 4, {.device = remat}).requires_grad_();
+  weight.sum().backward();
+  set_budget(remat, 5 * kMiB / 2);
+  optim::Adam adam({weight});
+  EXPECT_ERROR(adam.step(), "(update) does not fit");
+}
+
 TEST_P(Budget, APlainDeviceKeepsToItsCapAndSuggestsRemat) {
   set_budget(plain, kMiB);
   EXPECT_ERROR(zeros(kMiB, {.device = plain}), "use " + remat.str());
