@@ -2,6 +2,7 @@
 
 #include <remat/device/check.h>
 #include <remat/runtime/dry_scope.h>
+#include <remat/runtime/trace/replay.h>
 
 #include <map>
 #include <utility>
@@ -121,8 +122,8 @@ Profile Context::finish_profile() {
   profile.device = device_.str();
   profile.budget_bytes = budget_;
   if (recorder->is_whole() && profile.total.runs > 0) {
-    const std::string policy = profile.policy == "custom" ? "dtr" : profile.policy;
-    profile.forecast.emplace(std::make_shared<Trace>(recorder->trace(settled_costs())), policy);
+    profile.forecast.emplace(std::make_shared<Trace>(recorder->trace(settled_costs())),
+                             replayable_policy(profile.policy));
   }
   return profile;
 }

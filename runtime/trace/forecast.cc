@@ -103,8 +103,7 @@ Forecast dry_run(Device device, const std::function<std::function<void()>()>& ma
   const std::vector<Step::Event>& events = trace->events.events;
   require(std::any_of(events.begin(), events.end(), is_op), "dry_run: the step ran no op on ", device,
           "; move the model and the batch there");
-  const std::string& policy = context->engine().policy();
-  return {trace, policy == "custom" ? "dtr" : policy};
+  return {trace, replayable_policy(context->engine().policy())};
 }
 
 bool is_dry_run() { return DryScope::current() != nullptr; }

@@ -35,6 +35,9 @@ struct ReplayResult {
 // OutOfMemory if the budget is too small.
 ReplayResult replay(const Trace& trace, const ReplayOptions& options);
 
+// The policy that stands for a device's in a replay, which cannot call a user's score.
+inline std::string replayable_policy(const std::string& policy) { return policy == "custom" ? "dtr" : policy; }
+
 // With nothing evicted.
 size_t unconstrained_peak(const Trace& trace);
 
