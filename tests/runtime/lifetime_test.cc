@@ -106,7 +106,6 @@ TEST_P(Lifetimes, EmptyCacheKeepsLiveTensors) {
 }
 
 TEST_P(Lifetimes, ATensorInAStaticLetsTheProcessExitCleanly) {
-  if (is_under_compute_sanitizer()) GTEST_SKIP() << "a death test hangs under compute-sanitizer";
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const auto exit_holding_a_tensor = [&] {
     static Tensor survivor;  // made before the device is, so destroyed after it
