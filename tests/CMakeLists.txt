@@ -59,7 +59,7 @@ if(Python3_FOUND)
     add_test(NAME ${name} COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/${script} ${ARGN})
     set(environment PROGRAMS=$<TARGET_FILE_DIR:train_gpt> TRAIN_RESNET=$<TARGET_FILE:train_resnet>
                     REMAT_REPLAY=$<TARGET_FILE:remat-replay> RUN_PUBLISHED=$<TARGET_FILE:run_published>
-                    BUILD=${PROJECT_BINARY_DIR} CMAKE=${CMAKE_COMMAND})
+                    BUILD=${PROJECT_BINARY_DIR} CMAKE=${CMAKE_COMMAND} PYTHONPATH=${CMAKE_CURRENT_SOURCE_DIR}/support)
     set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77)
   endfunction()
   if(NOT REMAT_SANITIZE)

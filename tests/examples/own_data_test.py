@@ -5,30 +5,21 @@ import os
 import re
 import shutil
 import struct
-import subprocess
-import tempfile
 import unittest
 from pathlib import Path
+
+from program_test import ProgramTest
 
 PROGRAMS = Path(os.environ["PROGRAMS"]).absolute()
 IMAGES = Path(__file__).with_name("images")
 PLAIN = os.environ.get("DEVICE_TYPE", "cpu")
 
 
-class Examples(unittest.TestCase):
-    def setUp(self):
-        scratch = tempfile.TemporaryDirectory()
-        self.addCleanup(scratch.cleanup)
-        self.folder = Path(scratch.name)
-
+class Examples(ProgramTest):
     def run_program(self, command, status=0):
         program, *flags = command.split()
         arguments = [PROGRAMS / program, "--device", f"{PLAIN}+remat", "--plan-cache", "plans", *flags]
-        done = subprocess.run(arguments, cwd=self.folder, capture_output=True, text=True)
-        if "built without" in done.stderr:
-            self.skipTest("NOT CHECKED: this build cannot read JPEG or PNG")
-        self.assertEqual(done.returncode, status, done.stdout + done.stderr)
-        return done.stdout + done.stderr
+        return self.run_command(*arguments, status=status)
 
     def put(self, name, content):
         path = self.folder / name

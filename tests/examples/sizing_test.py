@@ -3,10 +3,10 @@
 import json
 import os
 import re
-import subprocess
-import tempfile
 import unittest
 from pathlib import Path
+
+from program_test import ProgramTest
 
 PROGRAMS = Path(os.environ["PROGRAMS"]).absolute()
 PLAIN = os.environ.get("DEVICE_TYPE", "cpu")
@@ -19,22 +19,15 @@ EXAMPLES = (
 )
 
 
-class Sizing(unittest.TestCase):
+class Sizing(ProgramTest):
     def setUp(self):
-        scratch = tempfile.TemporaryDirectory()
-        self.addCleanup(scratch.cleanup)
-        self.folder = Path(scratch.name)
+        super().setUp()
         (self.folder / "text").write_text("All work and no play. " * 100)
 
     def run_program(self, command, status=0):
         program, *flags = command.split()
         arguments = [PROGRAMS / program, "--device", f"{PLAIN}+remat", "--plan-cache", "plans", "--steps", "2", *flags]
-        done = subprocess.run(arguments, cwd=self.folder, capture_output=True, text=True)
-        self.assertEqual(done.returncode, status, done.stdout + done.stderr)
-        return done.stdout + done.stderr
-
-    def read(self, name):
-        return (self.folder / name).read_bytes()
+        return self.run_command(*arguments, status=status)
 
     def test_a_share_of_the_predicted_peak_gives_the_same_bits(self):
         for example in EXAMPLES:

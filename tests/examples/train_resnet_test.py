@@ -8,10 +8,10 @@ import resource
 import signal
 import struct
 import subprocess
-import tempfile
 import time
 import unittest
-from pathlib import Path
+
+from program_test import ProgramTest
 
 PROGRAM = os.path.abspath(os.environ["TRAIN_RESNET"])
 PLAIN = os.environ.get("DEVICE_TYPE", "cpu")
@@ -31,20 +31,16 @@ def write_data(folder):
             file.write(struct.pack(">2I", 0x801, count) + labels)
 
 
-class TrainResNet(unittest.TestCase):
+class TrainResNet(ProgramTest):
     def setUp(self):
-        scratch = tempfile.TemporaryDirectory()
-        self.addCleanup(scratch.cleanup)
-        self.folder = Path(scratch.name)
+        super().setUp()
         write_data(self.folder / "data")
 
     def command(self, flags):
         return [PROGRAM, "--data", "data", "--batch", "32", "--device", REMAT, *flags.split()]
 
     def run_program(self, flags, status=0, **options):
-        done = subprocess.run(self.command(flags), cwd=self.folder, capture_output=True, text=True, **options)
-        self.assertEqual(done.returncode, status, done.stdout + done.stderr)
-        return done.stdout + done.stderr
+        return self.run_command(*self.command(flags), status=status, **options)
 
     def start(self, flags):
         process = subprocess.Popen(self.command(flags), cwd=self.folder, stdout=subprocess.PIPE, text=True)
@@ -52,9 +48,6 @@ class TrainResNet(unittest.TestCase):
         self.addCleanup(process.kill)
         self.assertTrue(any(line.startswith("step") for line in process.stdout))
         return process
-
-    def read(self, name):
-        return (self.folder / name).read_bytes()
 
     def test_help_lists_the_flags(self):
         text = self.run_program("--help")

@@ -3,10 +3,10 @@
 import os
 import re
 import shutil
-import subprocess
-import tempfile
 import unittest
 from pathlib import Path
+
+from program_test import ProgramTest
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ["BUILD"]).absolute()
@@ -17,34 +17,27 @@ def code_blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-class Package(unittest.TestCase):
+class Package(ProgramTest):
     def setUp(self):
-        scratch = tempfile.TemporaryDirectory()
-        self.addCleanup(scratch.cleanup)
-        self.folder = Path(scratch.name)
+        super().setUp()
         self.project = self.folder / "project"
         self.project.mkdir()
         (self.project / "train.cc").write_text(*code_blocks("README.md", "cpp"))
         (self.project / "CMakeLists.txt").write_text(*code_blocks("README.md", "cmake"))
 
-    def run_program(self, *command):
-        done = subprocess.run([str(part) for part in command], cwd=self.folder, capture_output=True, text=True)
-        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
-        return done.stdout
-
     def build(self, project, *options):
-        self.run_program(CMAKE, "-S", project, "-B", project / "build", *options)
-        self.run_program(CMAKE, "--build", project / "build", "--parallel", len(os.sched_getaffinity(0)))
+        self.run_command(CMAKE, "-S", project, "-B", project / "build", *options)
+        self.run_command(CMAKE, "--build", project / "build", "--parallel", len(os.sched_getaffinity(0)))
         return project / "build"
 
     def assert_trains(self, *options):
-        text = self.run_program(self.build(self.project, *options) / "train")
+        text = self.run_command(self.build(self.project, *options) / "train")
         losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", text)]
         self.assertLess(losses[-1], losses[0])
         self.assertRegex(text, r"recomputations +[1-9]")
 
     def test_installed_and_moved(self):
-        self.run_program(CMAKE, "--install", BUILD, "--prefix", self.folder / "installed")
+        self.run_command(CMAKE, "--install", BUILD, "--prefix", self.folder / "installed")
         prefix = (self.folder / "installed").rename(self.folder / "moved here")
         parts = code_blocks("docs/memory.md", "cpp")
         (self.project / "memory.cc").write_text(
@@ -57,19 +50,19 @@ class Package(unittest.TestCase):
             lists.write("add_executable(memory memory.cc)\ntarget_link_libraries(memory PRIVATE remat::remat)\n")
         self.assert_trains(f"-DCMAKE_PREFIX_PATH={prefix}")
         self.assertRegex(
-            self.run_program(self.project / "build" / "memory"), r"(?s)running total.*free of.*smallest budget"
+            self.run_command(self.project / "build" / "memory"), r"(?s)running total.*free of.*smallest budget"
         )
 
         custom_op = shutil.copytree(ROOT / "examples" / "custom_op", self.folder / "custom_op")
-        self.run_program(self.build(custom_op, f"-DCMAKE_PREFIX_PATH={prefix}") / "softplus")
+        self.run_command(self.build(custom_op, f"-DCMAKE_PREFIX_PATH={prefix}") / "softplus")
 
     def test_archive(self):
-        self.run_program(Path(CMAKE).with_name("cpack"), "--config", BUILD / "CPackConfig.cmake", "-B", "packed")
+        self.run_command(Path(CMAKE).with_name("cpack"), "--config", BUILD / "CPackConfig.cmake", "-B", "packed")
         (archive,) = (self.folder / "packed").glob("*.tar.gz")
-        self.run_program("tar", "-xf", archive)
+        self.run_command("tar", "-xf", archive)
         prefix = self.folder / archive.name.removesuffix(".tar.gz")
         self.assert_trains(f"-DCMAKE_PREFIX_PATH={prefix}")
-        self.assertIn("--budget", self.run_program(prefix / "bin" / "remat-report", "--help"))
+        self.assertIn("--budget", self.run_command(prefix / "bin" / "remat-report", "--help"))
 
     def test_git_url(self):
         if not shutil.which("git"):
@@ -88,7 +81,7 @@ class Package(unittest.TestCase):
             "commit.gpgsign=false",
         ]
         for command in ("init --initial-branch main", "add .", "commit --message source"):
-            self.run_program(*git, *command.split())
+            self.run_command(*git, *command.split())
         (fetch,) = code_blocks("docs/building.md", "cmake")
         lists = self.project / "CMakeLists.txt"
         lists.write_text(

@@ -3,11 +3,11 @@
 import json
 import os
 import re
-import subprocess
 import sys
-import tempfile
 import unittest
 from pathlib import Path
+
+from program_test import ProgramTest
 
 BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
 UNET = BENCHMARKS / "traces" / "unet.jsonl"
@@ -17,26 +17,16 @@ CONSTANT = '{"event":"constant","id":1,"bytes":100}'
 OP = '{"event":"op","name":"f","inputs":[1],"outputs":[{"id":2,"bytes":300}],"ns":5}'
 
 
-class Replay(unittest.TestCase):
-    def setUp(self):
-        scratch = tempfile.TemporaryDirectory()
-        self.addCleanup(scratch.cleanup)
-        self.folder = Path(scratch.name)
-
-    def run_program(self, *command, status=0):
-        done = subprocess.run([str(part) for part in command], cwd=self.folder, capture_output=True, text=True)
-        self.assertEqual(done.returncode, status, done.stdout + done.stderr)
-        return done.stdout + done.stderr
-
+class Replay(ProgramTest):
     def replay(self, trace, flags="", status=0):
-        return self.run_program(os.path.abspath(os.environ["REMAT_REPLAY"]), trace, *flags.split(), status=status)
+        return self.run_command(os.path.abspath(os.environ["REMAT_REPLAY"]), trace, *flags.split(), status=status)
 
     def checked_slowdown(self, trace, flags):
         """The last step's slowdown, on which the program and the independent checker must agree."""
         text = self.replay(trace, f"{flags} --schedule schedule --stats stats")
         stats = json.loads((self.folder / "stats").read_text())
         self.assertLessEqual(stats["peak_bytes"], stats["budget_bytes"])
-        checked = self.run_program(
+        checked = self.run_command(
             sys.executable, BENCHMARKS / "check_schedule.py", trace, "schedule", stats["budget_bytes"]
         )
         self.assertAlmostEqual(float(re.findall(r"slowdown ([\d.]+)", text)[-1]), float(checked), delta=2e-4)
@@ -53,7 +43,7 @@ class Replay(unittest.TestCase):
 
     def test_a_trace_from_train_resnet_replays(self):
         flags = "--device cpu+remat --data synthetic --batch 16 --steps 2 --trace trace"
-        self.run_program(os.path.abspath(os.environ["TRAIN_RESNET"]), *flags.split())
+        self.run_command(os.path.abspath(os.environ["TRAIN_RESNET"]), *flags.split())
         self.assertGreater(self.checked_slowdown("trace", "--budget 60% --policy dtr"), 1)
 
     def test_sweep_finds_a_smallest_budget_that_works(self):

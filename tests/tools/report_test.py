@@ -6,9 +6,10 @@ import os
 import re
 import shutil
 import subprocess
-import tempfile
 import unittest
 from pathlib import Path
+
+from program_test import ProgramTest
 
 PROGRAMS = Path(os.environ["PROGRAMS"]).absolute()
 DEVICE = os.environ.get("DEVICE_TYPE", "cpu") + "+remat"
@@ -20,19 +21,10 @@ HOSTILE = (
 )
 
 
-class Reports(unittest.TestCase):
-    def setUp(self):
-        scratch = tempfile.TemporaryDirectory()
-        self.addCleanup(scratch.cleanup)
-        self.folder = Path(scratch.name)
-
+class Reports(ProgramTest):
     def run_program(self, command, status=0, **environment):
         program, *flags = command.split()
-        done = subprocess.run(
-            [PROGRAMS / program, *flags], cwd=self.folder, capture_output=True, text=True, env=os.environ | environment
-        )
-        self.assertEqual(done.returncode, status, done.stdout + done.stderr)
-        return done.stdout + done.stderr
+        return self.run_command(PROGRAMS / program, *flags, status=status, env=os.environ | environment)
 
     def read_json(self, name):
         return json.loads((self.folder / name).read_text())
