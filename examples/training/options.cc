@@ -74,15 +74,8 @@ Options apply_flags() {
   if (const std::optional<std::string> path = GetFlag(FLAGS_plan_cache)) remat::set_plan_cache(*path);
   if (!GetFlag(FLAGS_conv_workspace).empty())
     remat::set_conv_workspace_limit(remat::parse_bytes(GetFlag(FLAGS_conv_workspace)));
-  const Run run{device,
-                GetFlag(FLAGS_policy),
-                precision_for(device),
-                GetFlag(FLAGS_seed),
-                batch_flag(),
-                GetFlag(FLAGS_lr),
-                GetFlag(FLAGS_weights),
-                GetFlag(FLAGS_epochs).has_value(),
-                GetFlag(FLAGS_steps).has_value()};
+  const Run run{device,       GetFlag(FLAGS_policy), precision_for(device),  GetFlag(FLAGS_seed),
+                batch_flag(), GetFlag(FLAGS_lr),     GetFlag(FLAGS_weights), GetFlag(FLAGS_steps).has_value()};
   remat::set_allow_tf32(run.precision == "tf32");
   remat::manual_seed(run.seed);
   return {.run = run,

@@ -17,8 +17,7 @@ struct Run {
   std::optional<int64_t> batch;
   std::optional<double> lr;
   std::string weights;
-  bool by_epochs;  // --epochs was given
-  bool by_steps;
+  bool by_steps;  // --steps was given
 
   remat::DType input_dtype() const { return precision == "bf16" ? remat::kBFloat16 : remat::kFloat32; }
 };

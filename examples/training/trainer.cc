@@ -32,7 +32,7 @@ class Trainer {
  public:
   Trainer(const Options& options, Task& task)
       : options_(options), run_(options.run), task_(task), progress_{0, task.settings} {
-    require(task.steps_per_epoch > 0 || !run_.by_epochs, "synthetic data has no epochs; use --steps");
+    require(task.steps_per_epoch > 0 || !options_.epochs, "synthetic data has no epochs; use --steps");
     last_step_ = options_.steps.value_or(task.steps_per_epoch > 0 ? options_.epochs.value_or(1) * task.steps_per_epoch
                                                                   : task.endless_steps);
     progress_.settings.insert({{"--model", task.model_name},
