@@ -3,12 +3,12 @@
 
 Needs torch, torchvision, transformers and safetensors; exits with 77 without them. The two published models come from
 Hugging Face's hub, and are skipped if it cannot be reached. The program is in RUN_PUBLISHED, the device in DEVICE.
+PYTHONPATH must name tests/support.
 """
 
 import os
 import subprocess
 import sys
-import tempfile
 import unittest
 from pathlib import Path
 
@@ -23,15 +23,14 @@ except ImportError as error:
     sys.exit(77)
 
 from check_against_pytorch import relative_error
+from program_test import ProgramTest
 
 CONVERTER = Path(__file__).parents[2] / "tools" / "pth_to_safetensors.py"
 
 
-class PublishedWeights(unittest.TestCase):
+class PublishedWeights(ProgramTest):
     def setUp(self):
-        scratch = tempfile.TemporaryDirectory()
-        self.addCleanup(scratch.cleanup)
-        self.folder = Path(scratch.name)
+        super().setUp()
         torch.manual_seed(0)
 
     def download(self, repository, *names):
