@@ -13,30 +13,8 @@ target_link_libraries(remat_test_support PUBLIC remat_example_support $<TARGET_N
 # The tests' own code is quicker to run than to optimize.
 target_compile_options(remat_test_support PUBLIC -O0)
 
-add_executable(remat_tests
-  allocator/arena_test.cc
-  device/device_test.cc
-  device/launch_queue_test.cc
-  examples/image_test.cc
-  nn/files_test.cc
-  nn/fine_tuning_test.cc
-  nn/module_test.cc
-  ops/behaviour_test.cc
-  ops/conv_tuning_test.cc
-  ops/custom_op_test.cc
-  ops/op_table_test.cc
-  ops/transformer_test.cc
-  programs/random_program_test.cc
-  runtime/autograd_test.cc
-  runtime/budget_test.cc
-  runtime/dry_run_test.cc
-  runtime/engine_test.cc
-  runtime/exactness_test.cc
-  runtime/lifetime_test.cc
-  runtime/phase_test.cc
-  runtime/planning_test.cc
-  runtime/profile_test.cc
-  support/device_test.cc)
+file(GLOB test_sources CONFIGURE_DEPENDS */*_test.cc)
+add_executable(remat_tests ${test_sources})
 target_link_libraries(remat_tests PRIVATE remat_test_support remat_images GTest::gtest_main ZLIB::ZLIB)
 # Most of their time to compile goes to headers.
 set_target_properties(remat_test_support remat_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)
