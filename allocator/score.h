@@ -14,5 +14,7 @@ constexpr double dtr_score(double cost_ns, size_t bytes, double staleness_ns) {
 
 // A copy within a GPU's memory: a launch, then about 0.5 ms a GiB.
 constexpr double move_cost_ns(size_t bytes) { return 2000.0 + static_cast<double>(bytes) / 2000.0; }
+// A copy from a GPU to pageable memory: a wait, then about 10 GB a second.
+constexpr double download_cost_ns(size_t bytes) { return 10'000.0 + static_cast<double>(bytes) / 10.0; }
 
 }  // namespace remat::internal

@@ -4,6 +4,7 @@
 #include <remat/runtime/dry_scope.h>
 #include <remat/runtime/trace/replay.h>
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
@@ -54,7 +55,7 @@ std::shared_ptr<Context> Context::exchange(Device device, std::shared_ptr<Contex
   return std::exchange(registry().contexts[device], std::move(context));
 }
 
-std::unique_lock<std::mutex> Context::lock() {
+std::unique_lock<DeviceMutex> Context::lock() {
   std::unique_lock lock(mutex_);
   backend_->activate();
   return lock;
@@ -77,7 +78,8 @@ void Context::release_free_pages() {
 
 void Context::add_note(std::string note) {
   constexpr size_t kMostNotes = 64;
-  if (notes_.size() < kMostNotes) notes_.push_back(std::move(note));
+  const bool is_new = std::find(notes_.begin(), notes_.end(), note) == notes_.end();
+  if (is_new && notes_.size() < kMostNotes) notes_.push_back(std::move(note));
 }
 
 Stats Context::stats() {
@@ -170,6 +172,17 @@ void Context::check_guard(const std::byte* block, size_t used_bytes) {
 void Context::commit(size_t offset, size_t bytes) { backend_->commit(offset, bytes); }
 
 void Context::copy(size_t to, size_t from, size_t bytes) { backend_->move(address(to), address(from), bytes); }
+
+void Context::download(std::byte* host, size_t from, size_t bytes) { backend_->download(host, address(from), bytes); }
+
+void Context::upload(size_t to, const std::byte* host, size_t bytes) { backend_->upload(address(to), host, bytes); }
+
+double Context::copy_ns(size_t bytes) const {
+  const Throughput rates = backend_->throughput();
+  return rates.launch_ns + 2 * static_cast<double>(bytes) / rates.bytes_per_ns;
+}
+
+double Context::download_ns(size_t bytes) const { return device_.is_cuda() ? download_cost_ns(bytes) : copy_ns(bytes); }
 
 void Context::discard(size_t offset, size_t bytes) {
   if (!debug_.poison) return;

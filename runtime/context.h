@@ -2,6 +2,7 @@
 
 #include <remat/device/backend.h>
 #include <remat/device/error.h>
+#include <remat/runtime/device_lock.h>
 #include <remat/runtime/engine/engine.h>
 #include <remat/runtime/op_ledger.h>
 #include <remat/runtime/profile/profiler.h>
@@ -37,9 +38,9 @@ class Context final : private Memory {
   // Makes `context` the one for its device, and returns the one that was, if any. Tests so get their own.
   static std::shared_ptr<Context> exchange(Device device, std::shared_ptr<Context> context);
 
-  std::mutex& mutex() { return mutex_; }
+  DeviceMutex& mutex() { return mutex_; }
   // Also makes the device the calling thread's.
-  std::unique_lock<std::mutex> lock();
+  std::unique_lock<DeviceMutex> lock();
 
   Device device() const { return device_; }
   bool is_dry() const { return mode_ == Mode::kDry; }
@@ -51,7 +52,7 @@ class Context final : private Memory {
 
   void set_budget(std::optional<size_t> budget);
   void release_free_pages();
-  // Something that the statistics should tell the user. Only the first few are kept.
+  // Something that the statistics should tell the user. Only the first few are kept, once each.
   void add_note(std::string note);
   Stats stats();
   void reset_stats();
@@ -81,11 +82,15 @@ class Context final : private Memory {
   void commit(size_t offset, size_t bytes) override;
   void copy(size_t to, size_t from, size_t bytes) override;
   void discard(size_t offset, size_t bytes) override;
+  void download(std::byte* host, size_t from, size_t bytes) override;
+  void upload(size_t to, const std::byte* host, size_t bytes) override;
+  double copy_ns(size_t bytes) const override;
+  double download_ns(size_t bytes) const override;
   void update_watches();
   // Waits for the device, so that each op's cost is its latest.
   TraceRecorder::CostOf settled_costs();
 
-  std::mutex mutex_;
+  DeviceMutex mutex_;
   Device device_;
   Mode mode_;
   std::unique_ptr<Backend> backend_;

@@ -27,10 +27,9 @@ class OpTask final : public Task {
     for (const Spec& output : outputs) add(output, output.bytes());
     output_count_ = outputs.size();
   }
-  void add_target(const Tensor& target, bool as_state) {
+  void add_target(const Tensor& target) {
     add(target);
     output_count_ = 1;
-    target_is_state_ = as_state;
   }
   void add(const Tensor& tensor) {
     tensor.defined() ? add(spec_of(tensor), storage_of(tensor).bytes) : add(Spec{}, kLeftOut);
@@ -133,7 +132,8 @@ class OpTask final : public Task {
     auto output = placement.outputs.begin();
     auto state = placement.state.begin();
     while (operands.size() < input_count_) bind_next(input);
-    while (operands.size() < input_count_ + output_count_) bind_next(target_is_state_ ? state : output);
+    // The engine hands over a target without lineage as state.
+    while (operands.size() < input_count_ + output_count_) bind_next(placement.outputs.empty() ? state : output);
     while (placement.first_run && operands.size() < specs_.size()) bind_next(state);
     return operands;
   }
@@ -158,7 +158,6 @@ class OpTask final : public Task {
   absl::InlinedVector<size_t, 6> storage_bytes_;
   size_t input_count_ = 0;
   size_t output_count_ = 0;
-  bool target_is_state_ = false;
 };
 
 using ValueList = absl::InlinedVector<Value*, 8>;
@@ -258,7 +257,9 @@ size_t Problem::capacity_bytes() const { return context.engine().arena().capacit
 
 size_t Problem::spare_bytes() const {
   Engine& engine = context.engine();
-  size_t needed = engine.residency().unevictable_bytes() + evictable_input_bytes + context.debug().guard_bytes;
+  const size_t staying = engine.residency().unevictable_bytes() + evictable_input_bytes;
+  // Debts would give way to all that a plain device has room for.
+  size_t needed = std::min(staying, engine.live_bytes()) + context.debug().guard_bytes;
   for (const Spec& output : outputs) needed += align_up(output.bytes() + context.debug().guard_bytes);
   return align_down(capacity_bytes() - std::min(needed, capacity_bytes()));
 }
@@ -275,26 +276,23 @@ void execute_in_place(OpPtr op, TensorList inputs, const Tensor& target) {
   Storage& storage = storage_of(target);
   common_storage(op->name(), inputs, &storage);
   Context& context = *storage.context;
-  const bool replayable = op->is_deterministic();
   const bool shape_only = is_shape_only(op->name(), context, inputs, {target});
   auto task = std::make_unique<OpTask>(context, std::move(op), shape_only);
   task->add_inputs(inputs);
+  task->add_target(target);
 
   const auto lock = context.lock();
   ValueList read = values_of(inputs);
-  const bool as_state = storage.value->fixed || !replayable;
-  task->add_target(target, as_state);
-  if (as_state) {
-    submit(context, std::move(task), {.inputs = read, .state = {&storage.value, 1}});
-  } else {
-    // A write that replaces every element without reading any starts a new history.
-    const bool depends = !covers_storage(target) || std::find(read.begin(), read.end(), storage.value) != read.end();
-    if (depends) read.push_back(storage.value);
-    const size_t bytes = storage.bytes + context.debug().guard_bytes;
-    const Values next = submit(context, std::move(task),
-                               {.inputs = read,
-                                .output_bytes = {&bytes, 1},
-                                .overwritten_input = depends ? static_cast<int>(read.size()) - 1 : -1});
+  // A write that replaces every element without reading any starts a new history.
+  const bool depends = !covers_storage(target) || std::find(read.begin(), read.end(), storage.value) != read.end();
+  if (depends) read.push_back(storage.value);
+  const size_t bytes = storage.bytes + context.debug().guard_bytes;
+  const Values next = submit(context, std::move(task),
+                             {.inputs = read,
+                              .output_bytes = {&bytes, 1},
+                              .overwritten_input = depends ? static_cast<int>(read.size()) - 1 : -1,
+                              .target = storage.value});
+  if (!next.empty()) {
     Value* const previous = storage.value;
     hold(storage, next[0]);
     context.engine().release(previous);

@@ -1,5 +1,6 @@
 #include <remat/runtime/memory.h>
 
+#include <remat/device/check.h>
 #include <remat/device/marks.h>
 #include <remat/runtime/atomic_file.h>
 #include <remat/runtime/context.h>
@@ -32,7 +33,14 @@ void set_policy(Device device, const std::string& name) {
 }
 
 void set_policy(Device device, EvictionScore score) {
-  with_context(device, [&](Context& context) { context.engine().set_policy(std::move(score)); });
+  internal::require(score != nullptr, "set_policy: the score function is empty");
+  // The next policy replaces this one with the device locked, and the function may hold tensors.
+  const std::shared_ptr<EvictionScore> held(new EvictionScore(std::move(score)), [](EvictionScore* replaced) {
+    internal::destroy_when_unlocked(std::shared_ptr<EvictionScore>(replaced));
+  });
+  with_context(device, [&](Context& context) {
+    context.engine().set_policy([held](const EvictionCandidate& candidate) { return (*held)(candidate); });
+  });
 }
 
 void wait_for_plan(Device device) {

@@ -5,7 +5,8 @@ if(NOT GTest_FOUND)
 endif()
 
 add_library(remat_test_support STATIC
-  programs/instructions.cc programs/machine.cc programs/random_program.cc
+  programs/instructions.cc programs/loop_instructions.cc programs/machine.cc programs/random_loop.cc
+  programs/random_program.cc
   support/elementwise_cases.cc support/layer_cases.cc support/layout_cases.cc support/op_cases.cc support/testing.cc
   support/transformer_cases.cc support/volume_cases.cc)
 target_include_directories(remat_test_support PUBLIC .)

@@ -1,6 +1,7 @@
 #include <remat/ops/custom_op.h>
 
 #include <remat/ops/common.h>
+#include <remat/runtime/device_lock.h>
 
 #include <set>
 
@@ -32,6 +33,9 @@ std::vector<KernelTensor> kernel_tensors(std::span<const Operand> operands) {
 class UsersOp final : public Op {
  public:
   explicit UsersOp(std::shared_ptr<const CustomOp> op) : op_(std::move(op)), name_(lasting_name(op_->name())) {}
+  UsersOp(const UsersOp&) = delete;
+  UsersOp& operator=(const UsersOp&) = delete;
+  ~UsersOp() override { destroy_when_unlocked(std::move(op_)); }
 
   const char* name() const override { return name_; }
   bool is_deterministic() const override { return op_->is_deterministic(); }

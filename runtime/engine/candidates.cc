@@ -74,7 +74,7 @@ bool Candidates::is_last_resort(const Value& value, size_t room) const {
 }
 
 bool Candidates::is_irreplaceable(const Value& value, size_t room) const {
-  return is_last_resort(value, room) && !Lineage::rebuild_fits(value, room);
+  return is_last_resort(value, room) && !lineage_.rebuild_fits(value, room);
 }
 
 std::vector<Value*> Candidates::all() const {

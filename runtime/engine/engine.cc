@@ -12,16 +12,19 @@ Engine::Engine(Memory& memory, size_t capacity)
       runner_(lineage_, residency_, memory),
       autopilot_(residency_, runner_) {}
 
-// Released inputs that are kept for their descendants must not be the reason that a program runs out of memory.
 template <class Attempt>
-auto Engine::shedding_on_failure(Attempt attempt) {
-  shed_old_retained();
-  while (true) {
+auto Engine::retrying_without_debts(std::span<Value* const> operands, Attempt attempt) {
+  const bool was_short = residency_.is_short();
+  const uint64_t evictions = counters().evictions;
+  for (bool is_retry = false;; is_retry = true) {
     try {
       return attempt();
     } catch (const OutOfMemory&) {
       autopilot_.abandon_step();
-      if (residency_.failure_was_planted() || !shed_retained(retained_.size(), 1)) throw;
+      if (!is_retry && !residency_.failure_was_planted() && free_debts_after_failure(operands)) continue;
+      // A program that catches this and asks for less may still be one that fits a plain device.
+      if (counters().evictions == evictions) residency_.set_short(was_short);
+      throw;
     } catch (...) {
       autopilot_.abandon_step();
       throw;
@@ -30,6 +33,7 @@ auto Engine::shedding_on_failure(Attempt attempt) {
 }
 
 void Engine::place_new(Value* value, size_t hint) {
+  live_bytes_ += value->bytes;
   try {
     residency_.place(value, hint);
   } catch (...) {
@@ -40,7 +44,8 @@ void Engine::place_new(Value* value, size_t hint) {
 }
 
 Value* Engine::allocate(size_t bytes, const char* label, const Spec* spec) {
-  return shedding_on_failure([&] {
+  return retrying_without_debts({}, [&] {
+    make_way(block_bytes(bytes), arena().capacity());
     const PlacementHints hints = autopilot_.before_allocation(bytes);
     Value* value = lineage_.add_value(bytes, label);
     value->spec = spec;
@@ -52,15 +57,36 @@ Value* Engine::allocate(size_t bytes, const char* label, const Spec* spec) {
 }
 
 Values Engine::execute(Call call) {
-  return shedding_on_failure([&] { return try_execute(call); });
+  return retrying_without_debts(call.inputs, [&] { return try_execute(call); });
+}
+
+// Settles which values have lineage, and so whether a write makes a new version.
+void Engine::prepare(Call& call) {
+  trim_lineage();
+  for (Value* input : call.inputs) {
+    if (input->depth >= depth_limit_) end_lineage(input);
+  }
+  size_t bytes = align_up(call.workspace_bytes);
+  if (call.target == nullptr) {
+    for (const size_t output : call.output_bytes) bytes += block_bytes(output);
+  }
+  if (!call.state.empty()) detach_from_recipes(call.state);
+  make_way(bytes, arena().capacity());
+  if (call.target == nullptr || call.output_bytes.empty()) return;
+
+  if (call.target->fixed || !call.replayable) {
+    if (std::exchange(call.overwritten_input, -1) >= 0) call.inputs = call.inputs.first(call.inputs.size() - 1);
+    call.output_bytes = {};
+    call.state = {&call.target, 1};
+    detach_from_recipes(call.state);
+    make_way(bytes, arena().capacity());
+  } else if (call.overwritten_input < 0 && !residency_.is_short()) {
+    residency_.drop(call.target);  // the new version takes its room, as it would on a plain device
+  }
 }
 
 Values Engine::try_execute(Call& call) {
-  if (!call.state.empty()) make_writable(call.state);
-  for (Value* input : call.inputs) {
-    if (input->depth >= depth_limit_) fix(input);
-  }
-
+  prepare(call);
   const PlacementHints hints = autopilot_.before_run(call);
 
   Recipe* recipe = lineage_.add_recipe(call.inputs);
@@ -73,6 +99,7 @@ Values Engine::try_execute(Call& call) {
   for (const size_t bytes : call.output_bytes) {
     Value* output = outputs.emplace_back(lineage_.add_value(bytes, call.label));
     recipe->outputs.push_back({output, output->bytes, output->id});
+    live_bytes_ += output->bytes;
   }
   const bool keeps_recipe = call.replayable && !outputs.empty();
   if (keeps_recipe) Lineage::adopt_outputs(recipe);
@@ -102,10 +129,13 @@ void Engine::release(Value* value) {
 void Engine::forget(Value* value) {
   value->live = false;
   value->spec = nullptr;
+  live_bytes_ -= value->bytes;
+  // Any release may leave a debt with smaller dependents. That can wait for the next debt while memory is spare.
+  needs_review_ = needs_review_ || residency_.is_short() || (value->fixed && value->readers != nullptr);
   if (value->readers == nullptr) {
     lineage_.collect(value, [this](Value* dead) { on_destroy(dead); });
   } else if (value->fixed) {
-    retain(value);
+    debts_.add(value);
   } else if (!autopilot_.controls(*value)) {
     residency_.drop(value);
   }
@@ -113,15 +143,12 @@ void Engine::forget(Value* value) {
 
 void Engine::on_destroy(Value* value) {
   autopilot_.on_destroy(*value);
-  if (value->fixed && !retained_.empty() && retained_.erase(value->id) > 0) {
-    retained_bytes_ -= value->bytes;
-    retained_after_shedding_ = std::min(retained_after_shedding_, retained_.size());
-  }
+  if (value->fixed && debts_.count() > 0) debts_.remove(value);
   residency_.drop(value);
 }
 
 void Engine::materialize(std::span<Value* const> values) {
-  shedding_on_failure([&] {
+  retrying_without_debts(values, [&] {
     autopilot_.before_read(values);
     runner_.materialize(values);
   });
@@ -134,6 +161,14 @@ size_t Engine::locate(Value* value) {
 }
 
 void Engine::fix(Value* value) {
+  retrying_without_debts({&value, 1}, [&] { end_lineage(value); });
+}
+
+void Engine::make_writable(std::span<Value* const> values) {
+  retrying_without_debts(values, [&] { detach_from_recipes(values); });
+}
+
+void Engine::end_lineage(Value* value) {
   if (!value->fixed) runner_.materialize({&value, 1});
   for (CallObserver* observer : observers_) observer->on_fix(*value);
   if (value->fixed) return;
@@ -157,7 +192,17 @@ void Engine::evict_all() {
 
 void Engine::set_capacity(size_t capacity) {
   autopilot_.abandon_step();
-  residency_.resize(capacity);
+  const bool was_short = residency_.is_short();
+  try {
+    residency_.set_short(false);
+    retrying_without_debts({}, [&] {
+      make_way(0, align_down(capacity));
+      residency_.resize(capacity);
+    });
+  } catch (...) {
+    residency_.set_short(was_short);
+    throw;
+  }
 }
 
 void Engine::set_policy(const std::string& name) {
@@ -174,7 +219,6 @@ void Engine::set_policy(const std::string& name) {
 }
 
 void Engine::set_policy(EvictionScore score) {
-  require(score != nullptr, "set_policy: the score function is empty");
   residency_.set_score(std::move(score));
   autopilot_.set_enabled(false);
   policy_ = "custom";

@@ -3,8 +3,7 @@
 // Whatever is evicted or moved, a live value always reads as it did when it was made.
 #pragma once
 
-#include <absl/container/btree_map.h>
-
+#include <remat/runtime/engine/debts.h>
 #include <remat/runtime/engine/lineage.h>
 #include <remat/runtime/engine/residency.h>
 #include <remat/runtime/engine/runner.h>
@@ -29,6 +28,9 @@ struct Call {
   uint64_t signature = 0;
   // Output 0 is the next version of this input, which the caller releases afterwards.
   int overwritten_input = -1;
+  // The same, whether or not it is read; if it is, it is also the last of the inputs. Should it have no lineage by the
+  // time that the call runs, it is written as state instead, and the call has no output.
+  Value* target = nullptr;
   // False if a second run might give other bits: the outputs then get no lineage.
   bool replayable = true;
 };
@@ -48,7 +50,7 @@ class CallObserver {
 
 class Engine {
  public:
-  // An input this deep loses its lineage, which bounds the history that an endless loop can pile up.
+  // A value with this many ops behind it loses its lineage, which bounds the history that an endless loop piles up.
   static constexpr uint32_t kDefaultDepthLimit = 4096;
 
   Engine(Memory& memory, size_t capacity);
@@ -86,21 +88,39 @@ class Engine {
   const Lineage& lineage() const { return lineage_; }
   const Arena& arena() const { return residency_.arena(); }
   const Counters& counters() const { return residency_.counters(); }
+  // What a plain device would hold.
+  size_t live_bytes() const { return live_bytes_; }
+  size_t bytes_set_aside() const { return bytes_set_aside_; }
 
  private:
+  template <class Attempt>
+  auto retrying_without_debts(std::span<Value* const> operands, Attempt attempt);
   void place_new(Value* value, size_t hint);
+  void prepare(Call& call);
   Values try_execute(Call& call);
+  void end_lineage(Value* value);
   void forget(Value* value);
   void on_destroy(Value* value);
-  void retain(Value* value);
-  bool fix_dependents(std::span<Value* const> sources, size_t byte_limit);
+  size_t held_bytes() const { return live_bytes_ + debts_.bytes(); }
+
+  // engine_writes.cc
+  void detach_from_recipes(std::span<Value* const> values);
+  void part_from_readers(Value* value);
   void preserve(Value* value);
-  bool shed_retained(size_t count, size_t gain_factor);
-  void shed_old_retained();
-  template <class Attempt>
-  auto shedding_on_failure(Attempt attempt);
+
+  // engine_debts.cc
+  // Call before `bytes` more are placed in an arena of this capacity.
+  void make_way(size_t bytes, size_t capacity);
+  void review_debts();
+  void free_debts(size_t bytes);
+  bool free_debts_after_failure(std::span<Value* const> operands);
+  bool try_to_fix(std::vector<Value*> values);
+  bool try_to_pay_for_copy(double ns);
+  bool try_to_set_aside(Value* value);
+  void trim_lineage();
 
   Memory& memory_;
+  size_t bytes_set_aside_ = 0;  // outlives the lineage, whose recipes count themselves out of it
   Lineage lineage_;
   Residency residency_;
   Runner runner_;
@@ -108,10 +128,12 @@ class Engine {
   std::string policy_ = "auto";
   std::vector<CallObserver*> observers_;
   uint32_t depth_limit_ = kDefaultDepthLimit;
-  // Fixed values that the program has released, but that recipes still read; by id.
-  absl::btree_map<uint64_t, Value*> retained_;
-  size_t retained_bytes_ = 0;
-  size_t retained_after_shedding_ = 0;
+  size_t trim_at_ = SIZE_MAX;  // recipes
+  size_t live_bytes_ = 0;
+  Debts debts_;
+  bool needs_review_ = false;
+  int64_t review_credit_ = 0;
+  double copies_ns_ = 0;
 };
 
 // The statistics that the engine knows, with the totals of `ops`.

@@ -54,8 +54,8 @@ std::string Holders::account() const {
   }
   if (2 * model_bytes_ <= bytes_) return text + ".\nRaise the budget, or use a smaller batch or smaller inputs";
   return concat(text, ".\nWeights, gradients and optimizer state take ", format_bytes(model_bytes_),
-                " at any batch size. Raise the budget, freeze parameters, or use a smaller model or an optimizer with ",
-                "less state");
+                " so far, and at least that at any batch size. Raise the budget, freeze parameters, or use a smaller ",
+                "model or an optimizer with less state");
 }
 
 std::string exact_bytes(size_t bytes) {

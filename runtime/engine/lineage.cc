@@ -32,6 +32,13 @@ Value* Lineage::add_value(size_t bytes, const char* label) {
   return value;
 }
 
+Value* Lineage::add_twin(const Value& other) {
+  Value* twin = add_value(other.bytes, other.label);
+  twin->origin = other.origin;
+  twin->kind = other.kind;
+  return twin;
+}
+
 Recipe* Lineage::add_recipe(std::span<Value* const> inputs) {
   Recipe* recipe = recipes_.acquire();
   recipe->origin = current_origin();
@@ -130,8 +137,33 @@ std::optional<std::vector<Value*>> Lineage::nearest_live_dependents(std::span<Va
       }
     }
   }
-  std::sort(found.begin(), found.end(), [](const Value* a, const Value* b) { return a->id < b->id; });
   return found;
+}
+
+// Each source marks with a number of its own, so a recipe tells which source came first.
+std::vector<Lineage::Reach> Lineage::reach_of_each(std::span<Value* const> sources) {
+  const uint64_t first_mark = visit_ + 1;
+  std::vector<Reach> reaches(sources.size());
+  for (size_t source = 0; source < sources.size(); ++source) {
+    ++visit_;
+    for (walk_.assign(1, sources[source]); !walk_.empty();) {
+      const Value* value = walk_.back();
+      walk_.pop_back();
+      for (const Use* use = value->readers; use != nullptr; use = use->next) {
+        const uint64_t mark = use->recipe->visit;
+        if (mark >= first_mark && mark != visit_) {
+          ++work_;
+          reaches[source].met.push_back(mark - first_mark);
+        } else if (first_visit(use->recipe)) {
+          for (const Recipe::Output& output : use->recipe->outputs) {
+            if (!has_lineage(output)) continue;
+            output.value->live ? reaches[source].dependents.push_back(output.value) : walk_.push_back(output.value);
+          }
+        }
+      }
+    }
+  }
+  return reaches;
 }
 
 }  // namespace remat::internal

@@ -113,6 +113,8 @@ class Lineage {
 
   // A fixed, live value with no block yet.
   Value* add_value(size_t bytes, const char* label);
+  // The same, with the size and the owner of `other`.
+  Value* add_twin(const Value& other);
   // A recipe that reads `inputs` and has no outputs yet.
   Recipe* add_recipe(std::span<Value* const> inputs);
   // Gives the recipe's outputs their lineage.
@@ -128,9 +130,19 @@ class Lineage {
   // Every recipe that reads `from` reads `to` instead.
   static void transfer_readers(Value* from, Value* to);
 
-  // The live values that are recomputed from `sources` with no live value in between, oldest first; nothing if they
-  // hold more than `byte_limit`. Once these are fixed, no recipe reads the sources.
+  // The live values that are recomputed from `sources` with no live value in between; nothing if they hold more
+  // than `byte_limit`. Once these are fixed, no recipe reads the sources.
   std::optional<std::vector<Value*>> nearest_live_dependents(std::span<Value* const> sources, size_t byte_limit);
+
+  // What one source adds to those before it: its nearest live dependents, and the earlier sources that it runs into.
+  struct Reach {
+    absl::InlinedVector<Value*, 2> dependents;
+    absl::InlinedVector<size_t, 2> met;
+  };
+  std::vector<Reach> reach_of_each(std::span<Value* const> sources);
+
+  // The live ones among `values` with `limit` released recipes behind them, not counting those behind an older one.
+  std::vector<Value*> with_long_history(std::vector<Value*> values, size_t limit);
 
   // What evicting `value` puts at stake: its own recipe, the absent values that it is made from, and the absent
   // values that are made from it. It stops counting at `ceiling`, and far out in a large neighbourhood.
@@ -141,8 +153,10 @@ class Lineage {
   // Whether the released values just behind `value` are very many or hold more than `byte_limit`, as a gradient's do.
   bool has_lost_ancestry(const Value& value, size_t byte_limit);
   // Whether `room` is enough to make `value` from fixed values, running each ancestor once and in the original order.
-  static bool rebuild_fits(const Value& value, size_t room);
+  bool rebuild_fits(const Value& value, size_t room);
 
+  // The steps that all walks have taken. Unlike a clock, it repeats from run to run.
+  uint64_t work() const { return work_; }
   uint64_t next_id() const { return next_id_; }
   size_t value_count() const { return values_.in_use(); }
   size_t recipe_count() const { return recipes_.in_use(); }
@@ -151,12 +165,16 @@ class Lineage {
   void destroy_if_unneeded(Value* value, OnDestroy on_destroy);
   void destroy_if_unneeded(Recipe* recipe);
   void drain(OnDestroy on_destroy);
-  bool first_visit(Recipe* recipe) const { return std::exchange(recipe->visit, visit_) != visit_; }
+  bool first_visit(Recipe* recipe) {
+    ++work_;
+    return std::exchange(recipe->visit, visit_) != visit_;
+  }
 
   Pool<Value> values_;
   Pool<Recipe> recipes_;
   uint64_t next_id_ = 0;
   uint64_t visit_ = 0;
+  uint64_t work_ = 0;
   std::vector<Value*> unread_;
   std::vector<const Value*> walk_;
   std::vector<Recipe*> ancestry_;

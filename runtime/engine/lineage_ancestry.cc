@@ -30,6 +30,24 @@ std::span<Recipe* const> Lineage::absent_ancestry(std::span<const Value* const> 
   return ancestry_;
 }
 
+std::vector<Value*> Lineage::with_long_history(std::vector<Value*> values, size_t limit) {
+  std::sort(values.begin(), values.end(), [](const Value* a, const Value* b) { return a->id < b->id; });
+  ++visit_;
+  std::vector<Value*> found;
+  for (Value* value : values) {
+    if (!value->live) continue;
+    walk_.assign(1, value);
+    for (size_t next = 0; next < walk_.size(); ++next) {
+      for (const Use& input : walk_[next]->producer->inputs) {
+        const bool is_released = !input.value->live && !input.value->fixed;
+        if (is_released && first_visit(input.value->producer)) walk_.push_back(input.value);
+      }
+    }
+    if (walk_.size() > limit) found.push_back(value);
+  }
+  return found;
+}
+
 bool Lineage::has_lost_ancestry(const Value& value, size_t byte_limit) {
   ++visit_;
   size_t bytes = 0;
@@ -65,6 +83,7 @@ bool Lineage::rebuild_fits(const Value& value, size_t room) {
     for (const Use& input : recipe.inputs) {
       if (!input.value->fixed && held.emplace(input.value->id, input.value).second) bytes += input.value->bytes;
     }
+    work_ += 4 * recipe.inputs.size();
     if (bytes > room) return false;
     for (const Recipe::Output& output : recipe.outputs) bytes -= held.erase(output.id) * output.bytes;
   }

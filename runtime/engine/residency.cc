@@ -26,7 +26,7 @@ Residency::Residency(Lineage& lineage, Memory& memory, size_t capacity)
 void Residency::make_room(size_t bytes, const Value& purpose) {
   failure_was_planted_ = false;
   if (arena_.free_bytes() >= bytes) return;
-  if (bytes > arena_.capacity() || !evict_at_least(bytes - arena_.free_bytes())) {
+  if (bytes > room() || !evict_at_least(bytes - arena_.free_bytes())) {
     throw_out_of_memory(concat("a request of ", exact_bytes(bytes), " for ", describe(purpose), " does not fit"), bytes,
                         arena_.capacity());
   }
@@ -154,7 +154,7 @@ void Residency::throw_out_of_memory(const std::string& problem, size_t requested
 
 double Residency::eviction_price(const Block& block, double ceiling) {
   Value& value = *tenant(&block);
-  if (on_plan_ || value.fixed || value.pins > 0 || value.urgency > 0) return kInfinity;
+  if (!is_short_ || on_plan_ || value.fixed || value.pins > 0 || value.urgency > 0) return kInfinity;
   const double cost = candidates_.eviction_cost(value, ceiling);
   return cost < ceiling && candidates_.is_last_resort(value, candidates_.room()) ? kInfinity : cost;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <remat/allocator/arena.h>
+#include <remat/allocator/score.h>
 #include <remat/allocator/window.h>
 #include <remat/runtime/engine/candidates.h>
 #include <remat/runtime/engine/lineage.h>
@@ -20,6 +21,11 @@ class Memory {
   virtual void copy(size_t /*to*/, size_t /*from*/, size_t /*bytes*/) {}
   // Nothing will read the range before it is written again. Must not throw.
   virtual void discard(size_t /*offset*/, size_t /*bytes*/) {}
+  virtual void download(std::byte* /*host*/, size_t /*from*/, size_t /*bytes*/) {}
+  virtual void upload(size_t /*to*/, const std::byte* /*host*/, size_t /*bytes*/) {}
+
+  virtual double copy_ns(size_t bytes) const { return move_cost_ns(bytes); }
+  virtual double download_ns(size_t bytes) const { return download_cost_ns(bytes); }
 };
 
 // Sees each change to the arena, after a placement or a move and before a drop.
@@ -79,6 +85,9 @@ class Residency final : private Tenants {
 
   // Moves all blocks to the top, unless [0, offset) is free already.
   void vacate_below(size_t offset);
+  // Whether the live values alone have passed the budget. Until then a hole is opened by moves, as on a plain device.
+  bool is_short() const { return is_short_; }
+  void set_short(bool is_short) { is_short_ = is_short; }
   // On a plan, what is resident is there for a reason: a hole is opened by moves alone.
   void set_on_plan(bool on_plan) { on_plan_ = on_plan; }
   void set_score(EvictionScore score) { candidates_.set_score(std::move(score)); }
@@ -87,6 +96,7 @@ class Residency final : private Tenants {
   // The most bytes in use since the last call. Unlike the peak, nothing else restarts it.
   size_t take_watermark() { return std::exchange(watermark_, arena_.used_bytes()); }
 
+  double now_ns() const { return now_ns_; }
   void advance_clock(double ns) { now_ns_ += ns; }
   void touch(Value* value) const { value->last_use_ns = now_ns_; }
 
@@ -95,7 +105,10 @@ class Residency final : private Tenants {
   // Whether the last attempt to make room was that one. Such a failure is never retried.
   bool failure_was_planted() const { return failure_was_planted_; }
 
+  // The bytes that would be free with every value evicted.
+  size_t room() const { return candidates_.room(); }
   size_t unevictable_bytes() const;
+  bool is_irreplaceable(const Value& value) const { return candidates_.is_irreplaceable(value, room()); }
   std::vector<Value*> evictable_values() const { return candidates_.all(); }
   const Arena& arena() const { return arena_; }
   Counters& counters() { return counters_; }
@@ -115,6 +128,7 @@ class Residency final : private Tenants {
   Counters counters_;
   PlacementObserver* observer_ = nullptr;
   size_t watermark_ = 0;
+  bool is_short_ = false;
   bool on_plan_ = false;
   double now_ns_ = 0;
   uint64_t placements_until_failure_ = 0;

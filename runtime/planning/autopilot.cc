@@ -72,6 +72,7 @@ void Autopilot::check_for_end() {
 void Autopilot::end_step() {
   const bool was_planned = plan_ && plan_->stages.size() == recorder_.hashes().size();
   abandon_step();
+  if (!residency_.is_short()) return;  // a plan might evict, and a program that fits must lose nothing
   try {
     library_.observe({recorder_.step(), recorder_.hashes(), room_,
                       residency_.counters().overhead_ns - overhead_at_start_ns_, was_planned});
@@ -116,6 +117,7 @@ PlacementHints Autopilot::follow() {
 
 void Autopilot::take_plan(std::shared_ptr<const Plan> plan) {
   plan_ = std::move(plan);
+  residency_.set_short(true);
   residency_.set_on_plan(true);
 }
 

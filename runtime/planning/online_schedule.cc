@@ -34,6 +34,7 @@ std::vector<Recomputation> online_schedule(const Step& step, const StepGraph& gr
   Memory memory;
   Engine engine(memory, room);
   engine.set_policy("dtr");
+  engine.residency().set_short(true);
   engine.set_depth_limit(UINT32_MAX);  // the step has its own fixes
   Player player(engine, step, [&](size_t /*event*/) { return std::make_unique<LoggedOp>(log); });
   try {

@@ -183,7 +183,7 @@ std::vector<Machine::Kind> Machine::op_kinds() {
          m.keep((is_floating_point(dtype) ? x : x > 0).to(dtype));
        }},
       {"round trip", 1,
-       [](Machine& m) { m.keep(m.pick().to(Device(m.device_.type(), 0, !m.device_.is_remat())).to(m.device_)); }},
+       [](Machine& m) { m.keep(m.pick().to(Device(m.device_.type(), 0, !m.device_.is_remat())).to(m.device_)); }, Kind::Recovery::kNone, false, Use::kStraightPrograms},
       {"cat", 2,
        [](Machine& m) {
          const Tensor a = m.pick();
@@ -281,8 +281,8 @@ std::vector<Machine::Kind> Machine::control_kinds() {
       {"optimizer step", 4, [](Machine& m) { m.optimizers_[m.choose(3)]->step(); }},
       {"zero_grad", 1, [](Machine& m) { m.optimizers_[0]->zero_grad(m.choose(2) == 0); }, Kind::Recovery::kGradients},
       {"reseed", 1, [](Machine& m) { manual_seed(m.choose(100)); }},
-      {"evict", 8, [](Machine& m) { evict(m.pick()); }},
-      {"evict all", 2, [](Machine& m) { evict_all(m.device_); }},
+      {"evict", 8, [](Machine& m) { evict(m.pick()); }, Kind::Recovery::kNone, false, Use::kStraightPrograms},
+      {"evict all", 2, [](Machine& m) { evict_all(m.device_); }, Kind::Recovery::kNone, false, Use::kStraightPrograms},
       {"set_budget", 4,
        [](Machine& m) {
          if (!m.device_.is_remat()) return;
@@ -291,12 +291,12 @@ std::vector<Machine::Kind> Machine::control_kinds() {
          m.description_ += internal::concat(" ", budget);
          set_budget(m.device_, budget + 2 * kKiB);
        },
-       Kind::Recovery::kNone, true},
+       Kind::Recovery::kNone, true, Use::kStraightPrograms},
       {"fail an allocation soon", 2,
        [](Machine& m) {
          if (m.device_.is_remat()) Context::of(m.device_)->engine().residency().fail_placement(1 + m.choose(12));
        },
-       Kind::Recovery::kNone, true},
+       Kind::Recovery::kNone, true, Use::kStraightPrograms},
   };
 }
 

@@ -5,6 +5,7 @@
 #include <remat/runtime/tensor_impl.h>
 
 #include <algorithm>
+#include <map>
 
 namespace remat::testing {
 
@@ -43,18 +44,24 @@ const std::vector<Machine::Kind>& Machine::kinds() {
   static const std::vector<Kind> all = [] {
     std::vector<Kind> joined = op_kinds();
     for (const Kind& kind : control_kinds()) joined.push_back(kind);
+    for (const Kind& kind : loop_kinds()) joined.emplace_back(kind).use = Use::kLoops;
     return joined;
   }();
   return all;
 }
 
-const std::vector<size_t>& Machine::weighted_kinds() {
-  static const std::vector<size_t> weighted = [] {
-    std::vector<size_t> all;
-    for (size_t kind = 0; kind < kinds().size(); ++kind) all.insert(all.end(), kinds()[kind].weight, kind);
+const std::vector<size_t>& Machine::weighted_kinds(Use use) {
+  static const std::map<Use, std::vector<size_t>> weighted = [] {
+    std::map<Use, std::vector<size_t>> all;
+    for (size_t index = 0; index < kinds().size(); ++index) {
+      const Kind& kind = kinds()[index];
+      const auto add_to = [&](std::vector<size_t>& list) { list.insert(list.end(), kind.weight, index); };
+      add_to(all[kind.use]);
+      if (kind.use == Use::kBoth) add_to(all[Use::kStraightPrograms]);
+    }
     return all;
   }();
-  return weighted;
+  return weighted.at(use);
 }
 
 std::string Machine::run(const Instruction& instruction) {
@@ -104,7 +111,9 @@ std::vector<std::string> Machine::read_everything() const {
     all.push_back(concat("t", name, " = ", bits(tensor), ", grad ", bits(tensor.grad())));
   for (const Tensor& tensor : parameters_)
     all.push_back(concat("a parameter = ", bits(tensor), ", grad ", bits(tensor.grad())));
-  for (const Tensor& tensor : running_) all.push_back("a running statistic = " + bits(tensor));
+  for (const Tensors& tensors : {running_, averages_, caches_, collected_, {buffer_}}) {
+    for (const Tensor& tensor : tensors) all.push_back("a lasting tensor = " + bits(tensor));
+  }
   return all;
 }
 

@@ -15,9 +15,10 @@ using internal::concat;
 RandomProgram generate(uint64_t seed) {
   std::mt19937_64 random(seed);
   RandomProgram program{seed, seed % 4 == 0, seed % 4 == 1 ? 6U : 1U, std::vector<Instruction>(20 + random() % 100)};
+  const std::vector<size_t>& kinds = Machine::weighted_kinds(Use::kStraightPrograms);
   for (Instruction& instruction : program.instructions) {
     do {
-      instruction.kind = Machine::weighted_kinds()[random() % Machine::weighted_kinds().size()];
+      instruction.kind = kinds[random() % kinds.size()];
     } while (program.rounds > 1 && Machine::ends_any_plan(instruction) && random() % 16 != 0);
     for (uint32_t& choice : instruction.choices) choice = static_cast<uint32_t>(random());
   }
@@ -77,6 +78,25 @@ Run interpret(const RandomProgram& program, Device device, const std::set<size_t
 
 }  // namespace
 
+std::optional<Finding> find_and_shrink(RandomProgram& program, const FindFault& find_fault) {
+  std::vector<std::string> listing;
+  std::optional<std::string> fault = find_fault(program, listing);
+  if (!fault) return std::nullopt;
+  for (bool shrank = true; std::exchange(shrank, false);) {
+    for (size_t i = program.instructions.size(); i-- > 0;) {
+      RandomProgram shorter = program;
+      shorter.instructions.erase(shorter.instructions.begin() + static_cast<ptrdiff_t>(i));
+      std::vector<std::string> shorter_listing;
+      if (const std::optional<std::string> still = find_fault(shorter, shorter_listing)) {
+        std::tie(program, listing, fault, shrank) = std::tuple(shorter, shorter_listing, still, true);
+      }
+    }
+  }
+  Finding finding{*fault, ""};
+  for (const std::string& line : listing) finding.listing += "  " + line + "\n";
+  return finding;
+}
+
 ProgramChecker::ProgramChecker(DeviceType type)
     : plain_(type), remat_(type, 0, true), plain_context_(plain_), remat_context_(remat_) {
   remat_context_->debug().modelled_costs = true;
@@ -114,25 +134,12 @@ std::optional<std::string> ProgramChecker::find_difference(const RandomProgram& 
 std::optional<std::string> ProgramChecker::check(uint64_t seed) {
   ++totals_.programs;
   RandomProgram program = generate(seed);
-  std::vector<std::string> listing;
-  std::optional<std::string> difference = find_difference(program, listing);
-  if (!difference) return std::nullopt;
-
-  for (bool shrank = true; std::exchange(shrank, false);) {
-    for (size_t i = program.instructions.size(); i-- > 0;) {
-      RandomProgram shorter = program;
-      shorter.instructions.erase(shorter.instructions.begin() + static_cast<ptrdiff_t>(i));
-      std::vector<std::string> shorter_listing;
-      if (const std::optional<std::string> still = find_difference(shorter, shorter_listing)) {
-        std::tie(program, listing, difference, shrank) = std::tuple(shorter, shorter_listing, still, true);
-      }
-    }
-  }
-  std::string report = concat("seed ", seed, program.evict_after_each_op ? ", evicting after each op" : "",
-                              program.rounds > 1 ? ", repeated" : "", ":\n", *difference,
-                              "\nshrunk to (t0 is uploaded, t1 computed):\n");
-  for (const std::string& line : listing) report += "  " + line + "\n";
-  return report;
+  const std::optional<Finding> finding = find_and_shrink(
+      program, [this](const RandomProgram& part, auto& listing) { return find_difference(part, listing); });
+  if (!finding) return std::nullopt;
+  return concat("seed ", seed, program.evict_after_each_op ? ", evicting after each op" : "",
+                program.rounds > 1 ? ", repeated" : "", ":\n", finding->fault,
+                "\nshrunk to (t0 is uploaded, t1 computed):\n", finding->listing);
 }
 
 }  // namespace remat::testing

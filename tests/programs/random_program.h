@@ -24,6 +24,15 @@ struct RandomProgram {
   std::vector<Instruction> instructions;
 };
 
+struct Finding {
+  std::string fault;
+  std::string listing;
+};
+// Describes a program's fault, if it has one, and lists its instructions.
+using FindFault = std::function<std::optional<std::string>(const RandomProgram&, std::vector<std::string>& listing)>;
+// If the program has a fault, removes instructions for as long as it still has one.
+std::optional<Finding> find_and_shrink(RandomProgram& program, const FindFault& find_fault);
+
 struct ProgramTotals {
   uint64_t programs = 0;
   uint64_t instructions = 0;
