@@ -4,7 +4,8 @@ remat_add_layer(runtime
   SOURCES
     autograd/backward.cc autograd/graph.cc
     engine/candidates.cc engine/debts.cc engine/engine.cc engine/engine_debts.cc engine/engine_writes.cc
-    engine/holders.cc engine/lineage.cc engine/lineage_ancestry.cc engine/residency.cc engine/runner.cc
+    engine/holders.cc engine/lineage.cc engine/lineage_ancestry.cc engine/patience.cc engine/residency.cc
+    engine/runner.cc
     planning/annealer.cc planning/autopilot.cc planning/graph.cc planning/online_schedule.cc planning/packer.cc
     planning/plan_library.cc planning/planner.cc planning/player.cc planning/schedule.cc planning/step_recorder.cc
     profile/module_call.cc profile/profile_json.cc profile/profile_text.cc profile/profiler.cc profile/report.cc

@@ -251,17 +251,26 @@ Results execute_in(const std::shared_ptr<Context>& context, OpPtr op, TensorList
   return results;
 }
 
+// What the budget leaves for a workspace beside these bytes and the problem's outputs.
+size_t room_beside(size_t bytes, const Problem& problem) {
+  const size_t guard_bytes = problem.context.debug().guard_bytes;
+  for (const Spec& output : problem.outputs) bytes += align_up(output.bytes() + guard_bytes);
+  const size_t capacity = problem.context.engine().arena().capacity();
+  return align_down(capacity - std::min(bytes + guard_bytes, capacity));
+}
+
 }  // namespace
 
-size_t Problem::capacity_bytes() const { return context.engine().arena().capacity(); }
+size_t Problem::luxury_bytes() const {
+  Engine& engine = context.engine();
+  const size_t share = engine.arena().capacity() / 32;
+  return engine.residency().is_short() ? share : std::min(share, room_beside(engine.live_bytes(), *this));
+}
 
 size_t Problem::spare_bytes() const {
   Engine& engine = context.engine();
-  const size_t staying = engine.residency().unevictable_bytes() + evictable_input_bytes;
   // Debts would give way to all that a plain device has room for.
-  size_t needed = std::min(staying, engine.live_bytes()) + context.debug().guard_bytes;
-  for (const Spec& output : outputs) needed += align_up(output.bytes() + context.debug().guard_bytes);
-  return align_down(capacity_bytes() - std::min(needed, capacity_bytes()));
+  return room_beside(std::min(engine.residency().unevictable_bytes() + evictable_input_bytes, engine.live_bytes()), *this);
 }
 
 Results execute(OpPtr op, TensorList inputs, TensorList state) {

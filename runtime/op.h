@@ -44,7 +44,8 @@ struct Problem {
   // The op will not run, and there may be no GPU: a workspace that a library would name must be estimated.
   bool is_dry;
 
-  size_t capacity_bytes() const;
+  // The workspace that an op may take for speed alone. It never makes a program that fits run short.
+  size_t luxury_bytes() const;
   // The largest workspace that would fit beside the operands, were all else evicted.
   size_t spare_bytes() const;
 };

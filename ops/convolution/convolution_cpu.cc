@@ -131,8 +131,7 @@ void weight_gradient_part(const Tiling& t, const ConvData& data, int64_t task, f
 Preparation prepare_cpu_convolution(const Problem& problem, const Convolution& conv) {
   static const size_t threads = std::max(1U, std::thread::hardware_concurrency());
   const Tiling tiling(conv);
-  // Extra slots are a luxury: they may take only a small share of the budget.
-  const size_t affordable = problem.capacity_bytes() / 32 / tiling.slot_bytes();
+  const size_t affordable = problem.luxury_bytes() / tiling.slot_bytes();
   const size_t slots = std::max<size_t>(1, std::min({threads, static_cast<size_t>(tiling.tasks), affordable}));
   return {slots * tiling.slot_bytes()};
 }

@@ -74,7 +74,7 @@ bool Candidates::is_last_resort(const Value& value, size_t room) const {
 }
 
 bool Candidates::is_irreplaceable(const Value& value, size_t room) const {
-  return is_last_resort(value, room) && !lineage_.rebuild_fits(value, room);
+  return is_last_resort(value, room) && (patience_.searched_too_long() || !lineage_.rebuild_fits(value, room));
 }
 
 std::vector<Value*> Candidates::all() const {
@@ -84,8 +84,10 @@ std::vector<Value*> Candidates::all() const {
 }
 
 void Candidates::consider(Value* value, Search& search) {
+  lineage_.count_work(1);
   if (value->pins > 0 || (search.best != nullptr && value->urgency > search.best->urgency)) return;
   if (value->irreplaceable_in == search.room && is_needed(*value)) return;
+  if (patience_.searched_too_long()) return;
   const bool contested = search.best != nullptr && value->urgency == search.best->urgency;
   const double staleness_ns = search.now_ns - value->last_use_ns + 1;
   const double weight = value->live ? 1 : kReleasedWeight;

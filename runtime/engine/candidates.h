@@ -2,6 +2,7 @@
 
 #include <remat/allocator/eviction_candidate.h>
 #include <remat/runtime/engine/lineage.h>
+#include <remat/runtime/engine/patience.h>
 
 #include <array>
 #include <random>
@@ -12,7 +13,8 @@ namespace remat::internal {
 // The resident values that have lineage, and the choice of which to evict.
 class Candidates {
  public:
-  Candidates(Lineage& lineage, const Arena& arena) : lineage_(lineage), arena_(arena) {}
+  Candidates(Lineage& lineage, const Arena& arena, const Patience& patience)
+      : lineage_(lineage), arena_(arena), patience_(patience) {}
 
   // An empty function stands for dtr_score.
   void set_score(EvictionScore score) { score_ = std::move(score); }
@@ -27,7 +29,7 @@ class Candidates {
   // latest; then, in the same order, those with lost ancestry. Pinned and irreplaceable values never go.
   //
   // Among a few hundred values the choice is exact; among more it is the best of a sample, so that its time does not
-  // grow with their number.
+  // grow with their number. It finds nothing once patience has run out.
   Value* choose(double now_ns, size_t needed_bytes, size_t room);
 
   // Lineage::neighbourhood_cost, if that is under `ceiling`, and was not lately found to be above it.
@@ -57,6 +59,7 @@ class Candidates {
 
   Lineage& lineage_;
   const Arena& arena_;
+  const Patience& patience_;
   EvictionScore score_;
   std::array<std::vector<Value*>, 63> by_size_;  // by the bit width of their bytes
   uint32_t choices_ = 0;

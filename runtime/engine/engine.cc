@@ -22,6 +22,7 @@ auto Engine::retrying_without_debts(std::span<Value* const> operands, Attempt at
     } catch (const OutOfMemory&) {
       autopilot_.abandon_step();
       if (!is_retry && !residency_.failure_was_planted() && free_debts_after_failure(operands)) continue;
+      residency_.patience().start_afresh();
       // A program that catches this and asks for less may still be one that fits a plain device.
       if (counters().evictions == evictions) residency_.set_short(was_short);
       throw;

@@ -80,7 +80,7 @@ class Engine {
   const std::string& policy() const { return policy_; }
   void add_observer(CallObserver* observer) { observers_.push_back(observer); }
   void remove_observer(CallObserver* observer) { std::erase(observers_, observer); }
-  void set_recompute_limit(uint64_t limit) { runner_.set_recompute_limit(limit); }
+  void set_recompute_limit(uint64_t limit) { residency_.patience().set_recompute_limit(limit); }
   void set_depth_limit(uint32_t limit) { depth_limit_ = limit; }
 
   Autopilot& autopilot() { return autopilot_; }

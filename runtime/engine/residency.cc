@@ -21,15 +21,17 @@ bool holds_unevictable(const Block* block) {
 }  // namespace
 
 Residency::Residency(Lineage& lineage, Memory& memory, size_t capacity)
-    : memory_(memory), arena_(capacity), candidates_(lineage, arena_) {}
+    : memory_(memory), arena_(capacity), patience_(lineage), candidates_(lineage, arena_, patience_) {}
 
 void Residency::make_room(size_t bytes, const Value& purpose) {
   failure_was_planted_ = false;
   if (arena_.free_bytes() >= bytes) return;
-  if (bytes > room() || !evict_at_least(bytes - arena_.free_bytes())) {
-    throw_out_of_memory(concat("a request of ", exact_bytes(bytes), " for ", describe(purpose), " does not fit"), bytes,
-                        arena_.capacity());
+  if (bytes <= room()) {
+    if (evict_at_least(bytes - arena_.free_bytes())) return;
+    if (patience_.searched_too_long()) throw_out_of_memory(patience_.complaint(), bytes, arena_.capacity());
   }
+  throw_out_of_memory(concat("a request of ", exact_bytes(bytes), " for ", describe(purpose), " does not fit"), bytes,
+                      arena_.capacity());
 }
 
 // Victims are chosen one by one, each seeing the earlier ones as absent. A late, large victim can make early ones

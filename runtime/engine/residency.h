@@ -5,6 +5,7 @@
 #include <remat/allocator/window.h>
 #include <remat/runtime/engine/candidates.h>
 #include <remat/runtime/engine/lineage.h>
+#include <remat/runtime/engine/patience.h>
 
 #include <cstdint>
 #include <string>
@@ -111,6 +112,7 @@ class Residency final : private Tenants {
   bool is_irreplaceable(const Value& value) const { return candidates_.is_irreplaceable(value, room()); }
   std::vector<Value*> evictable_values() const { return candidates_.all(); }
   const Arena& arena() const { return arena_; }
+  Patience& patience() { return patience_; }
   Counters& counters() { return counters_; }
   const Counters& counters() const { return counters_; }
 
@@ -124,6 +126,7 @@ class Residency final : private Tenants {
 
   Memory& memory_;
   Arena arena_;
+  Patience patience_;
   Candidates candidates_;
   Counters counters_;
   PlacementObserver* observer_ = nullptr;

@@ -1,7 +1,6 @@
 #include <remat/runtime/engine/runner.h>
 
 #include <remat/allocator/score.h>
-#include <remat/device/check.h>
 
 #include <absl/cleanup/cleanup.h>
 
@@ -10,14 +9,6 @@
 
 namespace remat::internal {
 namespace {
-
-// A healthy run recomputes a value a few times at most for one op. Far more means that the cost is exponential.
-constexpr uint64_t kRecomputationsPerRecipe = 4;
-constexpr uint64_t kSmallestRecomputeLimit = 1000;
-// Many ops that each stay under the limit can still crawl. Recomputations beyond an allowance for each op or read
-// run up a debt, which may reach some multiple of the limit.
-constexpr uint64_t kAllowancePerOp = 32;
-constexpr uint64_t kLargestDebt = 8;
 
 // Small values (statistics, losses) sit with the lasting ones, where they split no large hole.
 size_t usual_place(const Value& value, const Arena& arena) {
@@ -117,11 +108,8 @@ void Runner::push_absent_ancestry() {
 
 // Ends when the bottom frame's inputs are all resident.
 void Runner::rebuild_inputs() {
-  const uint64_t limit = recompute_limit_ != 0
-                             ? recompute_limit_
-                             : std::max(kSmallestRecomputeLimit, kRecomputationsPerRecipe * lineage_.recipe_count());
-  uint64_t recomputations = 0;
-  debt_ -= std::min(debt_, kAllowancePerOp);
+  Patience& patience = residency_.patience();
+  patience.begin_op();
   while (true) {
     if (lacks_input()) {
       // Inputs that keep evicting each other are pinned, which ends in success or in OutOfMemory.
@@ -132,14 +120,9 @@ void Runner::rebuild_inputs() {
       return;
     } else {
       Recipe* recipe = frames_.back().recipe;
-      if (++recomputations > limit || ++debt_ / kLargestDebt > limit) {
-        debt_ = 0;
-        residency_.throw_out_of_memory(
-            concat("recomputation has run away: ",
-                   recomputations > limit ? concat("one op needs more than ", limit)
-                                          : concat("recent ops needed more than ", kLargestDebt * limit),
-                   " recomputations (see set_recompute_limit)"),
-            recipe->outputs[0].bytes, residency_.arena().capacity());
+      patience.count_recomputation();
+      if (patience.has_run_out()) {
+        residency_.throw_out_of_memory(patience.complaint(), recipe->outputs[0].bytes, residency_.arena().capacity());
       }
       run(recipe, {}, {}, false);
       pop_frame();

@@ -3,7 +3,6 @@
 #include <remat/runtime/engine/lineage.h>
 #include <remat/runtime/engine/residency.h>
 
-#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -21,9 +20,6 @@ class Runner {
   void run_first(Recipe* recipe, std::span<Value* const> state, PlacementHints hints);
   // Runs it again, as a plan says.
   void recompute(Recipe* recipe, PlacementHints hints);
-
-  // The most recomputations that one op or read may cause; 0 for a limit that follows the lineage's size.
-  void set_recompute_limit(uint64_t limit) { recompute_limit_ = limit; }
 
  private:
   // A recipe waiting for its inputs, which are wanted_[begin..], up to the next frame's. Frames run last first.
@@ -56,8 +52,6 @@ class Runner {
   std::vector<Frame> frames_;
   std::vector<Wanted> wanted_;
   std::vector<Value*> revived_;  // released values that were recomputed or read on the way to others
-  uint64_t recompute_limit_ = 0;
-  uint64_t debt_ = 0;
 };
 
 }  // namespace remat::internal

@@ -8,7 +8,9 @@
 #include <remat/runtime/trace/sweep.h>
 
 #include <absl/cleanup/cleanup.h>
+#include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
+#include <absl/strings/strip.h>
 
 #include <ostream>
 
@@ -109,9 +111,10 @@ Forecast dry_run(Device device, const std::function<std::function<void()>()>& ma
 bool is_dry_run() { return DryScope::current() != nullptr; }
 
 size_t parse_budget(const std::string& text, const std::function<size_t()>& peak_bytes) {
-  if (!text.ends_with('%')) return parse_bytes(text);
+  absl::string_view share = absl::StripAsciiWhitespace(text);
+  if (!absl::ConsumeSuffix(&share, "%")) return parse_bytes(text);
   double percent = 0;
-  require(absl::SimpleAtod(text.substr(0, text.size() - 1), &percent) && percent > 0 && percent <= 10'000,
+  require(absl::SimpleAtod(share, &percent) && percent > 0 && percent <= 10'000,
           "cannot read \"", text, "\" as a budget; a share is a number above 0 and up to 10000, as in 40%");
   return share_of(peak_bytes(), percent);
 }

@@ -49,6 +49,33 @@ TEST_P(CustomOps, GetTheirSavedTensorsBack) {
   EXPECT_EQ(floats(x.grad()), (Floats{2, 4}));
 }
 
+struct Holding : Doubling {
+  explicit Holding(Tensor tensor) : held(std::move(tensor)) {}
+  Tensor held;
+};
+
+TEST_P(CustomOps, MayHoldTheLastHandleToATensor) {
+  for (const Device device : {plain, remat}) {
+    call(std::make_shared<Holding>(ones(3, {.device = device})), {ones(1, {.device = device})});
+    EXPECT_EQ(stats(device).resident_bytes, 0U);
+  }
+}
+
+TEST_P(CustomOps, ThatHoldEachOthersResultsEndWithoutRecursion) {
+  const Tensor x = on_remat({1});
+  const uint64_t before = stats(remat).resident_bytes;
+  Tensor last = x;
+  for (int i = 0; i < 20'000; ++i) last = call(std::make_shared<Holding>(last), {x})[0];
+  last = Tensor();
+  EXPECT_EQ(stats(remat).resident_bytes, before);
+}
+
+TEST_P(CustomOps, AndScoreFunctionsMayHoldTensors) {
+  set_policy(remat, [held = on_remat({1})](const EvictionCandidate& candidate) { return candidate.cost_ns; });
+  set_policy(remat, "auto");
+  EXPECT_EQ(stats(remat).resident_bytes, 0U);
+}
+
 TEST_P(CustomOps, MistakesNameTheOp) {
   struct Misshapen : Doubling {
     Tensors gradient(const Tensor& grad, const Tensors& /*saved*/) const override { return {grad.narrow(0, 0, 2)}; }

@@ -125,6 +125,7 @@ TEST(DryRun, OtherThreadsGoOnForReal) {
 
 TEST(DryRun, ABudgetMayBeAShare) {
   EXPECT_EQ(parse_budget("40%", [] { return 1000; }), 400U);
+  EXPECT_EQ(parse_budget(" 40 % ", [] { return 1000; }), 400U);
   EXPECT_EQ(parse_budget("2KiB", nullptr), 2048U);
   EXPECT_ERROR(parse_budget("-5%", nullptr), "-5%", "as in 40%");
 }

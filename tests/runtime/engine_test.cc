@@ -281,7 +281,7 @@ TEST(Engine, WorkspaceCountsAndIsGivenBack) {
 TEST(Engine, AWriteFixesSmallDependentsAndPreservesForLargeOnes) {
   FakeProgram p(32);
   p.constant('w', 2);
-  p.op('h', "w", 1000, 8);
+  p.op('h', "w", 1e6, 8);  // long enough to pay for a copy
   p.op('l', "h");
   p.write("w");
   EXPECT_EQ(p.engine.counters().preserved_bytes, 2 * kSlot);

@@ -198,13 +198,12 @@ TEST_P(Exactness, FrozenLayersGetNoGradient) {
 }
 
 // The depth limit ends the old version's lineage, so the new one cannot take over its block.
-TEST_P(Exactness, AWriteToAPartKeepsTheRestInAnotherBlock) {
+TEST_P(Exactness, AWriteToAPartKeepsTheRestAtTheDepthLimit) {
   (*remat_context)->engine().set_depth_limit(1);
   const Tensor x = on_remat({1, 2, 3}) * 2;
   x[1].fill_(9);
   EXPECT_EQ(floats(x), (Floats{2, 9, 6}));
-  EXPECT_TRUE(evict(x));
-  EXPECT_EQ(floats(x), (Floats{2, 9, 6}));
+  EXPECT_FALSE(evict(x));
 }
 
 TEST_P(Exactness, OneOfTwoOutputsIsRecomputed) {

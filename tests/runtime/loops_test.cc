@@ -54,7 +54,7 @@ Tensors student_and_teacher(Device device, const Tick& tick) {
   Tensors student;
   Tensors teacher;
   for (int layer = 0; layer < 12; ++layer) {
-    student.push_back((randn({32, 32}) / 5).to(device).requires_grad_());
+    student.push_back((randn({16, 16}) / 4).to(device).requires_grad_());
     teacher.push_back(student.back().detach().clone());
   }
   const auto forward = [](const Tensors& weights, Tensor x) {
@@ -62,9 +62,9 @@ Tensors student_and_teacher(Device device, const Tick& tick) {
     return x;
   };
   optim::SGD sgd(student, {.lr = 0.1});
-  Tensor centre = zeros({1, 32}, {.device = device});
+  Tensor centre = zeros({1, 16}, {.device = device});
   for (int step = 0; step < repeats(60, 3); ++step, tick()) {
-    const Tensor x = randn({1024, 32}).to(device);
+    const Tensor x = randn({512, 16}).to(device);
     const Tensor y = forward(teacher, x);
     (forward(student, x) - (y - centre)).square().mean().backward();
     sgd.step();

@@ -156,6 +156,14 @@ TEST_P(Profiles, ALargeBatchIsToldApartFromALargeModel) {
   EXPECT_ERROR(model(ones({4096, 4}, {.device = remat})), "use a smaller batch", "dry_run()");
 }
 
+// Gradients and state that are yet to be made cannot be counted.
+TEST_P(Profiles, TheSizeOfALargeModelIsGivenAsALowerBound) {
+  const nn::Linear model(512, 384);
+  model->to(remat);
+  set_budget(remat, kMiB);
+  EXPECT_ERROR(model(ones({1, 512}, {.device = remat})).sum().backward(), "so far, and at least that");
+}
+
 TEST_P(Profiles, ThreadsKeepTheirOwnModules) {
   const nn::Sequential model(nn::Linear(8, 8), nn::Linear(8, 8));
   model->to(remat);
