@@ -10,7 +10,9 @@ namespace {
 
 constexpr size_t kExactUpTo = 512;
 constexpr double kSampleSize = 16;
-constexpr uint32_t kChoicesPerRound = 64;
+constexpr uint64_t kChoicesPerRound = 64;
+// Hundreds of gradients or caches may be last resorts for all their lives, and each takes a long walk to tell.
+constexpr uint64_t kChoicesAsLastResort = 256;
 
 size_t size_class(const Value* value) { return static_cast<size_t>(std::bit_width(value->bytes)) - 1; }
 
@@ -23,6 +25,7 @@ void Candidates::add(Value* value) {
   value->candidate_slot = static_cast<uint32_t>(peers.size());
   peers.push_back(value);
   value->least_cost_ns = 0;
+  value->last_resort_until = 0;
   ++count_;
   bytes_ += value->bytes;
 }
@@ -56,12 +59,16 @@ Value* Candidates::choose(double now_ns, size_t needed_bytes, size_t room) {
   return best != nullptr ? best : best_of_all(among(Among::kReplaceable));
 }
 
-// Costs seldom fall, and then around values that are about to be used. So one that was too high is taken to stay so for
-// a round, and the walk goes on past the ceiling, which the next choices may raise. A sample seldom meets a value
-// twice.
+// Among many values a window seldom meets one twice.
 double Candidates::eviction_cost(Value& value, double ceiling) {
-  if (count_ > kExactUpTo) return lineage_.neighbourhood_cost(value, arena_.capacity(), ceiling);
-  const uint32_t round = choices_ / kChoicesPerRound;
+  return count_ > kExactUpTo ? lineage_.neighbourhood_cost(value, arena_.capacity(), ceiling)
+                             : remembered_cost(value, ceiling);
+}
+
+// Costs seldom fall, and then around values that are about to be used. So one that was too high is taken to stay so for
+// a round, and the walk goes on past the ceiling, which the next choices may raise.
+double Candidates::remembered_cost(Value& value, double ceiling) {
+  const auto round = static_cast<uint32_t>(choices_ / kChoicesPerRound);
   if (value.costed_in == round && value.least_cost_ns >= ceiling) return value.least_cost_ns;
   const double cost = lineage_.neighbourhood_cost(value, arena_.capacity(), 2 * ceiling);
   value.costed_in = round;
@@ -69,12 +76,20 @@ double Candidates::eviction_cost(Value& value, double ceiling) {
   return cost;
 }
 
-bool Candidates::is_last_resort(const Value& value, size_t room) const {
-  return is_needed(value) && lineage_.has_lost_ancestry(value, room);
+bool Candidates::was_last_resort(const Value& value) const {
+  return is_needed(value) && choices_ < value.last_resort_until;
+}
+
+bool Candidates::is_last_resort(Value& value, size_t room) {
+  if (was_last_resort(value)) return true;
+  if (!is_needed(value) || !lineage_.has_lost_ancestry(value, room)) return false;
+  value.last_resort_until = choices_ + kChoicesAsLastResort;
+  return true;
 }
 
 bool Candidates::is_irreplaceable(const Value& value, size_t room) const {
-  return is_last_resort(value, room) && (patience_.searched_too_long() || !lineage_.rebuild_fits(value, room));
+  return is_needed(value) && lineage_.has_lost_ancestry(value, room) &&
+         (patience_.searched_too_long() || !lineage_.rebuild_fits(value, room));
 }
 
 std::vector<Value*> Candidates::all() const {
@@ -87,7 +102,7 @@ void Candidates::consider(Value* value, Search& search) {
   lineage_.count_work(1);
   if (value->pins > 0 || (search.best != nullptr && value->urgency > search.best->urgency)) return;
   if (value->irreplaceable_in == search.room && is_needed(*value)) return;
-  if (patience_.searched_too_long()) return;
+  if ((search.among == Among::kOrdinary && was_last_resort(*value)) || patience_.searched_too_long()) return;
   const bool contested = search.best != nullptr && value->urgency == search.best->urgency;
   const double staleness_ns = search.now_ns - value->last_use_ns + 1;
   const double weight = value->live ? 1 : kReleasedWeight;
@@ -99,7 +114,8 @@ void Candidates::consider(Value* value, Search& search) {
   } else {
     const double score_per_ns = dtr_score(weight, value->bytes, staleness_ns);
     const double ceiling = contested ? search.best_score / score_per_ns : kInfinity;
-    const double cost = eviction_cost(*value, ceiling);
+    const double cost = search.is_sample ? lineage_.neighbourhood_cost(*value, arena_.capacity(), ceiling)
+                                         : remembered_cost(*value, ceiling);
     if (cost >= ceiling) return;
     score = cost * score_per_ns;
   }
@@ -141,6 +157,7 @@ Value* Candidates::best_of_sample(Search search) {
     __builtin_prefetch(value->producer);
     __builtin_prefetch(value->readers);
   }
+  search.is_sample = true;
   for (Value* value : sample) consider(value, search);
   return search.best;
 }

@@ -36,7 +36,8 @@ class Candidates {
   double eviction_cost(Value& value, double ceiling);
 
   // Whether the value is needed, and rebuilding it would repeat much of the program.
-  bool is_last_resort(const Value& value, size_t room) const;
+  // A yes is taken to hold for a while.
+  bool is_last_resort(Value& value, size_t room);
   // Evicting such a value would only put the failure off, and by luck avoid it at some budgets but not at larger ones.
   bool is_irreplaceable(const Value& value, size_t room) const;
 
@@ -49,10 +50,13 @@ class Candidates {
     size_t room;
     size_t smallest_class;
     Among among;
+    bool is_sample = false;
     Value* best = nullptr;
     double best_score = 0;
   };
 
+  bool was_last_resort(const Value& value) const;
+  double remembered_cost(Value& value, double ceiling);
   void consider(Value* value, Search& search);
   Value* best_of_sample(Search search);
   Value* best_of_all(Search search);
@@ -62,7 +66,7 @@ class Candidates {
   const Patience& patience_;
   EvictionScore score_;
   std::array<std::vector<Value*>, 63> by_size_;  // by the bit width of their bytes
-  uint32_t choices_ = 0;
+  uint64_t choices_ = 0;
   size_t count_ = 0;
   size_t bytes_ = 0;
   std::minstd_rand random_;

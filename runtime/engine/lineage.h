@@ -73,6 +73,7 @@ struct Value {
   uint32_t depth = 0;       // the longest chain of recipes behind it
   uint32_t candidate_slot = 0;
   uint32_t index_in_step = 0;
+  uint64_t last_resort_until = 0;      // the choice before which it is taken to stay so
   size_t irreplaceable_in = SIZE_MAX;  // the room in which it was last found to be so
   uint64_t step = 0;                   // the last recorded step that made or read it
   uint64_t id = 0;

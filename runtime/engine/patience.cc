@@ -19,7 +19,7 @@ constexpr uint64_t kLargestOverdraft = 8;  // times the limit
 const uint64_t kWorkAllowed = getenv("WA") ? atoll(getenv("WA")) : 8192;
 const uint64_t kLargestWorkOverdraft = getenv("WO") ? atoll(getenv("WO")) : 30'000'000;
 constexpr uint64_t kWorkPerRecomputation = 32;
-struct Dbg { uint64_t most = 0; ~Dbg() { if (getenv("WA")) fprintf(stderr, "most overdraft %lu\n", most); } } dbg;
+struct Dbg { uint64_t most = 0, last = 0, op = 0; ~Dbg() { if (getenv("WA")) fprintf(stderr, "most overdraft %lu op %lu\n", most, op); } } dbg;
 
 }  // namespace
 
@@ -29,6 +29,8 @@ void Patience::begin_op() {
                          : std::max(kSmallestRecomputeLimit, kRecomputationsPerRecipe * lineage_.recipe_count());
   recomputations_ = 0;
   recomputations_overdrawn_ -= std::min(recomputations_overdrawn_, kRecomputationsAllowed);
+  if (lineage_.work() > dbg.last) dbg.op = std::max(dbg.op, lineage_.work() - dbg.last);
+  dbg.last = lineage_.work();
   dbg.most = std::max(dbg.most, lineage_.work() - work_paid_);
   work_paid_ = std::min(work_paid_ + kWorkAllowed, lineage_.work());
 }
