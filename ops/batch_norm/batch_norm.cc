@@ -31,7 +31,7 @@ class Statistics final : public Op {
   const char* name() const override { return "batch_norm_statistics"; }
   Specs outputs(std::span<const Spec> /*inputs*/) const override { return {contiguous_spec({2, channels_}, kFloat32)}; }
   Preparation prepare(const Problem& problem) const override {
-    return {training_ ? grid_of(problem.inputs[0], problem.on_cuda).partials_bytes() : 0};
+    return {training_ ? grid_of(problem.inputs[0], problem.on_cuda).partials_bytes<double>() : 0};
   }
 
   void run(const Launch& launch) const override {
@@ -47,7 +47,7 @@ class Statistics final : public Op {
       running = {launch.state[0].as<float>(), launch.state[1].as<float>(), launch.state[2].as<int64_t>(), momentum_};
     }
     const StripGrid grid = grid_of(*x.spec, launch.on_cuda);
-    auto* partials = reinterpret_cast<float*>(launch.workspace);
+    auto* partials = reinterpret_cast<double*>(launch.workspace);
     visit_channel_packs(x->dtype, channels_, [&](auto pack) {
       using T = typename decltype(pack)::Element;
       for_each_strip(launch, grid, MomentsKernel<T, decltype(pack)::kWidth>{x.as<T>(), channels_}, partials);

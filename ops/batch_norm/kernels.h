@@ -6,26 +6,49 @@
 
 namespace remat::internal {
 
-// Sums are taken about the first row, which keeps the variance accurate when the mean is large.
+// The sums of the offsets from the image's first row, and of their squares. The variance is a difference of the two,
+// which cancels most digits if that row is far from the others, so they are doubles.
 template <class T, int N>
 struct MomentsKernel {
   static constexpr int kWidth = N;
   const T* x;
   int64_t channels;
 
-  REMAT_KERNEL StripSums<N> operator()(const Strip& strip) const {
-    const Pack<T, N> origin = load_pack<N>(x + strip.image_row * channels + strip.channel);
-    StripSums<N> sums{};
-    strip.walk(
-        channels, [&](int64_t at) { return load_pack<N>(x + at); },
-        [&](int64_t /*at*/, const Pack<T, N>& row) {
-          REMAT_UNROLL
-          for (int i = 0; i < N; ++i) {
-            const float offset = widen(row[i]) - widen(origin[i]);
-            sums[0][i] += offset;
-            sums[1][i] += offset * offset;
-          }
-        });
+  REMAT_KERNEL StripSums<N, double> operator()(const Strip& strip) const {
+    const Floats<N> origin = load_floats<N>(x + strip.image_row * channels + strip.channel);
+    const auto load = [&](int64_t at) { return load_pack<N>(x + at); };
+    StripSums<N, double> sums{};
+#ifdef __CUDA_ARCH__
+    // Most GPUs are too slow to add each element in double. A strip finds its own mean and spread by Welford's method,
+    // in which nothing cancels, and turns those into the sums at its end.
+    Floats<N> mean{};
+    Floats<N> squares{};  // about the mean
+    float count = 0;
+    strip.walk(channels, load, [&](int64_t /*at*/, const Pack<T, N>& row) {
+      const float share = __fdividef(1, ++count);
+      REMAT_UNROLL
+      for (int i = 0; i < N; ++i) {
+        const float offset = widen(row[i]) - origin[i];
+        const float surprise = offset - mean[i];
+        mean[i] += surprise * share;
+        squares[i] += surprise * (offset - mean[i]);
+      }
+    });
+    REMAT_UNROLL
+    for (int i = 0; i < N; ++i) {
+      sums[0][i] = static_cast<double>(strip.rows) * mean[i];
+      sums[1][i] = squares[i] + sums[0][i] * mean[i];
+    }
+#else
+    strip.walk(channels, load, [&](int64_t /*at*/, const Pack<T, N>& row) {
+      REMAT_UNROLL
+      for (int i = 0; i < N; ++i) {
+        const double offset = double{widen(row[i])} - origin[i];
+        sums[0][i] += offset;
+        sums[1][i] += offset * offset;
+      }
+    });
+#endif
     return sums;
   }
 };
@@ -41,7 +64,7 @@ struct RunningStatistics {
 template <class T>
 struct FinishMomentsKernel {
   const T* x;
-  const float* partials;
+  const double* partials;
   StripGrid grid;
   double eps;
   float* statistics;
@@ -243,7 +266,9 @@ struct InputGradientKernel : GradientSource<T, N, kEpilogue> {
           REMAT_UNROLL
           for (int i = 0; i < N; ++i) {
             const float g = this->before_relu(normalize, row, i);
-            to_x[i] = narrow<T>((g - level[i] - (widen(row.x[i]) - normalize.mean[i]) * slope[i]) * normalize.scale[i]);
+            // In evaluation the gradient does not depend on the input, even on an infinite one.
+            const float centred = row_share == 0 ? 0.F : widen(row.x[i]) - normalize.mean[i];
+            to_x[i] = narrow<T>((g - level[i] - centred * slope[i]) * normalize.scale[i]);
             to_residual[i] = narrow<T>(g);
           }
           store_pack(x_grad + at, to_x);

@@ -34,8 +34,8 @@ struct Strip {
 };
 
 // Two sums for each channel of a pack.
-template <int kWidth>
-using StripSums = Array<Array<float, kWidth>, 2>;
+template <int kWidth, class Sum = float>
+using StripSums = Array<Array<Sum, kWidth>, 2>;
 
 struct StripGrid {
   static constexpr int kThreads = 256;
@@ -62,17 +62,21 @@ struct StripGrid {
   }
 
   REMAT_KERNEL int64_t slots() const { return images * channels; }
-  size_t partials_bytes() const { return static_cast<size_t>(2 * slots() * parts) * sizeof(float); }
+  template <class Sum = float>
+  size_t partials_bytes() const {
+    return static_cast<size_t>(2 * slots() * parts) * sizeof(Sum);
+  }
   REMAT_KERNEL int64_t partial_index(int sum, int64_t slot, int64_t part) const {
     return (sum * slots() + slot) * parts + part;
   }
 
   // A slot's two sums. The whole Team calls this, and on a GPU waits for memory only once.
-  REMAT_KERNEL Array<double, 2> totals(const float* partials, int64_t slot) const {
+  template <class Sum>
+  REMAT_KERNEL Array<double, 2> totals(const Sum* partials, int64_t slot) const {
     constexpr int kPartsEach = (kBlocks + Team::kWarp - 1) / Team::kWarp;
     Array<double, 2> sums{};
     for (int64_t first = Team::lane(); first < parts; first += int64_t{kPartsEach} * Team::size()) {
-      Array<Floats<2>, kPartsEach> loaded{};
+      Array<Array<Sum, 2>, kPartsEach> loaded{};
       REMAT_UNROLL
       for (int i = 0; i < kPartsEach; ++i) {
         const int64_t part = first + int64_t{i} * Team::size();
@@ -92,13 +96,13 @@ inline constexpr bool kReturnsSums = !std::is_void_v<std::invoke_result_t<Body, 
 #ifdef __CUDACC__
 // The grid sweeps the rows together. Sums go from the last row, which the producer has left in the L2 cache, and so
 // leave the first rows there for the pass that follows.
-template <class Body>
+template <class Body, class Sum>
 struct StripKernel {
   static constexpr int kThreads = StripGrid::kThreads;
   static constexpr int kBlocksPerMultiprocessor = 2;
   Body body;
   StripGrid grid;
-  float* partials;
+  Sum* partials;
 
   __device__ void operator()() const {
     constexpr int kWidth = Body::kWidth;
@@ -111,16 +115,16 @@ struct StripKernel {
     const bool active = pack < grid.packs && first < grid.rows;
     const int64_t rows = ceil_div(grid.rows - first, step);
     if constexpr (kReturnsSums<Body>) {
-      __shared__ float shared[2 * kWidth][StripGrid::kThreads + 1];
-      const StripSums<kWidth> sums =
+      __shared__ Sum shared[2 * kWidth][StripGrid::kThreads + 1];
+      const StripSums<kWidth, Sum> sums =
           active ? body(Strip{pack * kWidth, slot, image * grid.rows, grid.rows - 1 - first, -step, rows})
-                 : StripSums<kWidth>{};
+                 : StripSums<kWidth, Sum>{};
       const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
 #pragma unroll
       for (int i = 0; i < 2 * kWidth; ++i) shared[i][thread] = sums[i / kWidth][i % kWidth];
       __syncthreads();
       if (threadIdx.y >= 2 * kWidth || pack >= grid.packs) return;
-      float total = 0;
+      Sum total = 0;
       for (unsigned y = 0; y < blockDim.y; ++y) total += shared[threadIdx.y][y * blockDim.x + threadIdx.x];
       const int which = static_cast<int>(threadIdx.y);
       partials[grid.partial_index(which / kWidth, slot + which % kWidth, blockIdx.y)] = total;
@@ -131,16 +135,16 @@ struct StripKernel {
 };
 #endif
 
-// A body that returns StripSums has them written to `partials`, which holds grid.partials_bytes().
-template <class Body>
+// A body that returns StripSums has them written to `partials`, which holds grid.partials_bytes<Sum>().
+template <class Body, class Sum = float>
 void for_each_strip([[maybe_unused]] const Launch& launch, const StripGrid& grid, const Body& body,
-                    [[maybe_unused]] float* partials = nullptr) {
+                    [[maybe_unused]] Sum* partials = nullptr) {
 #ifdef __CUDACC__
   if (launch.on_cuda) {
     const dim3 blocks(static_cast<unsigned>(grid.images * grid.column_blocks), static_cast<unsigned>(grid.parts));
     const auto columns = static_cast<unsigned>(grid.packs_per_block);
     return launch_kernel(launch, blocks, dim3(columns, StripGrid::kThreads / columns),
-                         StripKernel<Body>{body, grid, partials});
+                         StripKernel<Body, Sum>{body, grid, partials});
   }
 #endif
 #pragma omp parallel for firstprivate(body) if (grid.rows * grid.slots() >= kParallelWork)
@@ -156,7 +160,7 @@ void for_each_strip([[maybe_unused]] const Launch& launch, const StripGrid& grid
                         1,
                         (part + 1) * grid.rows / grid.parts - first};
       if constexpr (kReturnsSums<Body>) {
-        const StripSums<Body::kWidth> sums = body(strip);
+        const StripSums<Body::kWidth, Sum> sums = body(strip);
         for (int i = 0; i < 2 * Body::kWidth; ++i) {
           partials[grid.partial_index(i / Body::kWidth, strip.slot + i % Body::kWidth, part)] =
               sums[i / Body::kWidth][i % Body::kWidth];
@@ -168,10 +172,10 @@ void for_each_strip([[maybe_unused]] const Launch& launch, const StripGrid& grid
   }
 }
 
-template <class T>
+template <class T, class Sum>
 struct FinishStripSumsKernel {
   StripGrid grid;
-  const float* partials;
+  const Sum* partials;
   T* first;
   T* second;
   double divisor;
@@ -185,10 +189,10 @@ struct FinishStripSumsKernel {
 };
 
 // Writes each slot's two sums, or only the first if `second` is null.
-template <class T>
-void finish_strip_sums(const Launch& launch, const StripGrid& grid, const float* partials, T* first,
+template <class T, class Sum>
+void finish_strip_sums(const Launch& launch, const StripGrid& grid, const Sum* partials, T* first,
                        std::type_identity_t<T>* second, double divisor = 1) {
-  for_each_row(launch, grid.slots(), grid.parts, FinishStripSumsKernel<T>{grid, partials, first, second, divisor});
+  for_each_row(launch, grid.slots(), grid.parts, FinishStripSumsKernel<T, Sum>{grid, partials, first, second, divisor});
 }
 
 }  // namespace remat::internal

@@ -31,8 +31,8 @@ template <class T>
 struct GroupSpreadKernel {
   Grouping grouping;
   const T* x;
-  const float* sums;
-  const float* squares;
+  const double* sums;
+  const double* squares;
   double eps;
   Spread* spreads;
 
@@ -176,9 +176,10 @@ class GroupNorm final : public Op {
     return {result, contiguous_spec({x.sizes[0], groups_, 2}, kFloat32)};
   }
 
-  // The strips' partial sums; two totals for each slot; and two numbers for each group.
+  // The strips' partial sums; two totals for each slot; and going backward, two numbers for each group.
   Preparation prepare(const Problem& problem) const override {
     const StripGrid grid = grid_of(problem.inputs[0], problem.on_cuda);
+    if (!backward_) return {grid.partials_bytes<double>() + 2 * static_cast<size_t>(grid.slots()) * sizeof(double)};
     return {grid.partials_bytes() + 4 * static_cast<size_t>(grid.slots()) * sizeof(float)};
   }
 
@@ -192,16 +193,20 @@ class GroupNorm final : public Op {
     return {x.numel() / x.sizes[0] / x.sizes[1], x.sizes[1], x.dtype, on_cuda, x.sizes[0]};
   }
 
+  template <class Sum>
+  static std::array<Sum*, 3> sums_in(std::byte* workspace, const StripGrid& grid) {
+    auto* totals = reinterpret_cast<Sum*>(workspace + grid.partials_bytes<Sum>());
+    return {reinterpret_cast<Sum*>(workspace), totals, totals + grid.slots()};
+  }
+
   template <class T, int N>
   void run_as(const Launch& launch) const {
     const std::span<const Operand> in = launch.inputs;
     const std::span<const Operand> out = launch.outputs;
     const StripGrid grid = grid_of(*in[0].spec, launch.on_cuda);
     const Grouping grouping{grid.channels, grid.rows, grid.channels / groups_};
-    auto* partials = reinterpret_cast<float*>(launch.workspace);
-    auto* first = reinterpret_cast<float*>(launch.workspace + grid.partials_bytes());
-    float* second = first + grid.slots();
     if (!backward_) {
+      const auto [partials, first, second] = sums_in<double>(launch.workspace, grid);
       for_each_strip(launch, grid, MomentsKernel<T, N>{in[0].as<T>(), grid.channels}, partials);
       finish_strip_sums(launch, grid, partials, first, second);
       for_each_row(launch, grid.images * groups_, grid.channels / groups_,
@@ -209,6 +214,7 @@ class GroupNorm final : public Op {
       const GroupedPixels<T, N> pixels{grouping, in[0].as<T>(), nullptr, in[1].as<float>(), out[1].as<Spread>()};
       return for_each_strip(launch, grid, GroupNormKernel<T, N>{pixels, in[2].as<float>(), out[0].as<T>()});
     }
+    const auto [partials, first, second] = sums_in<float>(launch.workspace, grid);
     auto* trends = reinterpret_cast<Floats<2>*>(second + grid.slots());
     const GroupedPixels<T, N> pixels{grouping, in[0].as<T>(), in[3].as<T>(), in[1].as<float>(), in[2].as<Spread>()};
     for_each_strip(launch, grid, GroupGradientSumsKernel<T, N>{pixels}, partials);

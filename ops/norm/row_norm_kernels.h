@@ -50,7 +50,9 @@ struct RowNormKernel : NormedRows<In> {
       });
       return Team::sum(static_cast<float>(total)) / static_cast<float>(this->columns);
     };
-    const float mean = this->centres ? average([](float value) { return value; }) : 0;
+    // Summing offsets from one element keeps a large mean exact to its last digit, so that a level row gives zeros.
+    const float origin = widen(this->x[begin]);
+    const float mean = this->centres ? origin + average([&](float value) { return value - origin; }) : 0;
     const Spread spread{mean, 1 / sqrtf(average([&](float value) { return (value - mean) * (value - mean); }) + eps)};
     if (Team::lane() == 0) this->spreads[row] = spread;
     walk_row<N>(begin, this->columns, load, [&](auto run, const auto& values) {

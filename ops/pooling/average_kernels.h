@@ -17,11 +17,14 @@ struct AvgPoolKernel {
     const Range wide = shape.columns.clipped(shape.columns.span(place.x));
     Array<float, N> total{};
     for (int y = high.begin; y < high.end; ++y) {
+      Floats<N> row{};  // a large window's total would round away much of a single pixel
       for (int x = wide.begin; x < wide.end; ++x) {
         const Pack<T, N> values = load_pack<N>(in + shape.input_at(place, y, x));
         REMAT_UNROLL
-        for (int i = 0; i < N; ++i) total[i] += widen(values[i]);
+        for (int i = 0; i < N; ++i) row[i] += widen(values[i]);
       }
+      REMAT_UNROLL
+      for (int i = 0; i < N; ++i) total[i] += row[i];
     }
     const float share = 1 / shape.divisor(place.y, place.x);
     REMAT_UNROLL
@@ -62,18 +65,32 @@ struct GlobalPoolKernel {
   const T* in;
   T* out;
 
-  REMAT_KERNEL void operator()(int64_t pack) const {
-    const auto [image, channel] = channels.divide(pack * N);
-    const int64_t first = image * pixels * channels.value() + channel;
-    Floats<N> values = backward ? load_floats<N>(in + pack * N) : Floats<N>{};
-    if (!backward) {
-      Strip{first, 0, 0, 0, 1, pixels}.walk(
+  // A float that took all the pixels would round away ever more of each, so it takes a short run of them.
+  REMAT_KERNEL Floats<N> sum_from(int64_t first) const {
+    constexpr int64_t kLongestRun = 64;
+    Array<double, N> total{};
+    for (int64_t done = 0; done < pixels; done += kLongestRun) {
+      Floats<N> run{};
+      Strip{first, 0, 0, done, 1, pixels - done < kLongestRun ? pixels - done : kLongestRun}.walk(
           channels.value(), [&](int64_t at) { return load_pack<N>(in + at); },
           [&](int64_t /*at*/, const Pack<T, N>& pixel) {
             REMAT_UNROLL
-            for (int i = 0; i < N; ++i) values[i] += widen(pixel[i]);
+            for (int i = 0; i < N; ++i) run[i] += widen(pixel[i]);
           });
+      if (pixels <= kLongestRun) return run;
+      REMAT_UNROLL
+      for (int i = 0; i < N; ++i) total[i] += run[i];
     }
+    Floats<N> rounded;
+    REMAT_UNROLL
+    for (int i = 0; i < N; ++i) rounded[i] = static_cast<float>(total[i]);
+    return rounded;
+  }
+
+  REMAT_KERNEL void operator()(int64_t pack) const {
+    const auto [image, channel] = channels.divide(pack * N);
+    const int64_t first = image * pixels * channels.value() + channel;
+    Floats<N> values = backward ? load_floats<N>(in + pack * N) : sum_from(first);
     REMAT_UNROLL
     for (int i = 0; i < N; ++i) values[i] *= 1 / static_cast<float>(pixels);
     if (!backward) return store_floats(out + pack * N, values);
