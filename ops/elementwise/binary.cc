@@ -166,13 +166,17 @@ BinaryCall dividing(const Side& a, const Side& b) {
   return result;
 }
 
-// A tie splits the gradient evenly.
+// A tie splits the gradient evenly. The loser's is set to 0, since 0 times an infinite gradient would be NaN.
 Tensor extreme(const Tensor& a, const Tensor& b, bool largest) {
   BinaryCall result = call(largest ? "maximum" : "minimum", Extreme{largest}, a, b, [largest](const Backward& back) {
     const Tensor& first = back.saved[0];
     const Tensor& second = back.saved[1];
-    const Tensor share = (largest ? first > second : first < second) + (first == second) * 0.5;
-    return Tensors{back.grad * share, back.grad * (1 - share)};
+    const Tensor share = where(first == second, back.grad / 2, back.grad);
+    const auto against = [&](const Tensor& own, const Tensor& other) {
+      return share.masked_fill(largest ? own < other : own > other, 0);
+    };
+    return Tensors{back.needs(0) ? against(first, second) : Tensor(),
+                   back.needs(1) ? against(second, first) : Tensor()};
   });
   result.saves_a = result.saves_b = true;
   return result.run();

@@ -4,7 +4,8 @@
 
 namespace remat::internal {
 
-// Draws a mask. The op applies that same mask to any dense, aligned tensor of one layout.
+// Draws a mask. The op applies that same mask to any dense, aligned tensor of one layout, and may do so in place.
+// A dropped element becomes 0 whatever it was.
 OpPtr draw_dropout(double p);
 
 }  // namespace remat::internal

@@ -96,6 +96,7 @@ struct DropoutKernel {
   RngState state;
   uint32_t least_kept;
   float scale;
+  bool backward;
 
   REMAT_KERNEL void operator()(int64_t block) const {
     const int64_t first = block * kLanes;
@@ -103,7 +104,7 @@ struct DropoutKernel {
       const RandomWords words = philox(state, static_cast<uint64_t>(block));
       REMAT_UNROLL
       for (int lane = 0; lane < kLanes; ++lane) {
-        if (first + lane < count) out[first + lane] = narrow<T>(widen(in[first + lane]) * factor(words, lane));
+        if (first + lane < count) out[first + lane] = narrow<T>(masked(widen(in[first + lane]), words, lane));
       }
       return;
     }
@@ -113,20 +114,25 @@ struct DropoutKernel {
     for (int pack = 0; pack < kLanes / kWidth; ++pack) values[pack] = load_floats<kWidth>(in + first + pack * kWidth);
     const RandomWords words = philox(state, static_cast<uint64_t>(block));
     REMAT_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) values[lane / kWidth][lane % kWidth] *= factor(words, lane);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      float& value = values[lane / kWidth][lane % kWidth];
+      value = masked(value, words, lane);
+    }
     REMAT_UNROLL
     for (int pack = 0; pack < kLanes / kWidth; ++pack) store_floats(out + first + pack * kWidth, values[pack]);
   }
 
-  REMAT_KERNEL float factor(const RandomWords& words, int lane) const {
-    return (words[lane / 2] >> (lane % 2 * 16) & 0xFFFFU) >= least_kept ? scale : 0.F;
+  // Going forward a dropped NaN still shows, as in PyTorch. Going backward, nothing reaches a dropped element.
+  REMAT_KERNEL float masked(float value, const RandomWords& words, int lane) const {
+    const bool kept = (words[lane / 2] >> (lane % 2 * 16) & 0xFFFFU) >= least_kept;
+    return !kept && backward ? 0.F : value * (kept ? scale : 0.F);
   }
 };
 
-// It is its own gradient: the mask is drawn again, never stored.
+// Going backward, the mask is drawn again; it is never stored.
 class Dropout final : public Op {
  public:
-  Dropout(RngState state, float p) : state_(state), p_(p) {}
+  Dropout(RngState state, float p, bool backward) : state_(state), p_(p), backward_(backward) {}
   const char* name() const override { return "dropout"; }
   Specs outputs(std::span<const Spec> inputs) const override { return {dense_like(inputs[0], inputs[0].dtype)}; }
   void run(const Launch& launch) const override {
@@ -135,13 +141,14 @@ class Dropout final : public Op {
       using T = decltype(type);
       for_each_index(launch, ceil_div(count, DropoutKernel<T>::kLanes), 16,
                      DropoutKernel<T>{launch.outputs[0].as<T>(), launch.inputs[0].as<T>(), count, state_,
-                                      static_cast<uint32_t>(std::lround(p_ * 0x1p16F)), 1 / (1 - p_)});
+                                      static_cast<uint32_t>(std::lround(p_ * 0x1p16F)), 1 / (1 - p_), backward_});
     });
   }
 
  private:
   RngState state_;
   float p_;
+  bool backward_;
 };
 
 template <class Distribution>
@@ -167,7 +174,7 @@ Tensor overwrite(Distribution distribution, const Tensor& target) {
 
 }  // namespace
 
-OpPtr draw_dropout(double p) { return std::make_shared<Dropout>(RandomDraw().state(), static_cast<float>(p)); }
+OpPtr draw_dropout(double p) { return std::make_shared<Dropout>(RandomDraw().state(), static_cast<float>(p), true); }
 
 }  // namespace internal
 
@@ -207,12 +214,15 @@ Tensor dropout(const Tensor& input, double p, bool train) {
   if (!train || p == 0) return input;
   require_floating("dropout", input);
   const RandomDraw counter;
-  const OpPtr op = std::make_shared<Dropout>(counter.state(), static_cast<float>(p));
+  const auto op = [state = counter.state(), p](bool backward) {
+    return std::make_shared<Dropout>(state, static_cast<float>(p), backward);
+  };
   const Spec layout = dense_like(spec_of(input), input.dtype());
-  Tensor result = execute(op, {with_spec(input, layout)})[0];
+  Tensor result = execute(op(false), {with_spec(input, layout)})[0];
   if (wants_gradient({input})) {
-    attach_gradient(result, "dropout", {input}, {},
-                    [op, layout](const Backward& b) { return Tensors{execute(op, {with_spec(b.grad, layout)})[0]}; });
+    attach_gradient(result, "dropout", {input}, {}, [op, layout](const Backward& b) {
+      return Tensors{execute(op(true), {with_spec(b.grad, layout)})[0]};
+    });
   }
   return result;
 }

@@ -252,19 +252,21 @@ std::tuple<Tensor, Tensor> extremum(const Tensor& input, int64_t dim, bool keepd
       const Dims kept = result_sizes(b.sizes(0), reduced, true);
       const Tensor positions =
           arange(b.sizes(0)[axis], {.device = b.grad.device()}).view(result_sizes(b.sizes(0), ~reduced, true));
-      return Tensors{b.grad.reshape(kept) * (positions == b.saved[0].reshape(kept))};
+      return Tensors{where(positions == b.saved[0].reshape(kept), b.grad.reshape(kept), 0)};
     });
   }
   return {values, indices};
 }
 
-// Equal extremes share the gradient.
+// Equal extremes share the gradient. If there are NaNs, they are the extremes.
 Tensor overall_extremum(const Tensor& input, bool largest) {
   Tensor result = std::get<0>(extremum(input.detach().flatten(), 0, false, largest));
   if (wants_gradient({input})) {
     attach_gradient(result, largest ? "max" : "min", {input}, {input, result}, [](const Backward& b) {
       const Tensor winners = b.saved[0] == b.saved[1];
-      return Tensors{winners * (b.grad / winners.sum())};
+      const Tensor nans = b.saved[0] != b.saved[0];
+      const Tensor share = b.grad / (winners.sum() + nans.sum());
+      return Tensors{where(winners, share, where(nans, share, 0))};
     });
   }
   return result;
