@@ -1,5 +1,7 @@
 #include <remat/ops/common.h>
 
+#include <remat/runtime/context.h>
+
 namespace remat::internal {
 
 Tensor autocast(const Tensor& tensor, DType dtype) {
@@ -31,6 +33,12 @@ Tensor with_spec(const Tensor& tensor, const Spec& spec) {
 Tensor unaliased(const Tensor& input, const Tensor& target) {
   const bool shares = &storage_of(input) == &storage_of(target);
   return shares && spec_of(input) != spec_of(target) ? input.clone() : input;
+}
+
+void note_slower_path(const Tensor& tensor, std::string note) {
+  Context& context = *storage_of(tensor).context;
+  const auto lock = context.lock();
+  context.add_note(std::move(note));
 }
 
 Dims per_dimension(const char* op, const char* argument, const Dims& values, size_t count, int64_t least) {

@@ -41,6 +41,9 @@ Dims with_matrix(Dims batch, int64_t rows, int64_t columns);
 // `input`, or a copy of it if writing `target` could change it before it has been read.
 Tensor unaliased(const Tensor& input, const Tensor& target);
 
+// Says in the statistics of the tensor's device that an op takes a slower path than it might, and why.
+void note_slower_path(const Tensor& tensor, std::string note);
+
 // A height and a width.
 struct Extent2d {
   int64_t h = 0;

@@ -34,6 +34,11 @@ auto with_plan_file(const std::string& path, Use use) {
   return use(**file);
 }
 
+struct ChosenEngine {
+  ProductEngine engine;
+  std::optional<std::string> note;  // if it is not the fastest; every device that uses it says so
+};
+
 // One problem's way to its engine: from the plan file, or by timing, or with tuning off as first suggested.
 class Tuner {
  public:
@@ -49,7 +54,6 @@ class Tuner {
     spare_ = problem.spare_bytes();
     // A workspace that took all that is spare would evict everything, gradients too.
     limit_ = std::min(settings_.workspace_limit.value_or(std::min(largest_, spare_ / 4)), spare_);
-    context_ = &problem.context;
     what_ = concat(conv_.describe(), " in ", conv_.tf32 && dtype == kFloat32 ? "tf32" : concat(dtype));
     key_ = {backend.name(), concat("cuDNN ", cudnnGetVersion(), " and cuBLASLt ", cublasLtGetVersion()),
             settings_.workspace_limit ? concat(what_, ", workspace limit ", *settings_.workspace_limit) : what_};
@@ -78,16 +82,16 @@ class Tuner {
         if (stored != search_) adopt(stored);
       }
     }
-    const std::optional<std::string> loss = describe_lost_speed(search_);
-    if (loss || departs_from_file_) {
-      context_->add_note(concat(what_, " ", loss.value_or("has too little workspace for its usual engine"),
-                                departs_from_file_ || (!settings_.tuning && !settings_.workspace_limit)
-                                    ? "; a run with more memory may round differently"
-                                    : ""));
-    }
   }
 
-  const ProductEngine& engine() const { return *engine_; }
+  ChosenEngine choice() const {
+    const std::optional<std::string> loss = describe_lost_speed(search_);
+    if (!loss && !departs_from_file_) return {*engine_, std::nullopt};
+    return {*engine_, concat(what_, " ", loss.value_or("has too little workspace for its usual engine"),
+                             departs_from_file_ || (!settings_.tuning && !settings_.workspace_limit)
+                                 ? "; a run with more memory may round differently"
+                                 : "")};
+  }
 
  private:
   // The stored choice stands whatever the limit is now, unless it cannot fit at all: it decides the bits.
@@ -147,7 +151,6 @@ class Tuner {
   const Convolution conv_;
   const ConvSettings settings_;
   const std::string cache_path_ = plan_cache_path();
-  Context* context_ = nullptr;
   std::string what_;
   PlanKey key_;
   size_t largest_ = 0;
@@ -179,18 +182,19 @@ class ConvSearch final : public Op {
 }  // namespace
 
 Preparation choose_cuda_convolution(const Convolution& conv, TensorList inputs) {
-  static auto* const cache = new PlanCache<const ProductEngine>;
+  static auto* const cache = new PlanCache<const ChosenEngine>;
   const ConvSettings settings = conv_settings();
   std::vector<int64_t> key = conv.key();
   key.insert(key.end(), {inputs[0].device().index(), static_cast<int64_t>(inputs[0].dtype()), settings.tuning ? 1 : 0,
                          static_cast<int64_t>(settings.workspace_limit.value_or(SIZE_MAX))});
-  std::shared_ptr<const ProductEngine> engine = cache->find(key);
-  if (!engine) {
+  std::shared_ptr<const ChosenEngine> chosen = cache->find(key);
+  if (!chosen) {
     Tuner tuner(conv, settings);
     execute(std::make_shared<ConvSearch>(conv, tuner), inputs);
-    engine = cache->insert(key, std::make_shared<ProductEngine>(tuner.engine()));
+    chosen = cache->insert(key, std::make_shared<ChosenEngine>(tuner.choice()));
   }
-  return {engine->workspace_bytes, engine->plan};
+  if (chosen->note) note_slower_path(inputs[0], *chosen->note);
+  return {chosen->engine.workspace_bytes, chosen->engine.plan};
 }
 
 void run_cuda_convolution(const Launch& launch, const Convolution& conv) {

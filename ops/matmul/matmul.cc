@@ -2,6 +2,7 @@
 #include <remat/ops/copy/copy_kernel.h>
 #include <remat/ops/matmul/gemm.h>
 #include <remat/ops/matmul/multiply.h>
+#include <remat/runtime/context.h>
 
 #include <climits>
 
@@ -52,6 +53,7 @@ class Matmul final : public Op {
   }
 
   Preparation prepare(const Problem& problem) const override {
+    if (problem.on_cuda) note_unaligned_rows(problem);
     if constexpr (kWithCuda) {
       if (problem.on_cuda && !problem.is_dry && shape_.k > 0) return prepare_cuda_matmul(problem, shape_, options_);
     }
@@ -70,6 +72,19 @@ class Matmul final : public Op {
   }
 
  private:
+  // cuBLASLt's fastest kernels need every row to start on a multiple of 16 bytes. A small product hardly loses by it.
+  void note_unaligned_rows(const Problem& problem) const {
+    constexpr double kNoticeableFlops = 1e10;
+    constexpr int64_t kAlignedElements = 8;
+    const int64_t starts = shape_.a.leading | shape_.b.leading | shape_.n | shape_.a.batch_stride |
+                           shape_.b.batch_stride | problem.inputs[0].offset | problem.inputs[1].offset;
+    if (problem.inputs[0].dtype != kBFloat16 || starts % kAlignedElements == 0 || flops(problem) < kNoticeableFlops)
+      return;
+    problem.context.add_note(
+        "a large matmul cannot use the fastest kernels, because its rows do not start on multiples of 8 elements; "
+        "round the layer's sizes up to such multiples");
+  }
+
   GemmShape shape_;
   GemmOptions options_;
 };

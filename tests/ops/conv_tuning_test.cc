@@ -207,10 +207,13 @@ TEST_P(ConvTuning, SearchesOnceForBothDevicesAndKeepsNoScratch) {
 TEST_P(ConvTuning, SaysWhatAWorkspaceLimitCosts) {
   set_conv_tuning(true);
   set_conv_workspace_limit(0);
-  const Tensor x = randn({64, 64, 56, 56}, {.dtype = kBFloat16, .device = remat});
-  conv2d(x, randn({64, 64, 1, 1}).to(remat, kBFloat16).requires_grad_()).backward(x);
-  EXPECT_TRUE(has_parts(absl::StrJoin(stats(remat).notes, "\n"),
-                        {"conv2d_weight_grad of [64, 64, 56, 56]", "wanted a workspace of", "which costs"}));
+  // The second device takes the first one's engine, with no search of its own.
+  for (const Device device : {remat, plain}) {
+    const Tensor x = randn({64, 64, 56, 56}, {.dtype = kBFloat16, .device = device});
+    conv2d(x, randn({64, 64, 1, 1}).to(device, kBFloat16).requires_grad_()).backward(x);
+    EXPECT_TRUE(has_parts(absl::StrJoin(stats(device).notes, "\n"),
+                          {"conv2d_weight_grad of [64, 64, 56, 56]", "wanted a workspace of", "which costs"}));
+  }
 }
 
 }  // namespace
