@@ -1,8 +1,8 @@
 remat_add_layer(ops
   SOURCES
     attention/attention.cc
-    attention/blockwise.cc
     attention/fused.cc
+    attention/fusion_rules.cc
     common.cc
     convolution/convolution.cc
     convolution/convolution_cpu.cc
@@ -18,6 +18,7 @@ remat_add_layer(ops
     softmax/linear_cross_entropy.cc
     views/views.cc
   PORTABLE_SOURCES
+    attention/blockwise.cc
     batch_norm/batch_norm.cc
     convolution/fold.cc
     copy/copy_kernel.cc

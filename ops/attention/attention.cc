@@ -6,26 +6,42 @@ namespace remat {
 namespace internal {
 namespace {
 
-// The tensors that gradients go to: the query, the key and the value, or the one that packs them.
-AttentionInputs unpack(std::span<const Tensor> sources, const Tensor& mask) {
-  if (sources.size() == 3) return {sources[0], sources[1], sources[2], mask};
-  const auto part = [&](int64_t which) { return sources[0].select(2, which).transpose(1, 2); };
-  return {part(0), part(1), part(2), mask};
+// The operands are the query, the key and the value, or the one tensor that packs them; and then the mask.
+AttentionInputs unpack(std::span<const Tensor> operands) {
+  if (operands.size() == 4) return {operands[0], operands[1], operands[2], operands[3]};
+  const auto part = [&](int64_t which) { return operands[0].select(2, which).transpose(1, 2); };
+  return {part(0), part(1), part(2), operands[1]};
 }
 
-// The saved tensors are the sources, the mask, and after a fused forward its two results.
+// The saved tensors are the operands, and after a fused forward its two results.
 Tensors attention_gradients(const Backward& b, const AttentionSettings& settings, const BlockwiseAttention& blockwise) {
   const size_t count = b.edges.size();
-  const AttentionInputs inputs = unpack(b.saved.first(count), b.saved[count]);
-  if (b.saved.size() > count + 1) {
-    const std::optional<Results> fused =
-        fused_attention_backward(inputs, settings, b.saved[count + 1], b.saved[count + 2], b.grad, count == 1);
-    if (fused) return {fused->begin(), fused->end()};
+  const bool packed = count == 2;
+  const AttentionInputs inputs = unpack(b.saved.first(count));
+  const std::optional<Results> fused =
+      b.saved.size() > count
+          ? fused_attention_backward(inputs, settings, b.saved[count], b.saved[count + 1], b.grad, packed)
+          : std::nullopt;
+  const Results made = fused ? *fused : blockwise.backward(inputs, b.grad, b.needs(count - 1));
+  Tensors grads(made.begin(), made.end());
+  if (packed && !fused) {
+    for (Tensor& grad : grads) grad = grad.transpose(1, 2);
+    grads = {stack(grads, 2)};
   }
-  Tensors grads = blockwise.backward(inputs, b.grad);
-  if (count == 3) return grads;
-  for (Tensor& grad : grads) grad = grad.transpose(1, 2);
-  return {stack(grads, 2)};
+  grads.resize(count);
+  return grads;
+}
+
+// As [batch, heads, queries, keys], for inputs whose batch has these sizes. It stays broadcast wherever it can, so that
+// a bias's gradient is no larger than the bias.
+Tensor mask_with_heads(Tensor mask, const Dims& batch) {
+  while (mask.sizes().size() < std::max<size_t>(batch.size() + 2, 4)) mask = mask.unsqueeze(0);
+  if (mask.dim() == 4) return mask;
+  Dims sizes = mask.sizes();
+  if (std::any_of(sizes.begin(), sizes.end() - 3, [](int64_t size) { return size != 1; })) {
+    for (size_t dim = 0; dim + 1 < batch.size(); ++dim) sizes[dim] = batch[dim];
+  }
+  return mask.expand(sizes).flatten(0, -4);
 }
 
 Tensor attend(const Tensors& sources, const Tensor& mask, double dropout_p, bool is_causal,
@@ -34,20 +50,21 @@ Tensor attend(const Tensors& sources, const Tensor& mask, double dropout_p, bool
   const double width = static_cast<double>(std::max<int64_t>(sources[0].size(-1), 1));
   const AttentionSettings settings{static_cast<float>(scale.value_or(1 / std::sqrt(width))), is_causal, dropout_p};
   const BlockwiseAttention blockwise(settings, sources[0].size(sources.size() == 3 ? 2 : 1));
-  Tensors saved = sources;
-  saved.push_back(mask);
+  Tensors operands = sources;
+  operands.push_back(mask);
+  Tensors saved = operands;
   Tensor result;
   {
     const NoGradGuard no_grad;
     const AutocastGuard no_autocast(false);
-    const AttentionInputs inputs = unpack(sources, mask);
+    const AttentionInputs inputs = unpack(operands);
     const std::optional<Results> fused =
         inputs.query.device().is_cuda() ? fused_attention(inputs, settings) : std::nullopt;
     if (fused) saved.insert(saved.end(), fused->begin(), fused->end());
     result = fused ? (*fused)[0] : blockwise.forward(inputs);
   }
-  if (wants_gradient(sources)) {
-    attach_gradient(result, "attention", sources, saved,
+  if (wants_gradient(operands)) {
+    attach_gradient(result, "attention", operands, saved,
                     [=](const Backward& b) { return attention_gradients(b, settings, blockwise); });
   }
   return result;
@@ -87,8 +104,7 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
                 broadcast_sizes(attn_mask.sizes(), scores) == scores,
             kName, ": the mask must be bool or floating and broadcast to ", scores, ", got ", attn_mask.dtype(),
             " of shape ", attn_mask.sizes());
-    require(!wants_gradient({attn_mask}), kName, ": the mask gets no gradient; detach it");
-    mask = with_heads(attn_mask, query.size(-2), key.size(-2));
+    mask = mask_with_heads(attn_mask, *batch);
   }
   const Tensor result = attend(sources, mask, dropout_p, is_causal, scale);
   return batch->size() == 2 ? result : result.reshape(with_matrix(*batch, query.size(-2), value.size(-1)));

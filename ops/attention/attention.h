@@ -7,7 +7,7 @@ namespace remat::internal {
 
 struct AttentionInputs {
   Tensor query, key, value;
-  Tensor mask;  // bool or floating, with the scores' shape; may be undefined
+  Tensor mask;  // bool or floating, with four sizes that broadcast to the scores'; may be undefined
 };
 
 struct AttentionSettings {
@@ -16,27 +16,23 @@ struct AttentionSettings {
   double dropout;
 };
 
-// A block of queries at a time, from ordinary ops in float32. It serves any device, dtype and mask.
+// A block of queries at a time, in float32. It serves any device, dtype and mask.
 class BlockwiseAttention {
  public:
   // It draws the dropout masks, so that both directions use the same.
   BlockwiseAttention(const AttentionSettings& settings, int64_t queries);
 
   Tensor forward(const AttentionInputs& inputs) const;
-  // The gradients of the query, the key and the value.
-  Tensors backward(const AttentionInputs& inputs, const Tensor& grad) const;
+  // The gradients of the query, the key and the value, and if asked for, of the mask.
+  Results backward(const AttentionInputs& inputs, const Tensor& grad, bool reaches_mask) const;
 
  private:
-  struct Block;
-  Block block(const AttentionInputs& inputs, int64_t index) const;
-  Tensor dropped(const Tensor& weights, int64_t index) const;
-
   AttentionSettings settings_;
-  int64_t blocks_;
-  std::vector<OpPtr> dropouts_;
+  bool tf32_ = allow_tf32();
+  std::vector<OpPtr> dropouts_;  // one for each block, or none
 };
 
-// cuDNN's fused kernels, for tensors on a GPU. Each gives nothing if cuDNN has none for the problem.
+// cuDNN's fused kernels, for tensors on a GPU. If there is none for the problem, each gives nothing and notes why.
 // The result, with the heads inside the positions in memory, and each query's log-sum-exp.
 std::optional<Results> fused_attention(const AttentionInputs& inputs, const AttentionSettings& settings);
 // The three gradients, laid out like the result; or if `packed`, as one [batch, positions, 3, heads, width].

@@ -1,89 +1,285 @@
+// Each direction is one op, which keeps a block's scores in its workspace. Were each step of each block an op, a long
+// sequence would give the engine and the planner a thousand of them for each layer.
+#include <remat/allocator/arena.h>
 #include <remat/ops/attention/attention.h>
+#include <remat/ops/attention/block_kernels.h>
+#include <remat/ops/copy/copy_kernel.h>
+#include <remat/ops/matmul/gemm.h>
 #include <remat/ops/random/dropout.h>
 
-#include <cmath>
+#include <climits>
+#include <map>
 
 namespace remat::internal {
 namespace {
 
 constexpr int64_t kQueriesPerBlock = 128;
 
-AttentionInputs in_float32(const AttentionInputs& inputs) {
-  const auto widened = [](const Tensor& tensor) {
-    return with_spec(tensor, contiguous_spec(tensor.sizes(), kFloat32));
-  };
-  return {widened(inputs.query), widened(inputs.key), widened(inputs.value), inputs.mask};
-}
+// A block's three kinds of matrix product, by what the result has a row for. Each is done for every head.
+enum class BlockProduct {
+  kScores,   // [rows, width] x [keys, width] transposed
+  kQueries,  // [rows, keys] x [keys, width]
+  kKeys,     // [rows, keys] transposed x [rows, width]
+};
+
+// The sizes of one call, and what follows from them.
+struct BlockwiseShape {
+  int64_t batch, heads, queries, keys, key_width, value_width;
+  bool causal;
+
+  BlockwiseShape(const AttentionInputs& inputs, bool is_causal)
+      : batch(inputs.query.size(0)),
+        heads(inputs.query.size(1)),
+        queries(inputs.query.size(2)),
+        keys(inputs.key.size(2)),
+        key_width(inputs.key.size(3)),
+        value_width(inputs.value.size(3)),
+        causal(is_causal) {}
+
+  // None if there are no scores, or no values to weigh; all results are then zeros.
+  std::vector<QueryBlock> blocks() const {
+    std::vector<QueryBlock> all;
+    for (int64_t first = 0; first < queries && std::min({batch, heads, keys, value_width}) > 0;
+         first += kQueriesPerBlock) {
+      const int64_t end = std::min(first + kQueriesPerBlock, queries);
+      all.push_back({batch, heads, first, end - first, causal ? std::min(end, keys) : keys});
+    }
+    return all;
+  }
+
+  GemmShape gemm(const QueryBlock& block, BlockProduct product, int64_t width) const {
+    const bool transposes_scores = product == BlockProduct::kKeys;
+    const MatrixLayout scores{transposes_scores, block.keys, block.rows * block.keys};
+    const MatrixLayout by_query{false, width, queries * width};
+    const MatrixLayout by_key{product == BlockProduct::kScores, width, keys * width};
+    if (product == BlockProduct::kScores) return {batch * heads, block.rows, block.keys, width, by_query, by_key};
+    if (product == BlockProduct::kQueries) return {batch * heads, block.rows, width, block.keys, scores, by_key};
+    return {batch * heads, block.keys, width, block.rows, scores, by_query};
+  }
+
+  size_t matrices_bytes(int64_t rows, int64_t columns) const {
+    return align_up(contiguous_spec({batch, heads, rows, columns}, kFloat32).bytes());
+  }
+  size_t scores_bytes() const { return matrices_bytes(std::min(queries, kQueriesPerBlock), keys); }
+  // For the largest product that is not scores.
+  size_t part_bytes(bool backward) const {
+    const int64_t rows = std::min(queries, kQueriesPerBlock);
+    return backward ? matrices_bytes(std::max(rows, keys), std::max(key_width, value_width))
+                    : matrices_bytes(rows, value_width);
+  }
+};
+
+// The inputs are the query, the key and the value in contiguous float32, the mask, and going backward the result's
+// gradient, like the first three. The outputs are the result, or the gradients in contiguous float32.
+class BlockwiseOp final : public Op {
+ public:
+  BlockwiseOp(const BlockwiseShape& shape, float scale, bool tf32, std::vector<OpPtr> dropouts, Specs outputs)
+      : shape_(shape), scale_(scale), tf32_(tf32), dropouts_(std::move(dropouts)), outputs_(std::move(outputs)) {}
+
+  const char* name() const override { return is_backward() ? "blockwise_attention_backward" : "blockwise_attention"; }
+  uint64_t variant() const override {
+    return (shape_.causal ? 1U : 0U) | (tf32_ ? 2U : 0U) | (dropouts_.empty() ? 0U : 4U);
+  }
+
+  Specs outputs(std::span<const Spec> inputs) const override {
+    require(std::max({shape_.batch * shape_.heads, shape_.keys, shape_.key_width, shape_.value_width}) <= INT_MAX,
+            "attention: the heads of the whole batch, the keys and the widths are limited to 2^31 - 1, got keys ",
+            inputs[kKey].sizes, " and values ", inputs[kValue].sizes);
+    return outputs_;
+  }
+
+  double flops(const Problem& /*problem*/) const override {
+    const int64_t widths =
+        is_backward() ? 3 * shape_.key_width + 2 * shape_.value_width : shape_.key_width + shape_.value_width;
+    double total = 0;
+    for (const QueryBlock& block : shape_.blocks())
+      total += 2 * static_cast<double>(block.all_rows() * block.keys) * static_cast<double>(widths);
+    return total;
+  }
+
+  Preparation prepare(const Problem& problem) const override {
+    auto plans = std::make_shared<Plans>();
+    size_t library_bytes = 0;
+    for (const QueryBlock& block : problem.on_cuda && !problem.is_dry ? shape_.blocks() : std::vector<QueryBlock>()) {
+      for (const auto& [product, width] : products()) {
+        if (width == 0) continue;
+        const Preparation& plan = (*plans)[{block.first, product, width}] =
+            prepare_product(problem, shape_.gemm(block, product, width));
+        library_bytes = std::max(library_bytes, plan.workspace_bytes);
+      }
+    }
+    return {library_offset() + library_bytes, plans};
+  }
+
+  void run(const Launch& launch) const override {
+    const std::vector<QueryBlock> blocks = shape_.blocks();
+    if (is_backward() || blocks.empty()) {
+      for (const Operand& output : launch.outputs) fill_elements(launch, output, 0.F);
+    }
+    for (const QueryBlock& block : blocks) {
+      auto* weights = reinterpret_cast<float*>(launch.workspace + shape_.part_bytes(is_backward()));
+      multiply(launch, block, BlockProduct::kScores, shape_.key_width, rows_of(launch.inputs[kQuery], block),
+               launch.inputs[kKey].as<float>(), weights);
+      weigh(launch, block, weights);
+      is_backward() ? add_gradients(launch, block, weights) : write_result(launch, block, weights);
+    }
+  }
+
+ private:
+  // The gradients come in this order too.
+  enum Input : size_t { kQuery, kKey, kValue, kMask, kGrad };
+  // cuBLASLt's, by the block's first query, the product and the width.
+  using Plans = std::map<std::tuple<int64_t, BlockProduct, int64_t>, Preparation>;
+
+  bool is_backward() const { return outputs_.size() > 1; }
+  // The workspace holds a product's result, the weights, going backward their gradient, and then cuBLASLt's.
+  size_t library_offset() const {
+    return shape_.part_bytes(is_backward()) + (is_backward() ? 2 : 1) * shape_.scores_bytes();
+  }
+  static float* rows_of(const Operand& tensor, const QueryBlock& block) {
+    return tensor.as<float>() + block.first * tensor->sizes[3];
+  }
+
+  std::vector<std::pair<BlockProduct, int64_t>> products() const {
+    using enum BlockProduct;
+    const int64_t key = shape_.key_width;
+    const int64_t value = shape_.value_width;
+    if (!is_backward()) return {{kScores, key}, {kQueries, value}};
+    return {{kScores, key}, {kKeys, value}, {kScores, value}, {kKeys, key}, {kQueries, key}};
+  }
+
+  Preparation prepare_product([[maybe_unused]] Problem problem, [[maybe_unused]] const GemmShape& gemm) const {
+    if constexpr (kWithCuda) {
+      const auto matrices = [&](int64_t rows, int64_t columns) {
+        Spec spec = contiguous_spec({gemm.batch, rows, columns}, kFloat32);
+        spec.offset = kPackWidth<float>;  // the inputs are aligned no better than this
+        return spec;
+      };
+      const std::array specs{matrices(gemm.m, gemm.k), matrices(gemm.k, gemm.n), matrices(gemm.m, gemm.n)};
+      problem.inputs = std::span(specs).first(2);
+      problem.outputs = std::span(specs).last(1);
+      return prepare_cuda_matmul(problem, gemm, {kFloat32, tf32_});
+    } else {
+      return {};
+    }
+  }
+
+  void multiply(const Launch& launch, const QueryBlock& block, BlockProduct product, int64_t width, float* a, float* b,
+                float* result) const {
+    const GemmShape gemm = shape_.gemm(block, product, width);
+    const auto bytes = [](float* at) { return reinterpret_cast<std::byte*>(at); };
+    const Spec spec = contiguous_spec({gemm.batch, gemm.m, gemm.n}, kFloat32);
+    const Operand output{&spec, bytes(result)};
+    if (width == 0) return fill_elements(launch, output, 0.F);
+    const std::array<Operand, 4> inputs{{{nullptr, bytes(a)}, {nullptr, bytes(b)}, {}, {}}};
+    const Preparation& plan =
+        launch.on_cuda ? static_cast<const Plans*>(launch.preparation.plan.get())->at({block.first, product, width})
+                       : launch.preparation;
+    const Launch call{inputs,         {&output, 1},  {}, launch.workspace + library_offset(), plan,
+                      launch.backend, launch.on_cuda};
+    if constexpr (kWithCuda) {
+      if (launch.on_cuda) return run_cuda_matmul(call);
+    }
+    run_cpu_matmul(call, gemm);
+  }
+
+  void weigh(const Launch& launch, const QueryBlock& block, float* scores) const {
+    const Operand& mask = launch.inputs[kMask];
+    Array<int64_t, 4> strides{};
+    for (size_t dim = 0; mask && dim < 4; ++dim)
+      strides[static_cast<int>(dim)] = mask->sizes[dim] == 1 ? 0 : mask->strides[dim];
+    const auto run_with = [&](auto type) {
+      using Mask = decltype(type);
+      for_each_row(launch, block.all_rows(), block.keys,
+                   AttentionWeightsKernel<Mask>{block, block.rows, block.heads, scale_, shape_.causal, mask.as<Mask>(),
+                                                strides, scores});
+    };
+    mask && mask->dtype != kBool ? visit_floating(mask->dtype, run_with) : run_with(bool{});
+  }
+
+  // Returns where the weights then are: with no dropout, where they were.
+  float* dropped(const Launch& launch, const QueryBlock& block, float* weights, float* to) const {
+    if (dropouts_.empty()) return weights;
+    const Spec spec = contiguous_spec({block.all_rows(), block.keys}, kFloat32);
+    const Operand input{&spec, reinterpret_cast<std::byte*>(weights)};
+    const Operand output{&spec, reinterpret_cast<std::byte*>(to)};
+    dropouts_[static_cast<size_t>(block.first / kQueriesPerBlock)]->run(
+        {{&input, 1}, {&output, 1}, {}, nullptr, launch.preparation, launch.backend, launch.on_cuda});
+    return to;
+  }
+
+  void write_result(const Launch& launch, const QueryBlock& block, float* weights) const {
+    multiply(launch, block, BlockProduct::kQueries, shape_.value_width, dropped(launch, block, weights, weights),
+             launch.inputs[kValue].as<float>(), reinterpret_cast<float*>(launch.workspace));
+    Spec rows = outputs_[0];
+    rows.sizes[2] = block.rows;
+    const Spec part = contiguous_spec(rows.sizes, kFloat32);
+    const size_t first = static_cast<size_t>(block.first * rows.strides[2]) * element_size(rows.dtype);
+    copy_elements(launch, {&rows, launch.outputs[0].data + first}, {&part, launch.workspace});
+  }
+
+  void add_gradients(const Launch& launch, const QueryBlock& block, float* weights) const {
+    auto* part = reinterpret_cast<float*>(launch.workspace);
+    const auto add_product = [&](Input input, float scale, float* scores, float* other) {
+      const Operand& total = launch.outputs[input];
+      const int64_t width = total->sizes[3];
+      const int64_t size = (input == kQuery ? block.rows : block.keys) * width;
+      if (size == 0) return;
+      multiply(launch, block, input == kQuery ? BlockProduct::kQueries : BlockProduct::kKeys, width, scores, other,
+               part);
+      for_each_index(launch, block.batch * block.heads * size, 1,
+                     AddPartKernel{size, total->sizes[2] * width, scale, part,
+                                   input == kQuery ? rows_of(total, block) : total.as<float>()});
+    };
+    float* result_grad = rows_of(launch.inputs[kGrad], block);
+    float* grad = weights + shape_.scores_bytes() / sizeof(float);
+    add_product(kValue, 1, dropped(launch, block, weights, grad), result_grad);
+    multiply(launch, block, BlockProduct::kScores, shape_.value_width, result_grad, launch.inputs[kValue].as<float>(),
+             grad);
+    for_each_row(launch, block.all_rows(), block.keys,
+                 ScoresGradientKernel{block.keys, weights, dropped(launch, block, grad, grad)});
+    add_product(kKey, scale_, grad, rows_of(launch.inputs[kQuery], block));
+    add_product(kQuery, scale_, grad, launch.inputs[kKey].as<float>());
+
+    // A bias that is the same for all keys changes no weight, so its gradient stays 0.
+    if (outputs_.size() <= kMask || outputs_[kMask].sizes[3] == 1) return;
+    const Dims& sizes = outputs_[kMask].sizes;
+    const BiasGradientKernel kernel{
+        block, {{sizes[0], sizes[1], sizes[2], sizes[3]}}, grad, launch.outputs[kMask].as<float>()};
+    for_each_index(launch, kernel.count(), block.all_rows() * block.keys / kernel.count(), kernel);
+  }
+
+  BlockwiseShape shape_;
+  float scale_;
+  bool tf32_;
+  std::vector<OpPtr> dropouts_;
+  Specs outputs_;
+};
+
+Spec float_spec_of(const Tensor& tensor) { return contiguous_spec(tensor.sizes(), kFloat32); }
+Tensor in_float32(const Tensor& tensor) { return with_spec(tensor, float_spec_of(tensor)); }
 
 }  // namespace
 
-struct BlockwiseAttention::Block {
-  int64_t first;
-  Tensor query;       // scaled
-  Tensor key, value;  // those that the block's queries can see
-  Tensor weights;
-};
-
-BlockwiseAttention::BlockwiseAttention(const AttentionSettings& settings, int64_t queries)
-    : settings_(settings), blocks_(std::max<int64_t>(1, (queries + kQueriesPerBlock - 1) / kQueriesPerBlock)) {
-  for (int64_t index = 0; settings.dropout > 0 && index < blocks_; ++index)
+BlockwiseAttention::BlockwiseAttention(const AttentionSettings& settings, int64_t queries) : settings_(settings) {
+  for (int64_t first = 0; settings.dropout > 0 && first < queries; first += kQueriesPerBlock)
     dropouts_.push_back(draw_dropout(settings.dropout));
 }
 
-BlockwiseAttention::Block BlockwiseAttention::block(const AttentionInputs& inputs, int64_t index) const {
-  const int64_t first = index * kQueriesPerBlock;
-  const int64_t end = std::min(first + kQueriesPerBlock, inputs.query.size(2));
-  const int64_t keys = settings_.causal ? std::min(end, inputs.key.size(2)) : inputs.key.size(2);
-  Block block{first,
-              inputs.query.slice(2, first, end) * settings_.scale,
-              inputs.key.slice(2, 0, keys),
-              inputs.value.slice(2, 0, keys),
-              {}};
-  Tensor scores = matmul(block.query, block.key.transpose(2, 3));
-  if (settings_.causal) {
-    const TensorOptions here{.device = scores.device()};
-    scores = scores.masked_fill(arange(keys, here) > arange(first, end, here).unsqueeze(1), -INFINITY);
-  }
-  if (!inputs.mask.defined() || keys == 0) {
-    block.weights = scores.softmax(3);
-    return block;
-  }
-  const Tensor mask = inputs.mask.slice(2, first, end).slice(3, 0, keys);
-  scores = mask.dtype() == kBool ? where(mask, scores, -INFINITY) : scores + mask;
-  // As in PyTorch, a query that may see nothing gives zeros.
-  block.weights = scores.softmax(3).masked_fill(std::get<0>(scores.max(3, true)) == -INFINITY, 0);
-  return block;
-}
-
-Tensor BlockwiseAttention::dropped(const Tensor& weights, int64_t index) const {
-  return dropouts_.empty() ? weights : execute(dropouts_[static_cast<size_t>(index)], {as_contiguous(weights)})[0];
-}
-
 Tensor BlockwiseAttention::forward(const AttentionInputs& inputs) const {
-  const AttentionInputs wide = in_float32(inputs);
-  Tensors results;
-  for (int64_t index = 0; index < blocks_; ++index) {
-    const Block part = block(wide, index);
-    results.push_back(matmul(dropped(part.weights, index), part.value).to(inputs.query.dtype()).transpose(1, 2));
-  }
-  return cat(results, 1).transpose(1, 2).detach();
+  const BlockwiseShape shape(inputs, settings_.causal);
+  const Spec result =
+      dense_in_order({shape.batch, shape.heads, shape.queries, shape.value_width}, inputs.query.dtype(), {0, 2, 1, 3});
+  return execute(std::make_shared<BlockwiseOp>(shape, settings_.scale, tf32_, dropouts_, Specs{result}),
+                 {in_float32(inputs.query), in_float32(inputs.key), in_float32(inputs.value), inputs.mask})[0];
 }
 
-Tensors BlockwiseAttention::backward(const AttentionInputs& inputs, const Tensor& grad) const {
-  const AttentionInputs wide = in_float32(inputs);
-  const Tensor key_grad = zeros_like(wide.key);
-  const Tensor value_grad = zeros_like(wide.value);
-  Tensors query_grads;
-  for (int64_t index = 0; index < blocks_; ++index) {
-    const Block part = block(wide, index);
-    const Tensor result_grad = grad.narrow(2, part.first, part.query.size(2)).to(kFloat32);
-    value_grad.narrow(2, 0, part.key.size(2)).add_(matmul(dropped(part.weights, index).transpose(2, 3), result_grad));
-    const Tensor weights_grad = dropped(matmul(result_grad, part.value.transpose(2, 3)), index);
-    const Tensor scores_grad = part.weights * (weights_grad - (weights_grad * part.weights).sum(3, true));
-    key_grad.narrow(2, 0, part.key.size(2)).add_(matmul(scores_grad.transpose(2, 3), part.query));
-    query_grads.push_back(matmul(scores_grad, part.key) * settings_.scale);
-  }
-  return {cat(query_grads, 2), key_grad, value_grad};
+Results BlockwiseAttention::backward(const AttentionInputs& inputs, const Tensor& grad, bool reaches_mask) const {
+  Specs grads{float_spec_of(inputs.query), float_spec_of(inputs.key), float_spec_of(inputs.value)};
+  if (reaches_mask) grads.push_back(float_spec_of(inputs.mask));
+  return execute(
+      std::make_shared<BlockwiseOp>(BlockwiseShape(inputs, settings_.causal), settings_.scale, tf32_, dropouts_, grads),
+      {in_float32(inputs.query), in_float32(inputs.key), in_float32(inputs.value), inputs.mask, in_float32(grad)});
 }
 
 }  // namespace remat::internal

@@ -20,18 +20,20 @@ class AttentionPlan final : public LibraryPlan {
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
     problem_.is_backward() ? add_backward() : add_forward();
-    supported_ = graph_.build(backend.cudnn(), {fe::HeurMode_t::A}).is_good() &&
-                 graph_.get_workspace_size(workspace_bytes_).is_good();
+    fe::error_t status = graph_.build(backend.cudnn(), {fe::HeurMode_t::A});
+    if (status.is_good()) status = graph_.get_workspace_size(workspace_bytes_);
+    if (status.is_bad())
+      refusal_ = concat("cuDNN ", cudnnGetVersion(), " could build no kernel: ", status.get_message());
   }
 
-  bool is_supported() const { return supported_; }
+  const std::optional<std::string>& refusal() const { return refusal_; }
   size_t workspace_bytes() const { return static_cast<size_t>(workspace_bytes_); }
 
   void run(CudaBackend& backend, const Pointers& pointers) const override {
     const std::lock_guard lock(mutex_);
     const Dims& sizes = problem_.operands[kQuery].sizes;
-    for (int64_t batch = 0; batch < sizes[0]; batch += problem_.slice_batch) {
-      for (int64_t head = 0; head < sizes[1]; head += problem_.slice_heads) {
+    for (const int64_t batch : problem_.slices.batch.starts(sizes[0])) {
+      for (const int64_t head : problem_.slices.heads.starts(sizes[1])) {
         std::unordered_map<int64_t, void*> addresses;
         for (size_t operand = 0; operand < problem_.operands.size(); ++operand) {
           const Spec& spec = problem_.operands[operand];
@@ -52,7 +54,7 @@ class AttentionPlan final : public LibraryPlan {
   Attributes& describe(Attributes& tensor, size_t operand) const {
     const Spec& spec = problem_.operands[operand];
     return tensor.set_uid(uid(operand))
-        .set_dim({problem_.slice_batch, problem_.slice_heads, spec.sizes[2], spec.sizes[3]})
+        .set_dim({problem_.slices.batch.length, problem_.slices.heads.length, spec.sizes[2], spec.sizes[3]})
         .set_stride(spec.strides)
         .set_data_type(spec.dtype == kFloat32 ? fe::DataType_t::FLOAT : fe::DataType_t::BFLOAT16);
   }
@@ -85,7 +87,7 @@ class AttentionPlan final : public LibraryPlan {
   mutable fe::graph::Graph graph_;
   mutable std::mutex mutex_;
   int64_t workspace_bytes_ = 0;
-  bool supported_ = false;
+  std::optional<std::string> refusal_;
 };
 
 std::shared_ptr<const AttentionPlan> attention_plan(const Tensor& query, const AttentionProblem& problem) {
@@ -104,10 +106,16 @@ std::shared_ptr<const AttentionPlan> attention_plan(const Tensor& query, const A
 
 }  // namespace
 
-std::optional<Preparation> prepare_cudnn_attention(const Tensor& query, const AttentionProblem& problem) {
+FusionPlatform cudnn_platform(Device device) {
+  FusionPlatform platform{0, static_cast<int64_t>(cudnnGetVersion()), CUDNN_FRONTEND_VERSION};
+  check(cudaDeviceGetAttribute(&platform.capability_major, cudaDevAttrComputeCapabilityMajor, device.index()),
+        "asking for the compute capability");
+  return platform;
+}
+
+FusedKernel prepare_cudnn_attention(const Tensor& query, const AttentionProblem& problem) {
   const std::shared_ptr<const AttentionPlan> plan = attention_plan(query, problem);
-  if (!plan->is_supported()) return std::nullopt;
-  return Preparation{plan->workspace_bytes(), std::static_pointer_cast<const LibraryPlan>(plan)};
+  return {{plan->workspace_bytes(), std::static_pointer_cast<const LibraryPlan>(plan)}, plan->refusal()};
 }
 
 void run_cudnn_attention(const Launch& launch, const AttentionPointers& operands) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <remat/ops/attention/attention.h>
+#include <remat/ops/attention/fusion_rules.h>
 
 namespace remat::internal {
 
@@ -23,16 +23,20 @@ enum Operands : size_t {
 struct AttentionProblem {
   std::vector<Spec> operands;
   AttentionSettings settings;
-  int64_t slice_batch;
-  int64_t slice_heads;
+  AttentionSlices slices;
 
   bool is_backward() const { return operands.size() > attention_operands::kGrad; }
 };
 
 using AttentionPointers = std::array<std::byte*, attention_operands::kScratch + 1>;
 
-// Nothing if cuDNN has no kernel for the problem.
-std::optional<Preparation> prepare_cudnn_attention(const Tensor& query, const AttentionProblem& problem);
+struct FusedKernel {
+  Preparation preparation;
+  std::optional<std::string> refusal{};  // why there is none
+};
+
+FusionPlatform cudnn_platform(Device device);
+FusedKernel prepare_cudnn_attention(const Tensor& query, const AttentionProblem& problem);
 void run_cudnn_attention(const Launch& launch, const AttentionPointers& operands);
 
 }  // namespace remat::internal

@@ -5,12 +5,6 @@ namespace {
 
 using namespace attention_operands;
 
-// A deterministic backward keeps the scores' gradient in its workspace, so it runs on slices of the batch and the
-// heads.
-constexpr int64_t kSliceScoreBytes = int64_t{256} << 20U;
-// Beyond this for one head, the blockwise way keeps the memory linear.
-constexpr int64_t kLargestHeadScoreBytes = int64_t{512} << 20U;
-
 // Its inputs and then its outputs are the plan's operands. One output may pack the three gradients.
 class FusedAttention final : public Op {
  public:
@@ -45,14 +39,49 @@ class FusedAttention final : public Op {
   bool causal_;
 };
 
+// The note names no shape, so that a model whose shapes keep changing gets it once.
+void note_refusal(const Tensor& query, bool backward, const std::string& reason) {
+  note_slower_path(query, concat(backward ? "attention's backward pass" : "attention",
+                                 " runs by blocks of queries, far slower than fused, because ", reason));
+}
+
+// Nothing if the rules refuse it, which is then noted.
+std::optional<AttentionSlices> slices_for(const AttentionInputs& inputs, const AttentionSettings& settings,
+                                          bool backward) {
+  const Tensor& query = inputs.query;
+  FusionPlatform platform = kDryRunPlatform;
+  if constexpr (kWithCuda) {
+    if (!storage_of(query).shape_only) platform = cudnn_platform(query.device());
+  }
+  const FusionRequest request{.batch = query.size(0),
+                              .heads = query.size(1),
+                              .queries = query.size(2),
+                              .keys = inputs.key.size(2),
+                              .key_width = query.size(3),
+                              .value_width = inputs.value.size(3),
+                              .dtype = query.dtype(),
+                              .has_mask = inputs.mask.defined(),
+                              .has_dropout = settings.dropout > 0,
+                              .backward = backward};
+  const std::optional<std::string> refusal = why_not_fused(request, platform);
+  if (!refusal) return slice_attention(request);
+  note_refusal(query, backward, *refusal);
+  return std::nullopt;
+}
+
+// Nothing if cuDNN refuses it, which is then noted. A dry run takes it that cuDNN agrees.
 std::optional<Preparation> plan_for(const Tensor& query, const AttentionProblem& problem) {
   if constexpr (kWithCuda) {
-    if (!storage_of(query).shape_only) return prepare_cudnn_attention(query, problem);
+    if (!storage_of(query).shape_only) {
+      const FusedKernel kernel = prepare_cudnn_attention(query, problem);
+      if (!kernel.refusal) return kernel.preparation;
+      note_refusal(query, problem.is_backward(), *kernel.refusal);
+      return std::nullopt;
+    }
   }
-  // A dry run takes it that there is a kernel, whose workspace is the scores and a float for each query.
   if (!problem.is_backward()) return Preparation{};
-  const int64_t queries = problem.slice_batch * problem.slice_heads * query.size(2);
-  return Preparation{static_cast<size_t>(queries * (2 * problem.operands[kKey].sizes[2] + 4))};
+  const int64_t heads = problem.slices.batch.length * problem.slices.heads.length;
+  return Preparation{static_cast<size_t>(heads * head_workspace_bytes(query.size(2), problem.operands[kKey].sizes[2]))};
 }
 
 Spec heads_inside_positions(const Dims& sizes) { return dense_in_order(sizes, kBFloat16, {0, 2, 1, 3}); }
@@ -66,28 +95,19 @@ Tensor as_fusable(const Tensor& tensor) {
   return suits ? tensor : copy_with_spec(tensor, heads_inside_positions(spec.sizes));
 }
 
-int64_t largest_divisor_up_to(int64_t number, int64_t limit) {
-  int64_t divisor = std::clamp<int64_t>(limit, 1, number);
-  while (number % divisor != 0) --divisor;
-  return divisor;
-}
-
 }  // namespace
 
 std::optional<Results> fused_attention(const AttentionInputs& inputs, const AttentionSettings& settings) {
   const Dims& sizes = inputs.query.sizes();
-  const bool is_plain = inputs.query.dtype() == kBFloat16 && !inputs.mask.defined() && settings.dropout == 0;
-  const bool has_packs =
-      inputs.query.numel() > 0 && inputs.value.numel() > 0 && sizes[3] % 8 == 0 && inputs.value.size(3) % 8 == 0;
-  if (!is_plain || !has_packs) return std::nullopt;
+  if (inputs.query.numel() == 0 || inputs.value.numel() == 0) return std::nullopt;
+  const std::optional<AttentionSlices> slices = slices_for(inputs, settings, false);
+  if (!slices) return std::nullopt;
   const Tensors operands{as_fusable(inputs.query), as_fusable(inputs.key), as_fusable(inputs.value)};
   const Specs outputs{heads_inside_positions({sizes[0], sizes[1], sizes[2], inputs.value.size(3)}),
                       contiguous_spec({sizes[0], sizes[1], sizes[2], 1}, kFloat32)};
   const auto plan = plan_for(
-      inputs.query, {{spec_of(operands[0]), spec_of(operands[1]), spec_of(operands[2]), outputs[0], outputs[1]},
-                     settings,
-                     sizes[0],
-                     sizes[1]});
+      inputs.query,
+      {{spec_of(operands[0]), spec_of(operands[1]), spec_of(operands[2]), outputs[0], outputs[1]}, settings, *slices});
   if (!plan) return std::nullopt;
   return execute(std::make_shared<FusedAttention>(*plan, outputs, false, settings.causal), operands);
 }
@@ -96,20 +116,15 @@ std::optional<Results> fused_attention_backward(const AttentionInputs& inputs, c
                                                 const Tensor& result, const Tensor& statistics, const Tensor& grad,
                                                 bool packed) {
   const Dims& sizes = inputs.query.sizes();
-  const int64_t head_bytes = 2 * sizes[2] * inputs.key.size(2);
-  // A slice's statistics must stay aligned.
-  const int64_t heads_that_fit = sizes[2] % 4 == 0 ? kSliceScoreBytes / head_bytes : INT32_MAX;
-  const int64_t slice_heads = largest_divisor_up_to(sizes[1], heads_that_fit);
-  const int64_t slice_batch = largest_divisor_up_to(sizes[0], heads_that_fit / sizes[1]);
-  if (head_bytes * slice_heads * slice_batch > kLargestHeadScoreBytes) return std::nullopt;
-
+  const std::optional<AttentionSlices> slices = slices_for(inputs, settings, true);
+  if (!slices) return std::nullopt;
   const Tensors operands{as_fusable(inputs.query),
                          as_fusable(inputs.key),
                          as_fusable(inputs.value),
                          result,
                          statistics,
                          with_spec(grad, heads_inside_positions(grad.sizes()))};
-  AttentionProblem problem{{}, settings, slice_batch, slice_heads};
+  AttentionProblem problem{{}, settings, *slices};
   for (const Tensor& operand : operands) problem.operands.push_back(spec_of(operand));
   Specs outputs;
   if (packed) {
