@@ -13,7 +13,7 @@ struct FusionPlatform {
 };
 
 // A dry run stands for an H100.
-inline constexpr FusionPlatform kDryRunPlatform{9, 91900, 13501};
+inline constexpr FusionPlatform kDryRunPlatform{9, 91900, 11800};
 
 // No size is 0.
 struct FusionRequest {

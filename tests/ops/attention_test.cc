@@ -133,10 +133,10 @@ std::string refusal_of(const FusionRequest& request, const FusionPlatform& platf
 }
 
 TEST(FusionRules, FollowTheCardAndTheLibraries) {
-  EXPECT_TRUE(has_parts(refusal_of(kUsualBackward, {7, 91900, 13501}), {"older than Ampere"}));
+  EXPECT_TRUE(has_parts(refusal_of(kUsualBackward, {7, 91900, 11800}), {"older than Ampere"}));
   for (const int major : {8, 9, 12}) EXPECT_EQ(refusal_of(kUsualBackward, {major, 90500, 11600}), "fused");
   EXPECT_EQ(refusal_of(kUsualBackward, {10, 91800, 11700}), "fused");
-  EXPECT_TRUE(has_parts(refusal_of(kUsualBackward, {10, 91701, 13501}), {"Blackwell", "cuDNN 9.18", "9.17"}));
+  EXPECT_TRUE(has_parts(refusal_of(kUsualBackward, {10, 91701, 11800}), {"Blackwell", "cuDNN 9.18", "9.17"}));
   EXPECT_TRUE(has_parts(refusal_of(kUsualBackward, {10, 91900, 11600}), {"Blackwell", "cudnn-frontend 1.17", "1.16"}));
   FusionRequest forward = kUsualBackward;
   forward.backward = false;
@@ -184,6 +184,24 @@ TEST(FusionRules, SlicesCoverAllAndFitTheGridAndStayAligned) {
     for (const int64_t head : checked_starts(slices.heads, request.heads)) ASSERT_EQ(head * length % 4, 0) << trial;
   }
   EXPECT_EQ(slice_attention({65'537, 1, 4, 4, 64, 64}).batch.starts(65'537), (std::vector<int64_t>{0, 32'768}));
+}
+
+// The planner's time grows with the ops and their values, so 32 such layers must stay a small step.
+TEST(MaskedAttention, OfALargeModelIsAFewOpsForEachLayer) {
+  const Device gpu = "cuda+remat";
+  constexpr uint64_t kLayers = 32;
+  const Forecast forecast = dry_run(gpu, [&] {
+    const Tensor mask = ones({4096, 4096}, {.dtype = kBool, .device = gpu});
+    return [=] {
+      Tensor x = zeros({1, 32, 4096, 128}, {.dtype = kBFloat16, .device = gpu, .requires_grad = true});
+      for (uint64_t layer = 0; layer < kLayers; ++layer) x = scaled_dot_product_attention(x, x, x, mask);
+      x.sum().backward();
+    };
+  });
+  const uint64_t runs = forecast.profile().total.runs;
+  EXPECT_GE(runs, 2 * kLayers);
+  ASSERT_LE(runs, 20 * kLayers);
+  EXPECT_LT(forecast.smallest_budget(), forecast.peak_bytes());
 }
 
 // A dry run of a GPU takes the same paths, so this needs none.
