@@ -183,7 +183,8 @@ TEST(FusionRules, SlicesCoverAllAndFitTheGridAndStayAligned) {
       ASSERT_EQ(item * request.heads * length % 4, 0) << trial;
     for (const int64_t head : checked_starts(slices.heads, request.heads)) ASSERT_EQ(head * length % 4, 0) << trial;
   }
-  EXPECT_EQ(slice_attention({65'537, 1, 4, 4, 64, 64}).batch.starts(65'537), (std::vector<int64_t>{0, 32'768}));
+  EXPECT_EQ(internal::slice_attention({65'537, 1, 4, 4, 64, 64}).batch.starts(65'537),
+            (std::vector<int64_t>{0, 32'768}));
 }
 
 // The planner's time grows with the ops and their values, so 32 such layers must stay a small step.
