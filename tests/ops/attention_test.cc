@@ -1,6 +1,6 @@
 #include <absl/strings/str_join.h>
 
-#include <remat/ops/attention/fusion_rules.h>
+#include <remat/ops/attention/cudnn_attention.h>
 
 #include <cmath>
 #include <random>
@@ -120,10 +120,25 @@ TEST_P(FusedAttentionLimits, ABatchOrHeadsLongerThanAGridsSide) {
   }
 }
 
-TEST_P(FusedAttentionLimits, ARefusalByTheLibraryIsNoted) {
-  const Tensor x = randn({4, 2048}, {.dtype = kBFloat16, .device = remat});
-  EXPECT_LT(relative_error(scaled_dot_product_attention(x, x, x), x), 1e-2);
-  EXPECT_TRUE(has_parts(notes_on(remat), {"attention", "slower", "could build no kernel"}));
+TEST_P(FusedAttentionLimits, AWideHeadGoesBackwardByBlocksAndSaysSo) {
+  const auto attend = [](const Tensors& x) { return scaled_dot_product_attention(x[0], x[1], x[2]); };
+  const Tensor all = randn({3, 8, 264}, {.dtype = kBFloat16, .device = remat});
+  const Tensor wide = all.to(plain, kFloat32);
+  const Tensors got = with_gradients({all[0], all[1], all[2]}, attend);
+  EXPECT_TRUE(has_parts(notes_on(remat), {"attention", "slower"}));
+  const Tensors wanted = with_gradients({wide[0], wide[1], wide[2]}, attend);
+  for (size_t i = 0; i < got.size(); ++i) EXPECT_LT(relative_error(got[i], wanted[i]), 3e-2) << i;
+}
+
+// The rules would not let this width through, so cuDNN is asked directly.
+TEST_P(FusedAttentionLimits, ARefusalByTheLibraryKeepsItsReason) {
+  if constexpr (internal::kWithCuda) {
+    const Tensor x = zeros({1, 1, 8, 264}, {.dtype = kBFloat16, .device = remat});
+    internal::AttentionProblem problem{
+        std::vector(internal::attention_operands::kScratch, internal::spec_of(x)), {1, false, 0}, {{1, 1}, {1, 1}}};
+    problem.operands[internal::attention_operands::kStatistics] = internal::contiguous_spec({1, 1, 8, 1}, kFloat32);
+    EXPECT_TRUE(has_parts(prepare_cudnn_attention(x, problem).refusal.value_or(""), {"no kernel", "hidden_dim"}));
+  }
 }
 
 constexpr FusionRequest kUsualBackward{8, 12, 1024, 1024, 64, 64, kBFloat16, false, false, true};
