@@ -8,9 +8,10 @@ namespace internal {
 namespace {
 
 // Forward takes the input; max pooling also gives the winners. Backward takes the gradient, and any winners.
-class Pool final : public Op {
+class Pooling final : public Op {
  public:
-  Pool(const PoolShape& shape, bool maximum, bool backward) : shape_(shape), maximum_(maximum), backward_(backward) {}
+  Pooling(const PoolShape& shape, bool maximum, bool backward)
+      : shape_(shape), maximum_(maximum), backward_(backward) {}
 
   const char* name() const override {
     if (backward_) return maximum_ ? "max_pool2d_backward" : "avg_pool2d_backward";
@@ -129,12 +130,12 @@ PoolShape windowed(const char* op, const Tensor& input, const Dims& kernel_size,
 
 Tensor pool(const Tensor& input, const PoolShape& shape, bool maximum) {
   if (input.dim() == 3) return pool(input.unsqueeze(0), shape, maximum).squeeze(0);
-  const OpPtr op = std::make_shared<Pool>(shape, maximum, false);
+  const OpPtr op = std::make_shared<Pooling>(shape, maximum, false);
   const Results results = execute(op, {as_channels_last(input, input.dtype())});
   if (wants_gradient({input})) {
     attach_gradient(results[0], op->name(), {input}, {maximum ? results[1] : Tensor()}, [=](const Backward& b) {
       const Tensor grad = as_channels_last(b.grad, b.grad.dtype());
-      return Tensors{execute(std::make_shared<Pool>(shape, maximum, true), {grad, b.saved[0]})[0]};
+      return Tensors{execute(std::make_shared<Pooling>(shape, maximum, true), {grad, b.saved[0]})[0]};
     });
   }
   return results[0];

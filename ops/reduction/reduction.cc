@@ -264,7 +264,7 @@ Tensor overall_extremum(const Tensor& input, bool largest) {
   if (wants_gradient({input})) {
     attach_gradient(result, largest ? "max" : "min", {input}, {input, result}, [](const Backward& b) {
       const Tensor winners = b.saved[0] == b.saved[1];
-      const Tensor nans = b.saved[0] != b.saved[0];
+      const Tensor nans = b.saved[0] != b.saved[0];  // NOLINT(misc-redundant-expression)
       const Tensor share = b.grad / (winners.sum() + nans.sum());
       return Tensors{where(winners, share, where(nans, share, 0))};
     });
