@@ -1,9 +1,9 @@
 #include <remat/runtime/stats.h>
 
 #include <remat/device/bytes.h>
+#include <remat/runtime/profile/profile_json.h>
 
 #include <absl/strings/str_format.h>
-#include <nlohmann/json.hpp>
 
 #include <ostream>
 
@@ -50,7 +50,7 @@ std::string Stats::to_json() const {
                            {"recomputations", op.recomputations},
                            {"recompute_ns", op.recompute_ns}});
   }
-  return json.dump(2) + "\n";
+  return internal::json_text(json, 2) + "\n";
 }
 
 std::ostream& operator<<(std::ostream& out, const Stats& stats) {

@@ -173,6 +173,35 @@ TEST_P(Profiles, ThreadsKeepTheirOwnModules) {
 
 ON_BOTH_DEVICES(Profiles);
 
+TEST(Profiler, NamesThatAreNotUtf8GiveValidJsonEverywhere) {
+  struct Latin : CustomOp {
+    std::string name() const override { return "caf\xE9"; }
+    std::vector<TensorType> outputs(const std::vector<TensorType>& inputs) const override { return inputs; }
+    void run(const KernelCall& call) const override { *call.outputs[0].as<float>() = 1; }
+  };
+  const Device device = "cpu+remat";
+  const ScopedContext context(device);
+  const TemporaryFolder folder;
+  nn::Module model;
+  const nn::Functional layer = model.register_module(
+      "na\xEFve", nn::Functional([](const Tensor& x) { return call(std::make_shared<Latin>(), {x})[0]; }));
+  const Tensor input = ones(1, {.device = device});
+  start_trace(device);
+  start_profile(device);
+  layer(input);
+  const Profile profile = stop_profile(device);
+  stop_trace(device, folder.path("trace"), "\xE9t\xE9");
+  save_timeline(profile, folder.path("timeline"));
+  save_report(profile, folder.path("report"), "\xE9t\xE9");
+
+  EXPECT_TRUE(has_parts(stats(device).to_json(), {"\"caf\uFFFD\""}));
+  for (const std::string& text :
+       {profile.to_json(), folder.read("trace"), folder.read("timeline"), folder.read("report")}) {
+    EXPECT_TRUE(has_parts(text, {"\"caf\uFFFD\"", "\"na\uFFFDve\""}));
+    EXPECT_EQ(text.find_first_of('\xE9'), std::string::npos);
+  }
+}
+
 TEST(Profiler, ItsMemoryIsBounded) {
   using namespace internal;
   struct Nothing final : Task {
