@@ -1,5 +1,6 @@
 #include <remat/nn/optim.h>
 
+#include <remat/nn/hyperparameters.h>
 #include <remat/ops/common.h>
 #include <remat/ops/optimizer/update.h>
 #include <remat/runtime/dry_scope.h>
@@ -18,14 +19,11 @@ Tensor as_state_of(const Tensor& parameter, const Tensor& tensor) {
   return state;
 }
 
-void require_not_negative(const char* optimizer, const char* name, double value) {
-  require(value >= 0, optimizer, ": ", name, " cannot be negative, got ", value);
-}
-
 SgdRule rule_of(const SGDOptions& options) {
-  require_not_negative("SGD", "lr", options.lr);
-  require_not_negative("SGD", "momentum", options.momentum);
-  require_not_negative("SGD", "weight_decay", options.weight_decay);
+  finite_and_not_negative("SGD", "lr", options.lr);
+  finite_and_not_negative("SGD", "momentum", options.momentum);
+  finite_and_not_negative("SGD", "weight_decay", options.weight_decay);
+  require_finite("SGD", "dampening", options.dampening);
   require(!options.nesterov || (options.momentum > 0 && options.dampening == 0),
           "SGD: nesterov needs a momentum and no dampening");
   return {static_cast<float>(options.lr), static_cast<float>(options.momentum), static_cast<float>(options.dampening),
@@ -37,9 +35,9 @@ AdamRule rule_of(const Options& options) {
   constexpr bool kDecoupled = std::is_same_v<Options, AdamWOptions>;
   const char* name = kDecoupled ? "AdamW" : "Adam";
   const auto [beta1, beta2] = options.betas;
-  require_not_negative(name, "lr", options.lr);
-  require_not_negative(name, "eps", options.eps);
-  require_not_negative(name, "weight_decay", options.weight_decay);
+  finite_and_not_negative(name, "lr", options.lr);
+  finite_and_not_negative(name, "eps", options.eps);
+  finite_and_not_negative(name, "weight_decay", options.weight_decay);
   require(beta1 >= 0 && beta1 < 1 && beta2 >= 0 && beta2 < 1, name, ": betas must be in [0, 1), got ", beta1, " and ",
           beta2);
   return {options.lr, beta1, beta2, options.eps, options.weight_decay, kDecoupled};

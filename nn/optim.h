@@ -7,8 +7,9 @@
 
 namespace remat {
 namespace internal {
+class RateChain;
 struct UpdateItem;
-}
+}  // namespace internal
 
 namespace optim {
 
@@ -34,6 +35,7 @@ class Optimizer {
   friend class SGD;
   friend class Adam;
   friend class AdamW;
+  friend class internal::RateChain;
   explicit Optimizer(std::vector<Tensor> parameters);
 
   struct State {
@@ -46,6 +48,7 @@ class Optimizer {
 
   std::vector<Tensor> parameters_;
   std::vector<State> states_;
+  std::weak_ptr<internal::RateChain> schedules_;
 };
 
 struct SGDOptions {

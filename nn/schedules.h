@@ -1,4 +1,5 @@
-// Learning-rate schedules. Each is a function of the step alone, so a resumed run needs only set_step().
+// Learning-rate schedules. Those of one optimizer chain: each scales the rate that the ones made before it give. The
+// rate is a function of their steps alone, so a resumed run needs only set_step() on each.
 #pragma once
 
 #include <remat/nn/optim.h>
@@ -7,21 +8,28 @@
 
 namespace remat::optim {
 
-// Sets the optimizer's rate to the one that it has now, times factor(step). The optimizer must outlive it.
+// Scales the optimizer's rate by factor(step). The optimizer must outlive it.
 class LambdaLR {
  public:
   LambdaLR(Optimizer& optimizer, std::function<double(int64_t)> factor);
 
-  // Call it after the optimizer's.
-  void step() { set_step(step_ + 1); }
+  // Call it after the optimizer's. If the rate was set by hand, LambdaLR and CosineWithWarmupLR overwrite it, and the
+  // others go on from it.
+  void step();
+  // Forgets any rate that was set by hand since the optimizer's last schedule was made.
   void set_step(int64_t step);
-  double get_last_lr() const { return optimizer_->learning_rate(); }
+  double get_last_lr() const;
+
+ protected:
+  // Goes on from a rate set by hand. The factor scales the rate's distance from `floor`.
+  LambdaLR(Optimizer& optimizer, double floor, std::function<double(int64_t)> factor);
 
  private:
-  Optimizer* optimizer_;
   std::function<double(int64_t)> factor_;
-  double base_rate_;
+  std::shared_ptr<internal::RateChain> chain_;
+  size_t link_ = 0;
   int64_t step_ = 0;
+  bool keeps_rate_set_by_hand_ = true;
 };
 
 struct StepLR : LambdaLR {

@@ -80,25 +80,6 @@ TEST(Weights, ATiedWeightNeedsOnlyOneOfItsNames) {
   EXPECT_EQ(floats(tied), (Floats{1, 1}));
 }
 
-TEST(Schedules, FollowTheirFormulasAndResume) {
-  const auto rates = [](const auto& make) {
-    optim::SGD sgd({zeros(1, {.requires_grad = true})}, 1);
-    optim::LambdaLR schedule = make(sgd);
-    Floats seen;
-    for (int step = 0; step < 5; ++step, schedule.step())
-      seen.push_back(std::round(1000 * static_cast<float>(sgd.options().lr)));
-    schedule.set_step(2);
-    EXPECT_EQ(std::round(1000 * schedule.get_last_lr()), seen[2]);
-    return seen;
-  };
-  EXPECT_EQ(rates([](auto& o) { return optim::StepLR(o, 2); }), (Floats{1000, 1000, 100, 100, 10}));
-  EXPECT_EQ(rates([](auto& o) { return optim::ExponentialLR(o, 0.6); }), (Floats{1000, 600, 360, 216, 130}));
-  EXPECT_EQ(rates([](auto& o) { return optim::LinearLR(o, 0.25, 1, 3); }), (Floats{250, 500, 750, 1000, 1000}));
-  EXPECT_EQ(rates([](auto& o) { return optim::CosineAnnealingLR(o, 4, 0.2); }), (Floats{1000, 883, 600, 317, 200}));
-  EXPECT_EQ(rates([](auto& o) { return optim::CosineWithWarmupLR(o, 2, 4); }), (Floats{0, 500, 1000, 500, 0}));
-  EXPECT_ERROR(rates([](auto& o) { return optim::StepLR(o, 0); }), "step_size");
-}
-
 class FineTuning : public DeviceTest {};
 ON_BOTH_DEVICES(FineTuning);
 

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "support/device_test.h"
 #include "support/models.h"
 
@@ -49,6 +51,26 @@ TEST(Module, MistakesAreNamed) {
   EXPECT_ERROR(optim::Adam(model.parameters(), {.betas = {1, 0.5}}), "betas");
   EXPECT_ERROR(optim::SGD({model.first->weight * 2}, 1), "leaf");
   EXPECT_ERROR(optim::SGD({model.first->weight, model.second->weight}, 1), "twice");
+}
+
+TEST(Module, OptimizersRefuseOptionsThatAreNotFinite) {
+  const Tensors weights{ones(1, {.requires_grad = true})};
+  for (const double bad : {double{INFINITY}, double{NAN}, 1e39}) {
+    EXPECT_ERROR(optim::SGD(weights, bad), "SGD", "lr", "finite");
+    EXPECT_ERROR(optim::SGD(weights, {.momentum = bad}), "momentum", "finite");
+    EXPECT_ERROR(optim::SGD(weights, {.dampening = bad}), "dampening", "finite");
+    EXPECT_ERROR(optim::SGD(weights, {.weight_decay = bad}), "weight_decay", "finite");
+    EXPECT_ERROR(optim::Adam(weights, bad), "Adam", "lr", "finite");
+    EXPECT_ERROR(optim::Adam(weights, {.betas = {0.9, bad}}), "betas");
+    EXPECT_ERROR(optim::AdamW(weights, {.eps = bad}), "AdamW", "eps", "finite");
+    EXPECT_ERROR(optim::AdamW(weights, {.weight_decay = bad}), "weight_decay", "finite");
+
+    optim::SGD sgd(weights, 1);
+    const optim::LambdaLR schedule(sgd, [&](int64_t /*step*/) { return bad; });
+    weights[0].mutable_grad() = ones(1);
+    EXPECT_ERROR(sgd.step(), "lr", "finite");
+    EXPECT_EQ(floats(weights[0]), Floats{1});
+  }
 }
 
 TEST_P(Modules, AnOptimizerFollowsItsModelToAnotherDevice) {
