@@ -43,6 +43,8 @@ def main() -> None:
     parser.add_argument("--force", action="store_true", help="replace the target if it exists")
     arguments = parser.parse_args()
     target = arguments.target or arguments.source.with_suffix(".safetensors")
+    if target.exists() and arguments.source.exists() and target.samefile(arguments.source):
+        sys.exit(f"error: {target} is the source itself; name another target")
     if target.exists() and not arguments.force:
         sys.exit(f"error: {target} exists; give --force to replace it")
     partial = target.with_name(f".{target.name}.{os.getpid()}")
