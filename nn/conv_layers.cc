@@ -16,8 +16,8 @@ ConvImpl<kDimensions, kTransposed>::ConvImpl(int64_t in_channels, int64_t out_ch
                                     (kTransposed ? out_channels : in_channels) / options.groups);
   const int64_t fan_in = contiguous_spec(filter, kFloat32).numel();
   const Tensor values = uniform_for_fan_in(with_inserted(filter, 0, kTransposed ? in_channels : out_channels), fan_in);
-  weight = register_parameter("weight", as_channels_last(values, kFloat32));
-  if (options.bias) bias = register_parameter("bias", uniform_for_fan_in(out_channels, fan_in));
+  bind_parameter("weight", weight, as_channels_last(values, kFloat32));
+  bind_parameter("bias", bias, options.bias ? uniform_for_fan_in(out_channels, fan_in) : Tensor());
 }
 
 template <size_t kDimensions, bool kTransposed>

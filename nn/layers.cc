@@ -8,9 +8,9 @@ namespace remat::nn {
 using internal::require;
 using internal::uniform_for_fan_in;
 
-LinearImpl::LinearImpl(int64_t in_features, int64_t out_features, const LinearOptions& options)
-    : weight(register_parameter("weight", uniform_for_fan_in({out_features, in_features}, in_features))) {
-  if (options.bias) bias = register_parameter("bias", uniform_for_fan_in(out_features, in_features));
+LinearImpl::LinearImpl(int64_t in_features, int64_t out_features, const LinearOptions& options) {
+  bind_parameter("weight", weight, uniform_for_fan_in({out_features, in_features}, in_features));
+  bind_parameter("bias", bias, options.bias ? uniform_for_fan_in(out_features, in_features) : Tensor());
 }
 
 EmbeddingImpl::EmbeddingImpl(int64_t num_embeddings, int64_t embedding_dim, const EmbeddingOptions& options) {
@@ -21,7 +21,7 @@ EmbeddingImpl::EmbeddingImpl(int64_t num_embeddings, int64_t embedding_dim, cons
     padding_row_ = *row < 0 ? *row + num_embeddings : *row;
     values[padding_row_].zero_();
   }
-  weight = register_parameter("weight", values);
+  bind_parameter("weight", weight, values);
 }
 
 ReLU::ReLU() : Functional([](const Tensor& input) { return input.relu(); }, "ReLU") {}

@@ -2,21 +2,32 @@
 
 #include <remat/ops/common.h>
 #include <remat/runtime/dry_scope.h>
-#include <remat/runtime/transfer.h>
 
 #include <absl/container/flat_hash_set.h>
-#include <absl/strings/str_join.h>
 
-namespace remat::nn {
+#include <iostream>
+
+namespace remat {
+
+std::vector<internal::NamedSlot> internal::slots_of(const nn::Module& module) {
+  std::vector<NamedSlot> slots;
+  module.gather("", slots);
+  return slots;
+}
+
+namespace nn {
 namespace {
 
 using namespace internal;
 
-NamedTensors without_repeats(const NamedTensors& tensors) {
+using Kind = TensorSlot::Kind;
+
+NamedTensors without_repeats(const std::vector<NamedSlot>& slots, bool parameters) {
   absl::flat_hash_set<const TensorImpl*> seen;
   NamedTensors unique;
-  for (const auto& [name, tensor] : tensors) {
-    if (seen.insert(&impl_of(tensor)).second) unique.insert(name, tensor);
+  for (const NamedSlot& slot : slots) {
+    if (!slot.tensor.defined() || slot.is_parameter() != parameters) continue;
+    if (seen.insert(&impl_of(slot.tensor)).second) unique.insert(slot.name, slot.tensor);
   }
   return unique;
 }
@@ -57,14 +68,6 @@ void adopt(const Tensor& tensor, Role role, ModuleId module) {
   end_lineage(tensor, role, owner);
 }
 
-std::string list_of(const char* heading, std::vector<std::string> keys) {
-  constexpr size_t kListed = 5;
-  if (keys.empty()) return "";
-  const size_t unlisted = keys.size() - std::min(keys.size(), kListed);
-  keys.resize(keys.size() - unlisted);
-  return concat("; ", heading, ": ", absl::StrJoin(keys, ", "), unlisted > 0 ? concat(" and ", unlisted, " more") : "");
-}
-
 }  // namespace
 
 Tensor Module::forward(const Tensor& /*input*/) { fail("this module does not override forward(const Tensor&)"); }
@@ -74,68 +77,33 @@ std::string Module::name() const {
   return tag_.type();
 }
 
-void Module::gather(const std::string& prefix, bool parameters, bool buffers, NamedTensors& into) const {
-  for (const auto& [name, tensor] : parameters_) {
-    if (parameters) into.insert(prefix + name, tensor);
+void Module::gather(const std::string& prefix, std::vector<NamedSlot>& into) const {
+  for (const bool parameters : {true, false}) {
+    for (const auto& [name, slot] : slots_) {
+      if ((slot.kind() == Kind::kParameter) != parameters) continue;
+      const Tensor tensor = slot.tensor(tag_.id());
+      if (tensor.defined() || slot.began_defined()) into.push_back({prefix + name, slot.kind(), tensor, slot.first()});
+    }
   }
-  for (const auto& [name, tensor] : buffers_) {
-    if (buffers) into.insert(prefix + name, tensor);
+  for (const auto& [name, child] : children_) {
+    // Nothing can call it any more, yet it would be trained and saved in place of the module that is called.
+    if (child.use_count() == 1 && child->lost_a_holder_.exchange(false)) {
+      std::cerr << "remat: warning: another module was assigned over \"" << prefix << name
+                << "\", but the old one is still the registered one; use replace_module()\n";
+    }
+    child->gather(prefix + name + ".", into);
   }
-  for (const auto& [name, child] : children_) child->gather(prefix + name + ".", parameters, buffers, into);
 }
 
-NamedTensors Module::named_parameters() const {
-  NamedTensors all;
-  gather("", true, false, all);
-  return without_repeats(all);
-}
-
-NamedTensors Module::named_buffers() const {
-  NamedTensors all;
-  gather("", false, true, all);
-  return without_repeats(all);
-}
+NamedTensors Module::named_parameters() const { return without_repeats(slots_of(*this), true); }
+NamedTensors Module::named_buffers() const { return without_repeats(slots_of(*this), false); }
 
 NamedTensors Module::state_dict() const {
   NamedTensors all;
-  gather("", true, true, all);
+  for (const NamedSlot& slot : slots_of(*this)) {
+    if (slot.tensor.defined()) all.insert(slot.name, slot.tensor);
+  }
   return all;
-}
-
-LoadReport Module::load_state_dict(const NamedTensors& state, const LoadOptions& options) {
-  const NamedTensors own = state_dict();
-  LoadReport report;
-  std::vector<std::string> wrong_shapes;
-  NamedTensors fitting;
-  absl::flat_hash_set<const TensorImpl*> named;
-  for (const auto& [name, source] : state) {
-    if (!own.contains(name)) {
-      report.unexpected_keys.push_back(name);
-      continue;
-    }
-    named.insert(&impl_of(own[name]));
-    if (source.sizes() == own[name].sizes()) {
-      fitting.insert(name, own[name]);
-    } else {
-      report.mismatched_keys.push_back(name);
-      wrong_shapes.push_back(concat(name, " has shape ", source.sizes(), ", but the model's has ", own[name].sizes()));
-    }
-  }
-  for (const auto& [name, target] : own) {
-    if (!named.contains(&impl_of(target))) report.missing_keys.push_back(name);
-  }
-  const std::string faults = list_of("missing keys", report.missing_keys) +
-                             list_of("unexpected keys", report.unexpected_keys) + list_of("wrong shapes", wrong_shapes);
-  require(faults.empty() || !options.strict, "the weights do not fit the model", faults);
-
-  const NoGradGuard no_grad;
-  Tensors sources;
-  for (const auto& [name, target] : fitting) {
-    require(spec_of(target).is_dense(), "cannot load into ", name, ", which is a strided view");
-    sources.push_back(with_spec(state[name].to(kCPU), dense_like(spec_of(target), target.dtype())));
-  }
-  overwrite_all(fitting.values(), sources);
-  return report;
 }
 
 void Module::to(Device device) {
@@ -174,33 +142,61 @@ void Module::requires_grad_(bool requires_grad) const {
 }
 
 Tensor Module::register_parameter(const std::string& name, const Tensor& tensor, bool requires_grad) {
-  require_new_name(name);
-  if (!tensor.defined()) return tensor;
-  require(tensor.is_leaf(), "the parameter \"", name, "\" must be a leaf tensor; use detach()");
-  adopt(tensor, Role::kParameter, tag_.id());
-  return parameters_.insert(name, tensor.requires_grad_(requires_grad));
+  add_slot(name, Kind::kParameter, tensor, nullptr);
+  return tensor.defined() ? tensor.requires_grad_(requires_grad) : tensor;
 }
 
 Tensor Module::register_buffer(const std::string& name, const Tensor& tensor) {
+  add_slot(name, Kind::kBuffer, tensor, nullptr);
+  return tensor;
+}
+
+void Module::bind_parameter(const std::string& name, Tensor& member, const Tensor& tensor, bool requires_grad) {
+  add_slot(name, Kind::kParameter, tensor, &member);
+  member = tensor.defined() ? tensor.requires_grad_(requires_grad) : tensor;
+}
+
+void Module::bind_buffer(const std::string& name, Tensor& member, const Tensor& tensor, bool is_optional) {
+  add_slot(name, is_optional ? Kind::kOptionalBuffer : Kind::kBuffer, tensor, &member);
+  member = tensor;
+}
+
+void Module::add_slot(const std::string& name, Kind kind, const Tensor& tensor, const Tensor* member) {
   require_new_name(name);
-  if (!tensor.defined()) return tensor;
-  adopt(tensor, Role::kBuffer, tag_.id());
-  return buffers_.insert(name, tensor);
+  if (tensor.defined()) {
+    const bool is_parameter = kind == Kind::kParameter;
+    require(!is_parameter || tensor.is_leaf(), "the parameter \"", name, "\" must be a leaf tensor; use detach()");
+    adopt(tensor, is_parameter ? Role::kParameter : Role::kBuffer, tag_.id());
+  }
+  if (tensor.defined() || member != nullptr) slots_.insert_or_assign(name, TensorSlot(kind, tensor, member));
 }
 
 void Module::add_child(const std::string& name, std::shared_ptr<Module> child) {
   require_new_name(name);
-  require(child != nullptr && child.get() != this, "the module \"", name, "\" is null, or is its own parent");
-  const Module& added = *child;
-  added.tag_.set_class(typeid(added));
-  child->tag_.set_parent(tag_, name);
+  become_parent_of(name, child.get());
   children_.insert(name, std::move(child));
+}
+
+void Module::replace_child(const std::string& name, const std::shared_ptr<Module>& child) {
+  require(children_.contains(name), "replace_module: there is no module \"", name, "\" in this one");
+  become_parent_of(name, child.get());
+  children_.insert_or_assign(name, child);
+  on_child_replaced(name, child);
+}
+
+void Module::become_parent_of(const std::string& name, Module* child) {
+  require(child != nullptr && child != this, "the module \"", name, "\" is null, or is its own parent");
+  child->tag_.set_class(typeid(*child));
+  child->tag_.set_parent(tag_, name);
 }
 
 void Module::require_new_name(const std::string& name) const {
   require(!name.empty() && name.find('.') == std::string::npos, "the name \"", name, "\" is empty or has a dot");
-  require(!parameters_.contains(name) && !buffers_.contains(name) && !children_.contains(name), "the name \"", name,
+  // A member that began undefined, such as a bias that was turned off, leaves its name free.
+  const TensorSlot* slot = slots_.find(name);
+  require((slot == nullptr || !slot->began_defined()) && !children_.contains(name), "the name \"", name,
           "\" is taken already in this module");
 }
 
-}  // namespace remat::nn
+}  // namespace nn
+}  // namespace remat

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <remat/nn/ordered_dict.h>
+#include <remat/nn/tensor_slot.h>
 #include <remat/runtime/profile/module_call.h>
 #include <remat/runtime/tensor.h>
 
+#include <atomic>
 #include <memory>
 #include <string>
 #include <vector>
@@ -24,6 +26,15 @@ struct LoadReport {
 };
 
 namespace nn {
+class Module;
+}  // namespace nn
+
+namespace internal {
+// Those of the module and of all below it, in the order of state_dict().
+std::vector<NamedSlot> slots_of(const nn::Module& module);
+}  // namespace internal
+
+namespace nn {
 
 // A shared handle to a module, as in libtorch: `nn::Linear fc(4, 2); fc->forward(x);`.
 template <class Impl>
@@ -35,6 +46,17 @@ class ModuleHolder {
   template <class First, class... Rest>
   requires std::is_constructible_v<Impl, const First&, const Rest&...>
   explicit ModuleHolder(const First& first, const Rest&... rest) : impl_(std::make_shared<Impl>(first, rest...)) {}
+  ModuleHolder(const ModuleHolder&) = default;
+  ModuleHolder(ModuleHolder&&) noexcept = default;
+  ~ModuleHolder() = default;
+  // A parent does not learn of this: see Module::replace_module().
+  ModuleHolder& operator=(ModuleHolder other) noexcept {
+    if constexpr (requires { impl_->lost_a_holder_; }) {
+      if (impl_ != nullptr && impl_ != other.impl_) impl_->lost_a_holder_ = true;
+    }
+    impl_ = std::move(other.impl_);
+    return *this;
+  }
 
   bool is_empty() const { return impl_ == nullptr; }
   const std::shared_ptr<Impl>& ptr() const {
@@ -81,7 +103,8 @@ class Module {
   NamedTensors named_buffers() const;
   NamedTensors state_dict() const;
   // Copies the values in, converting dtypes. If strict, a missing key, an extra key or a wrong shape is an error. A
-  // shared tensor needs only one of its names. Any error leaves the module as it was.
+  // shared tensor needs only one of its names, and different values under two are always an error. Any error leaves the
+  // module as it was.
   LoadReport load_state_dict(const NamedTensors& state, const LoadOptions& options = {});
 
   // Both keep the tensors' identity, so an optimizer made earlier still works. If either throws, nothing has moved.
@@ -107,16 +130,43 @@ class Module {
   std::shared_ptr<Impl> register_module(const std::string& name, const ModuleHolder<Impl>& holder) {
     return register_module(name, holder.ptr());
   }
+  // Puts another module under a child's name, as in `fc = replace_module("fc", nn::Linear(512, 10))`.
+  template <class Impl>
+  std::shared_ptr<Impl> replace_module(const std::string& name, std::shared_ptr<Impl> module) {
+    replace_child(name, module);
+    return module;
+  }
+  template <class Impl>
+  std::shared_ptr<Impl> replace_module(const std::string& name, const ModuleHolder<Impl>& holder) {
+    return replace_module(name, holder.ptr());
+  }
+
+ protected:
+  // These register a member of this module, and set it to `tensor`, which may be undefined. The name then follows
+  // assignments to the member, so `head->weight = embed->weight` leaves one parameter.
+  void bind_parameter(const std::string& name, Tensor& member, const Tensor& tensor, bool requires_grad = true);
+  // A buffer that is optional keeps its value if a file lacks it.
+  void bind_buffer(const std::string& name, Tensor& member, const Tensor& tensor, bool is_optional = false);
+
+  // For a container, which calls its children through handles of its own.
+  virtual void on_child_replaced(const std::string& /*name*/, const std::shared_ptr<Module>& /*child*/) {}
 
  private:
+  template <class Impl>
+  friend class ModuleHolder;
+  friend std::vector<internal::NamedSlot> internal::slots_of(const Module& module);
+
+  void add_slot(const std::string& name, internal::TensorSlot::Kind kind, const Tensor& tensor, const Tensor* member);
   void add_child(const std::string& name, std::shared_ptr<Module> child);
+  void replace_child(const std::string& name, const std::shared_ptr<Module>& child);
+  void become_parent_of(const std::string& name, Module* child);
   void require_new_name(const std::string& name) const;
-  void gather(const std::string& prefix, bool parameters, bool buffers, NamedTensors& into) const;
+  void gather(const std::string& prefix, std::vector<internal::NamedSlot>& into) const;
 
   internal::ModuleTag tag_;
-  NamedTensors parameters_;
-  NamedTensors buffers_;
+  OrderedDict<internal::TensorSlot> slots_;
   OrderedDict<std::shared_ptr<Module>> children_;
+  std::atomic<bool> lost_a_holder_ = false;  // to an assignment
   bool training_ = true;
 };
 

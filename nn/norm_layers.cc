@@ -6,15 +6,14 @@
 namespace remat::nn {
 
 BatchNorm2dImpl::BatchNorm2dImpl(int64_t num_features, const BatchNormOptions& options) : options(options) {
-  if (options.affine) {
-    weight = register_parameter("weight", ones(num_features));
-    bias = register_parameter("bias", zeros(num_features));
-  }
-  if (options.track_running_stats) {
-    running_mean = register_buffer("running_mean", zeros(num_features));
-    running_var = register_buffer("running_var", ones(num_features));
-    num_batches_tracked = register_buffer("num_batches_tracked", zeros({}, {.dtype = kInt64}));
-  }
+  bind_parameter("weight", weight, options.affine ? ones(num_features) : Tensor());
+  bind_parameter("bias", bias, options.affine ? zeros(num_features) : Tensor());
+  const bool tracks = options.track_running_stats;
+  bind_buffer("running_mean", running_mean, tracks ? zeros(num_features) : Tensor());
+  bind_buffer("running_var", running_var, tracks ? ones(num_features) : Tensor());
+  // Older PyTorch files, and those converted from other frameworks, lack the count.
+  bind_buffer("num_batches_tracked", num_batches_tracked, tracks ? zeros({}, {.dtype = kInt64}) : Tensor(),
+              /*is_optional=*/true);
 }
 
 Tensor BatchNorm2dImpl::normalize(const Tensor& input, const Tensor& residual, bool relu) const {
@@ -27,23 +26,21 @@ Tensor BatchNorm2dImpl::normalize(const Tensor& input, const Tensor& residual, b
 
 LayerNormImpl::LayerNormImpl(const Dims& normalized_shape, const LayerNormOptions& options)
     : normalized_shape(normalized_shape), options(options) {
-  if (!options.elementwise_affine) return;
-  weight = register_parameter("weight", ones(normalized_shape));
-  if (options.bias) bias = register_parameter("bias", zeros(normalized_shape));
+  bind_parameter("weight", weight, options.elementwise_affine ? ones(normalized_shape) : Tensor());
+  bind_parameter("bias", bias, options.elementwise_affine && options.bias ? zeros(normalized_shape) : Tensor());
 }
 
 RMSNormImpl::RMSNormImpl(const Dims& normalized_shape, const RMSNormOptions& options)
     : normalized_shape(normalized_shape), options(options) {
-  if (options.elementwise_affine) weight = register_parameter("weight", ones(normalized_shape));
+  bind_parameter("weight", weight, options.elementwise_affine ? ones(normalized_shape) : Tensor());
 }
 
 GroupNormImpl::GroupNormImpl(int64_t num_groups, int64_t num_channels, const GroupNormOptions& options)
     : num_groups(num_groups), options(options) {
   internal::require(num_groups > 0 && num_channels % num_groups == 0, "GroupNorm: ", num_channels,
                     " channels do not divide into ", num_groups, " groups");
-  if (!options.affine) return;
-  weight = register_parameter("weight", ones(num_channels));
-  bias = register_parameter("bias", zeros(num_channels));
+  bind_parameter("weight", weight, options.affine ? ones(num_channels) : Tensor());
+  bind_parameter("bias", bias, options.affine ? zeros(num_channels) : Tensor());
 }
 
 }  // namespace remat::nn

@@ -23,6 +23,16 @@ class OrderedDict {
     return items_.emplace_back(Item{{key, std::move(value)}}).second;
   }
 
+  // Keeps the key's place, if it has one.
+  void insert_or_assign(const std::string& key, Value value) {
+    const auto found = positions_.find(key);
+    if (found == positions_.end()) {
+      insert(key, std::move(value));
+    } else {
+      items_[found->second].second = std::move(value);
+    }
+  }
+
   // Null if there is no such key.
   const Value* find(const std::string& key) const {
     const auto found = positions_.find(key);

@@ -1,13 +1,14 @@
 // The format: the header's length as 8 little-endian bytes, a JSON header, then each tensor's bytes in row-major order.
-#include <remat/nn/serialize.h>
+#include <remat/nn/safetensors.h>
+
+#include <remat/nn/bounded_json.h>
 #include <remat/nn/stored_dtypes.h>
 #include <remat/ops/common.h>
 #include <remat/runtime/atomic_file.h>
 #include <remat/runtime/forecast.h>
 #include <remat/runtime/memory.h>
+#include <remat/runtime/profile/profile_json.h>
 #include <remat/runtime/transfer.h>
-
-#include <nlohmann/json.hpp>
 
 #include <bit>
 #include <fstream>
@@ -32,24 +33,6 @@ struct Entry {
 
   uint64_t bytes() const { return static_cast<uint64_t>(spec.numel()) * stored->bytes; }
 };
-
-json parse_header(const std::string& text) {
-  std::set<std::string> names;
-  const auto check = [&](int depth, json::parse_event_t event, const json& parsed) {
-    require(depth <= 3, "its header is nested too deeply");
-    if (event == json::parse_event_t::key && depth == 1) {
-      require(names.insert(parsed.get<std::string>()).second, "its header names ", parsed.dump(), " twice");
-    }
-    return true;
-  };
-  try {
-    json header = json::parse(text, check);
-    require(header.is_object(), "its header is not a JSON object");
-    return header;
-  } catch (const json::exception& error) {
-    fail("its header is not valid JSON: ", std::string_view(error.what()).substr(0, 200));
-  }
-}
 
 std::vector<int64_t> whole_numbers(const json& tensor, const char* key) {
   const auto found = tensor.find(key);
@@ -104,7 +87,7 @@ void require_tiling(std::vector<Entry>& entries, uint64_t data_bytes) {
   require(end == data_bytes, "it has ", data_bytes - end, " bytes after its last tensor");
 }
 
-TensorFile read_file(const std::string& path) {
+StoredFile read_file(const std::string& path) {
   std::error_code error;
   const uint64_t file_bytes = std::filesystem::file_size(path, error);
   require(!error, error.message());
@@ -127,9 +110,11 @@ TensorFile read_file(const std::string& path) {
   require(header_bytes <= file_bytes - sizeof header_bytes, "it is cut off within its header");
   read(header_bytes);
 
-  TensorFile file;
+  StoredFile file;
+  file.has_sorted_fields = buffer.find(R"(":{"data_offsets":[)") != std::string::npos;
   std::vector<Entry> entries;
-  const json header = parse_header(buffer);
+  const json header = parse_bounded_json(buffer, 4, "its header");
+  require(header.is_object(), "its header is not a JSON object");
   for (const auto& item : header.items()) {
     if (item.key() == kMetadataKey) {
       file.metadata = parse_metadata(item.value());
@@ -138,9 +123,9 @@ TensorFile read_file(const std::string& path) {
     }
   }
   require_tiling(entries, file_bytes - sizeof header_bytes - header_bytes);
+  const size_t memory_bytes = stats(kCPU).budget_bytes;
   for (const Entry& entry : entries) {
-    require(entry.spec.bytes() <= stats(kCPU).budget_bytes, "the tensor \"", entry.name,
-            "\" is larger than the memory");
+    require(entry.spec.bytes() <= memory_bytes, "the tensor \"", entry.name, "\" is larger than the memory");
     read(entry.bytes());
     buffer = entry.stored->decode(std::move(buffer));
     file.tensors.insert(entry.name, upload(kCPU, entry.spec, buffer.data()));
@@ -148,13 +133,56 @@ TensorFile read_file(const std::string& path) {
   return file;
 }
 
+// Member by member, since an ordered_json object searches all its members at each insertion.
+class ObjectText {
+ public:
+  void add(const std::string& name, const std::string& value) {
+    const std::string key = json_text(name);
+    require(keys_.insert(key).second, "its header would name ", key, " twice: bytes that are not UTF-8 become U+FFFD");
+    members_.append(members_.empty() ? "" : ",").append(key).append(":").append(value);
+  }
+  std::string text() const { return "{" + members_ + "}"; }
+
+ private:
+  std::set<std::string> keys_;
+  std::string members_;
+};
+
+std::string header_of(const std::vector<NamedTensors::Item>& items, const Metadata& metadata,
+                      const std::string& path) try {
+  ObjectText header;
+  ObjectText notes;
+  for (const auto& [name, value] : metadata) notes.add(name, json_text(value));
+  if (!metadata.empty()) header.add(kMetadataKey, notes.text());
+  size_t offset = 0;
+  for (const auto& [name, tensor] : items) {
+    require(name != kMetadataKey, "a tensor cannot be named ", kMetadataKey);
+    header.add(name, json_text({{"dtype", stored_code(tensor.dtype())},
+                                {"shape", tensor.sizes().vec()},
+                                {"data_offsets", {offset, offset + tensor.nbytes()}}}));
+    offset += tensor.nbytes();
+  }
+  std::string text = header.text();
+  text.resize((text.size() + 7) / 8 * 8, ' ');
+  require(text.size() <= kLargestHeader, "its header would be above the limit of 32 MiB");
+  return text;
+} catch (const Error& error) {
+  fail("cannot write ", path, ": ", error.what());
+}
+
 }  // namespace
 
-TensorFile load_safetensors(const std::string& path) try { return read_file(path); } catch (const OutOfMemory&) {
+std::string internal::as_stored(const std::string& text) { return json::parse(json_text(text)); }
+
+StoredFile internal::read_safetensors(const std::string& path) try {
+  return read_file(path);
+} catch (const OutOfMemory&) {
   throw;
 } catch (const Error& error) {
   fail("cannot load ", path, ": ", error.what());
 }
+
+TensorFile load_safetensors(const std::string& path) { return read_safetensors(path); }
 
 void save_safetensors(const TensorFile& file, const std::string& path) {
   require(!is_dry_run(), "cannot save ", path, " in a dry run, whose tensors have no values");
@@ -163,24 +191,7 @@ void save_safetensors(const TensorFile& file, const std::string& path) {
   std::stable_sort(items.begin(), items.end(), [](const auto& a, const auto& b) {
     return element_size(a.value().dtype()) > element_size(b.value().dtype());
   });
-  json header = json::object();
-  if (!file.metadata.empty()) header[kMetadataKey] = file.metadata;
-  size_t offset = 0;
-  for (const auto& [name, tensor] : items) {
-    require(name != kMetadataKey, "cannot write ", path, ": a tensor cannot be named ", kMetadataKey);
-    header[name] = {{"dtype", stored_code(tensor.dtype())},
-                    {"shape", tensor.sizes().vec()},
-                    {"data_offsets", {offset, offset + tensor.nbytes()}}};
-    offset += tensor.nbytes();
-  }
-  std::string text;
-  try {
-    text = header.dump();
-  } catch (const json::exception&) {
-    fail("cannot write ", path, ": a name or some metadata is not UTF-8");
-  }
-  text.resize((text.size() + 7) / 8 * 8, ' ');
-  require(text.size() <= kLargestHeader, "cannot write ", path, ": its header would be above the limit of 32 MiB");
+  const std::string text = header_of(items, file.metadata, path);
 
   AtomicFile out(path);
   const uint64_t header_bytes = text.size();

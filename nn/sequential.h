@@ -17,35 +17,46 @@ class SequentialImpl : public Module {
 
   template <class Child>
   void push_back(const Child& child) {
-    const auto module = register_module(std::to_string(size()), child);
-    ++size_;
-    if (std::is_same_v<Child, ReLU> && last_norm_) {
-      steps_.back() = [norm = last_norm_](const Tensor& input) { return norm->forward_add_relu(input); };
-    } else {
-      steps_.emplace_back(
-          [module](const Tensor& input) { return module->scoped([&] { return module->forward(input); }, input); });
-    }
-    last_norm_ = nullptr;
+    steps_.push_back(step_of(register_module(std::to_string(size()), child)));
+    steps_.back().is_relu = std::is_same_v<Child, ReLU>;
     if constexpr (std::is_same_v<Child, BatchNorm2d>) {
-      const BatchNorm2dImpl& norm = *module;
-      if (typeid(norm) == typeid(BatchNorm2dImpl)) last_norm_ = module;
+      const BatchNorm2dImpl& norm = *child;
+      if (typeid(norm) == typeid(BatchNorm2dImpl)) steps_.back().norm = child.ptr();
     }
   }
 
-  size_t size() const { return size_; }
+  size_t size() const { return steps_.size(); }
   Tensor forward(const Tensor& input) override {
     const auto run_steps = [&] {
       Tensor current = input;
-      for (const auto& step : steps_) current = step(current);
+      for (size_t i = 0; i < size(); ++i) {
+        const bool fuses = steps_[i].norm != nullptr && i + 1 < size() && steps_[i + 1].is_relu;
+        current = fuses ? steps_[i++].norm->forward_add_relu(current) : steps_[i].run(current);
+      }
       return current;
     };
     return scoped(run_steps, input);
   }
 
  private:
-  std::vector<std::function<Tensor(const Tensor&)>> steps_;
-  size_t size_ = 0;
-  std::shared_ptr<BatchNorm2dImpl> last_norm_;
+  struct Step {
+    std::function<Tensor(const Tensor&)> run;
+    std::shared_ptr<BatchNorm2dImpl> norm{};
+    bool is_relu = false;
+  };
+
+  template <class Impl>
+  static Step step_of(const std::shared_ptr<Impl>& module) {
+    return {[module](const Tensor& input) { return module->scoped([&] { return module->forward(input); }, input); }};
+  }
+
+  void on_child_replaced(const std::string& name, const std::shared_ptr<Module>& child) override {
+    for (size_t i = 0; i < size(); ++i) {
+      if (name == std::to_string(i)) steps_[i] = step_of(child);
+    }
+  }
+
+  std::vector<Step> steps_;
 };
 
 class Sequential : public ModuleHolder<SequentialImpl> {

@@ -1,8 +1,7 @@
 #include <remat/nn/shards.h>
 
 #include <remat/device/check.h>
-
-#include <nlohmann/json.hpp>
+#include <remat/nn/bounded_json.h>
 
 #include <filesystem>
 #include <fstream>
@@ -37,14 +36,8 @@ std::map<std::string, std::string> read_index(const std::string& path) try {
   require(!error, error.message());
   require(bytes <= kLargestIndex, "it is above the limit of 32 MiB for an index");
   std::ifstream in(path);
-  const nlohmann::json index = nlohmann::json::parse(
-      in,
-      [](int depth, auto /*event*/, const auto& /*parsed*/) {
-        require(depth <= 16, "it is nested too deeply");
-        return true;
-      },
-      false);
-  require(!index.is_discarded(), "it is not valid JSON");
+  require(in.is_open(), std::generic_category().message(errno));
+  const nlohmann::json index = parse_bounded_json({std::istreambuf_iterator<char>(in), {}}, 16, "it");
   require(index.contains("weight_map") && index["weight_map"].is_object(),
           "it has no weight_map, so is no index of shards");
   std::map<std::string, std::string> shards;
@@ -60,12 +53,12 @@ std::map<std::string, std::string> read_index(const std::string& path) try {
 
 }  // namespace
 
-TensorFile load_any_weights(const std::string& path) {
+StoredFile load_any_weights(const std::string& path) {
   std::error_code ignored;
   const std::string file = fs::is_directory(path, ignored) ? weights_in_folder(path) : path;
-  if (!file.ends_with(".json")) return load_safetensors(file);
+  if (!file.ends_with(".json")) return read_safetensors(file);
   std::map<std::string, TensorFile> shards;
-  TensorFile whole;
+  StoredFile whole;
   for (const auto& [name, shard] : read_index(file)) {
     if (!shards.contains(shard)) shards[shard] = load_safetensors(fs::path(file).replace_filename(shard));
     require(shards[shard].tensors.contains(name), "cannot load ", file, ": it puts ", name, " in ", shard,

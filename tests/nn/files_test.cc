@@ -1,3 +1,4 @@
+#include <remat/nn/bounded_json.h>
 #include <sys/resource.h>
 #include <zlib.h>
 
@@ -137,6 +138,33 @@ TEST(Safetensors, ADamagedFileIsNamedWithItsFault) {
     EXPECT_ERROR(load_safetensors(folder.write("bad", bad.first)), folder.path("bad"), bad.second);
   EXPECT_ERROR(load_safetensors(folder.path("absent")), "absent", "No such file");
   EXPECT_ERROR(load_safetensors(folder.path()), "directory");
+}
+
+TEST(Safetensors, NamesThatAreNotUtf8AreWrittenAsValidJsonAndLoadAgain) {
+  const TemporaryFolder folder;
+  const std::string path = folder.path("latin");
+  nn::Module model;
+  const Tensor weight = model.register_parameter("caf\xE9", ones(1));
+  optim::SGD sgd(model.parameters());
+  const Metadata settings{{"donn\xE9s", "\xE9t\xE9"}};
+  save_checkpoint(path, model, sgd, {3, settings});
+  EXPECT_TRUE(load_safetensors(path).tensors.contains("model.caf\uFFFD"));
+  weight.detach().zero_();
+  EXPECT_EQ(load_checkpoint(path, model, sgd, settings), 3);
+  EXPECT_EQ(floats(weight), Floats{1});
+
+  model.register_parameter("caf\xE8", ones(1));
+  EXPECT_ERROR(save(model, path), path, "caf\uFFFD", "twice", "not UTF-8");
+  EXPECT_TRUE(load_safetensors(path).metadata.contains("position"));
+}
+
+// Work that is quadratic in the number of entries would take many minutes here.
+TEST(Safetensors, AHeaderMayHaveVeryManyEntries) {
+  constexpr size_t kEntries = 200'000;
+  std::string text = "{";
+  for (size_t i = 0; i < kEntries; ++i) text += '"' + std::to_string(i) + "\":{},";
+  text.back() = '}';
+  EXPECT_EQ(internal::parse_bounded_json(text, 2, "it").size(), kEntries);
 }
 
 TEST(Safetensors, AFailedWriteLeavesTheOldFile) {

@@ -80,6 +80,28 @@ TEST(Weights, ATiedWeightNeedsOnlyOneOfItsNames) {
   EXPECT_EQ(floats(tied), (Floats{1, 1}));
 }
 
+TEST(Weights, BatchNormLoadsWithoutItsCount) {
+  const auto without = [](const std::string& left_out) {
+    NamedTensors weights;
+    for (const auto& [name, tensor] : nn::Sequential(nn::BatchNorm2d(2))->state_dict()) {
+      if (name != left_out) weights.insert(name, tensor.detach() + 3);
+    }
+    return weights;
+  };
+  const nn::BatchNorm2d norm(2);
+  const nn::Sequential model(norm);
+  norm(randn({4, 2}));
+  NamedTensors weights = without("0.num_batches_tracked");
+  EXPECT_EQ(model->load_state_dict(weights).missing_keys, Keys{});
+  EXPECT_EQ(floats(norm->running_var), (Floats{4, 4}));
+  EXPECT_EQ(norm->num_batches_tracked.item<int64_t>(), 1);
+  EXPECT_ERROR(model->load_state_dict(without("0.running_var")), "missing keys: 0.running_var");
+
+  weights.insert("0.num_batches_tracked", tensor({7}));
+  model->load_state_dict(weights);
+  EXPECT_EQ(norm->num_batches_tracked.item<int64_t>(), 7);
+}
+
 class FineTuning : public DeviceTest {};
 ON_BOTH_DEVICES(FineTuning);
 
