@@ -59,10 +59,10 @@ Value* Candidates::choose(double now_ns, size_t needed_bytes, size_t room) {
   return best != nullptr ? best : best_of_all(among(Among::kReplaceable));
 }
 
-// Among many values a window seldom meets one twice.
-double Candidates::eviction_cost(Value& value, double ceiling) {
-  return count_ > kExactUpTo ? lineage_.neighbourhood_cost(value, arena_.capacity(), ceiling)
-                             : remembered_cost(value, ceiling);
+double Candidates::price_in_a_window(Value& value, double ceiling) {
+  if (was_last_resort(value)) return kInfinity;
+  const double cost = remembered_cost(value, ceiling);
+  return cost < ceiling && is_last_resort(value, room()) ? kInfinity : cost;
 }
 
 // Costs seldom fall, and then around values that are about to be used. So one that was too high is taken to stay so for

@@ -32,13 +32,11 @@ class Candidates {
   // grow with their number. It finds nothing once patience has run out.
   Value* choose(double now_ns, size_t needed_bytes, size_t room);
 
-  // Lineage::neighbourhood_cost, if that is under `ceiling`, and was not lately found to be above it.
-  double eviction_cost(Value& value, double ceiling);
+  // The cost of evicting the value to open a hole, if that is under `ceiling`. A last resort is not for sale.
+  double price_in_a_window(Value& value, double ceiling);
 
-  // Whether the value is needed, and rebuilding it would repeat much of the program.
-  // A yes is taken to hold for a while.
-  bool is_last_resort(Value& value, size_t room);
-  // Evicting such a value would only put the failure off, and by luck avoid it at some budgets but not at larger ones.
+  // Whether the value is needed, and rebuilding it would not fit.
+  // Evicting it would only put the failure off, and by luck avoid it at some budgets but not at larger ones.
   bool is_irreplaceable(const Value& value, size_t room) const;
 
   std::vector<Value*> all() const;
@@ -55,7 +53,10 @@ class Candidates {
     double best_score = 0;
   };
 
+  // Whether the value is needed, and rebuilding it would repeat much of the program. A yes is taken to hold for a while.
+  bool is_last_resort(Value& value, size_t room);
   bool was_last_resort(const Value& value) const;
+  // Lineage::neighbourhood_cost, if that is under `ceiling`, and was not lately found to be above it.
   double remembered_cost(Value& value, double ceiling);
   void consider(Value* value, Search& search);
   Value* best_of_sample(Search search);

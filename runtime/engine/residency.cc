@@ -157,8 +157,7 @@ void Residency::throw_out_of_memory(const std::string& problem, size_t requested
 double Residency::eviction_price(const Block& block, double ceiling) {
   Value& value = *tenant(&block);
   if (!is_short_ || on_plan_ || value.fixed || value.pins > 0 || value.urgency > 0) return kInfinity;
-  const double cost = candidates_.eviction_cost(value, ceiling);
-  return cost < ceiling && candidates_.is_last_resort(value, candidates_.room()) ? kInfinity : cost;
+  return candidates_.price_in_a_window(value, ceiling);
 }
 
 void Residency::evict(Block* block) { evict(tenant(block)); }
