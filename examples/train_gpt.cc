@@ -1,5 +1,4 @@
 // Trains or fine-tunes GPT-2 under a memory budget.
-#include <absl/strings/ascii.h>
 #include <absl/strings/str_format.h>
 
 #include <cmath>
@@ -14,8 +13,10 @@ ABSL_FLAG(std::string, model, "",
           "gpt2-tiny, gpt2, gpt2-medium, gpt2-large or gpt2-xl (default: that of --weights; else gpt2 on a GPU, "
           "gpt2-tiny on the CPU)");
 ABSL_FLAG(std::string, data, "synthetic",
-          "a text file, a file of 16-bit tokens, or \"synthetic\" for one random batch");
-ABSL_FLAG(std::string, format, "", "bytes or tokens (default: tokens if the file ends in .bin, else bytes)");
+          "a text file or a file of tokens, gzipped or not; or \"synthetic\" for one random batch");
+ABSL_FLAG(std::string, format, "",
+          "bytes or tokens, or tokens16, tokens32 or tokens64 to state their width (default: tokens if the file ends "
+          "in .bin or .bin.gz, else bytes)");
 ABSL_FLAG(std::optional<int64_t>, context, std::nullopt, "tokens in a sample (default: the model's most)");
 ABSL_FLAG(double, dropout, 0, "the share of activations to drop");
 
@@ -24,28 +25,27 @@ namespace {
 
 using absl::GetFlag;
 
-TokenFile::Format format_of(const std::string& path) {
-  const std::string name = GetFlag(FLAGS_format);
-  require(name.empty() || name == "bytes" || name == "tokens", "there is no format \"", name,
-          "\"; choose bytes or tokens");
-  const bool tokens = name.empty() ? absl::AsciiStrToLower(path).ends_with(".bin") : name == "tokens";
-  return tokens ? TokenFile::Format::kTokens : TokenFile::Format::kBytes;
+// Null for synthetic data. It is opened once, though each dry run makes a task of its own.
+std::shared_ptr<TokenFile> data_file() {
+  if (GetFlag(FLAGS_data) == "synthetic") return nullptr;
+  static const auto file = std::make_shared<TokenFile>(GetFlag(FLAGS_data), GetFlag(FLAGS_format));
+  return file;
 }
 
 class GptTask final : public Task {
  public:
   explicit GptTask(const Run& run) : device_(run.device) {
-    const std::string data = GetFlag(FLAGS_data);
-    if (data != "synthetic") file_.emplace(data, format_of(data));
+    if (file_) file_->describe();
     const remat::NamedTensors weights = run.weights.empty() ? remat::NamedTensors() : read_gpt_weights(run.weights);
-    configure(weights, file_ && format_of(data) == TokenFile::Format::kBytes);
+    configure(weights, file_ && file_->is_text());
     batch_size = run.batch.value_or(device_.is_cuda() ? 16 : 4);
     if (file_) {
       split_file(run);
+      digest_data = [file = file_] { return file->digest(); };
     } else {
       synthetic_ = remat::randint(config_.vocabulary, {batch_size, context_ + 1});
     }
-    settings = {{"--data", file_ ? file_->fingerprint() : data},
+    settings = {{"--data", file_ ? file_->fingerprint() : "synthetic"},
                 {"--context", std::to_string(context_)},
                 {"--dropout", absl::StrFormat("%.9g", config_.dropout)}};
 
@@ -119,7 +119,7 @@ class GptTask final : public Task {
   std::shared_ptr<Gpt> gpt_;
   int64_t context_ = 0;
   remat::Tensor synthetic_;
-  std::optional<TokenFile> file_;
+  std::shared_ptr<TokenFile> file_ = data_file();
   std::optional<ShuffledBatches> order_;
   int64_t training_samples_ = 0;
   int64_t all_samples_ = 0;

@@ -18,6 +18,7 @@ ABSL_FLAG(
     "\"synthetic\" for one random batch");
 ABSL_FLAG(std::optional<int64_t>, image_size, std::nullopt,
           "of crops or synthetic images (default: 32 for resnet20 and resnet1202, else 224)");
+ABSL_FLAG(int64_t, image_bits, 0, examples::kImageBitsHelp);
 ABSL_FLAG(bool, freeze, false, "train the last layer alone");
 
 namespace examples {
@@ -110,13 +111,14 @@ class ResNetTask final : public Task {
     config.in_channels = 1;
     config.classes = std::max<int64_t>(train->classes(), 10);
     settings["--data"] = train->fingerprint();
+    digest_data = [train] { return train->digest(); };
   }
 
   void open_class_folders(const Splits& splits, const std::vector<std::string>& classes, int64_t side,
                           ResNetConfig& config) {
     constexpr size_t kListed = 20;
     require(classes.size() > 1, splits.train.string(), " has only one class folder, ", classes[0]);
-    SampleSource source = classified_images(splits.train, classes, side);
+    SampleSource source = classified_images(splits.train, classes, side, depth_);
     std::cout << source.names.size() << " images in " << classes.size() << " classes: "
               << absl::StrJoin(classes.begin(),
                                classes.begin() + static_cast<ptrdiff_t>(std::min(kListed, classes.size())), ", ")
@@ -127,16 +129,18 @@ class ResNetTask final : public Task {
     training_batch_ = [=, this](int64_t step) { return normalize_(train->training_batch(step)); };
     if (splits.test) {
       const auto test =
-          std::make_shared<ImageLoader>(classified_images(*splits.test, classes, side), batch_size, run_.seed);
+          std::make_shared<ImageLoader>(classified_images(*splits.test, classes, side, depth_), batch_size, run_.seed);
       test_size_ = test->size();
       test_batch_ = [=, this](int64_t first) { return normalize_(test->test_batch(first)); };
     }
     config.classes = std::ssize(classes);
     settings["--data"] = absl::StrFormat("%s, %d px", train->fingerprint(), side);
+    digest_data = train->digest();
   }
 
   Run run_;
   ImageNormalizer normalize_;
+  ImageDepth depth_{GetFlag(FLAGS_image_bits)};
   std::function<Batch(int64_t step)> training_batch_;
   std::function<Batch(int64_t first)> test_batch_;
   int64_t test_size_ = 0;

@@ -1,9 +1,11 @@
 // Trains a U-Net to label each pixel, under a memory budget.
 #include <absl/strings/str_format.h>
 
+#include <algorithm>
 #include <iostream>
 
 #include "data/image_folders.h"
+#include "data/segmented_images.h"
 #include "data/shapes.h"
 #include "models/unet.h"
 #include "training/trainer.h"
@@ -14,11 +16,20 @@ ABSL_FLAG(std::string, data, "synthetic",
           "a folder that holds the folders images and masks, or \"synthetic\" for drawn shapes");
 ABSL_FLAG(int64_t, classes, 2, "in the masks of a folder; with 2, any level above 0 is the object");
 ABSL_FLAG(std::optional<int64_t>, image_size, std::nullopt, "a multiple of 16 (default: 256 on a GPU, 64 on the CPU)");
+ABSL_FLAG(int64_t, image_bits, 0, examples::kImageBitsHelp);
 
 namespace examples {
 namespace {
 
 using absl::GetFlag;
+
+bool has_labels(const Batch& on_host) {
+  if (remat::is_dry_run()) return true;
+  // The first pixel nearly always answers.
+  if (on_host.labels[0][0][0].item<int64_t>() != kUnlabelled) return true;
+  const std::vector<int64_t> labels = on_host.labels.to_vector<int64_t>();
+  return std::any_of(labels.begin(), labels.end(), [](int64_t label) { return label != kUnlabelled; });
+}
 
 class UNetTask final : public Task {
  public:
@@ -34,6 +45,7 @@ class UNetTask final : public Task {
     open_data(run, side);
     steps_per_epoch = train_->steps_per_epoch();
     settings["--data"] = absl::StrFormat("%s, %d px, %d classes", train_->fingerprint(), side, classes_);
+    digest_data = train_->digest();
 
     model = std::make_shared<UNet>(classes_, model_name == "unet" ? 64 : 8);
     if (!run.weights.empty()) load_all_but_new_head(*model, remat::load_weights(run.weights), run.weights, "head.");
@@ -42,8 +54,12 @@ class UNetTask final : public Task {
   }
 
   remat::Tensor loss(int64_t step) override {
-    const Batch batch = normalize_(train_->training_batch(step));
-    return remat::cross_entropy(model->forward(batch.images), batch.labels, {.ignore_index = kUnlabelled});
+    const Batch on_host = train_->training_batch(step);
+    // The mean over no pixels is NaN, which would pass for divergence. Their sum is 0.
+    const auto reduction = has_labels(on_host) ? remat::Reduction::Mean : remat::Reduction::Sum;
+    const Batch batch = normalize_(on_host);
+    return remat::cross_entropy(model->forward(batch.images), batch.labels,
+                                {.ignore_index = kUnlabelled, .reduction = reduction});
   }
 
   void test() override {
@@ -82,13 +98,14 @@ class UNetTask final : public Task {
     classes_ = GetFlag(FLAGS_classes);
     require(classes_ >= 2 && classes_ <= kUnlabelled, "--classes must be from 2 to 255");
     const Splits splits = find_splits(GetFlag(FLAGS_data));
-    SampleSource source = segmented_images(splits.train, classes_, side);
+    SampleSource source = segmented_images(splits.train, classes_, side, depth_);
     if (!run.batch) batch_size = std::min<int64_t>(batch_size, std::ssize(source.names));
     train_.emplace(std::move(source), batch_size, run.seed);
-    if (splits.test) test_.emplace(segmented_images(*splits.test, classes_, side), batch_size, run.seed);
+    if (splits.test) test_.emplace(segmented_images(*splits.test, classes_, side, depth_), batch_size, run.seed);
   }
 
   ImageNormalizer normalize_;
+  ImageDepth depth_{GetFlag(FLAGS_image_bits)};
   int64_t classes_ = 0;
   std::optional<ImageLoader> train_;
   std::optional<ImageLoader> test_;

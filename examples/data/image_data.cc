@@ -1,5 +1,7 @@
 #include "data/image_data.h"
 
+#include <absl/strings/str_join.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -28,6 +30,11 @@ int64_t GreyImages::classes() const { return *std::max_element(labels_.begin(), 
 std::string GreyImages::fingerprint() const {
   return std::to_string(size()) + " images with pixel sum " +
          std::to_string(std::accumulate(pixels_.begin(), pixels_.end(), int64_t{0}));
+}
+
+DataDigest GreyImages::digest() const {
+  return digest_of(std::to_string(width_) + " wide " +
+                   absl::StrJoin(labels_, " ").append(pixels_.begin(), pixels_.end()));
 }
 
 Batch GreyImages::shifted_batch(const std::vector<int64_t>& indices, StepRandom random) const {

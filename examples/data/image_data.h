@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "data/fingerprint.h"
 #include "data/order.h"
 
 namespace examples {
@@ -27,8 +28,9 @@ class GreyImages {
 
   int64_t size() const { return static_cast<int64_t>(labels_.size()); }
   int64_t classes() const;
-  // Tells one data set from another.
+  // Tells one data set from another by the sum of its pixels.
   std::string fingerprint() const;
+  DataDigest digest() const;
 
   // Each image is shifted and perhaps mirrored.
   Batch shifted_batch(const std::vector<int64_t>& indices, StepRandom random) const;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <csetjmp>
 #include <cstdio>
 #include <cstring>
@@ -25,8 +26,11 @@ namespace {
 
 struct Request {
   bool levels;
-  int64_t least_side;
+  int64_t least_side = INT32_MAX;
+  bool only_16_bits = false;
 };
+
+[[maybe_unused]] constexpr std::string_view kExifMark("Exif\0\0", 6);
 
 [[maybe_unused]] void require_modest_size(int64_t height, int64_t width) {
   require(height <= (int64_t{1} << 27U) / width, "it has ", width, " x ", height, " pixels, above the limit of 2^27");
@@ -54,6 +58,7 @@ bool decode_jpeg(jpeg_decompress_struct& decoder, JpegErrors& errors, FILE* file
   if (setjmp(errors.exit) != 0) return false;
   jpeg_create_decompress(&decoder);
   jpeg_stdio_src(&decoder, file);
+  jpeg_save_markers(&decoder, JPEG_APP0 + 1, 0xFFFF);
   jpeg_read_header(&decoder, TRUE);
   require_modest_size(decoder.image_height, decoder.image_width);
   decoder.out_color_space = request.levels ? JCS_GRAYSCALE : decoder.num_components == 4 ? JCS_CMYK : JCS_RGB;
@@ -63,6 +68,11 @@ bool decode_jpeg(jpeg_decompress_struct& decoder, JpegErrors& errors, FILE* file
   }
   jpeg_start_decompress(&decoder);
   image = {decoder.output_height, decoder.output_width, decoder.output_components};
+  image.file = {decoder.image_height, decoder.image_width, true};
+  for (jpeg_saved_marker_ptr marker = decoder.marker_list; marker != nullptr; marker = marker->next) {
+    const std::string_view data(reinterpret_cast<const char*>(marker->data), marker->data_length);
+    if (image.file.exif.empty() && data.starts_with(kExifMark)) image.file.exif = data;
+  }
   image.bytes.resize(static_cast<size_t>(image.height * image.width * image.channels));
   while (decoder.output_scanline < decoder.output_height) {
     JSAMPROW row = image.bytes.data() + decoder.output_scanline * image.width * image.channels;
@@ -108,24 +118,31 @@ bool decode_png(png_structp decoder, png_infop info, FILE* file, const Request& 
   png_read_info(decoder, info);
   require_modest_size(png_get_image_height(decoder, info), png_get_image_width(decoder, info));
   const int colours = png_get_color_type(decoder, info);
+  const bool has_words = png_get_bit_depth(decoder, info) == 16;
+  if (request.only_16_bits && !has_words) return true;
+  if (std::endian::native == std::endian::little) png_set_swap(decoder);
   png_set_strip_alpha(decoder);
   if (request.levels) {
-    require(png_get_bit_depth(decoder, info) <= 8, "a mask cannot have 16 bits");
     png_set_packing(decoder);
     if (colours == PNG_COLOR_TYPE_RGB || colours == PNG_COLOR_TYPE_RGB_ALPHA)
       png_set_rgb_to_gray_fixed(decoder, PNG_ERROR_ACTION_ERROR, -1, -1);
   } else {
-    png_set_strip_16(decoder);
     png_set_expand(decoder);
     png_set_gray_to_rgb(decoder);
   }
   const int passes = png_set_interlace_handling(decoder);
   png_read_update_info(decoder, info);
   image = {png_get_image_height(decoder, info), png_get_image_width(decoder, info), png_get_channels(decoder, info)};
-  image.bytes.resize(static_cast<size_t>(image.height * image.width * image.channels));
-  for (int64_t row = 0; row < passes * image.height; ++row) {
-    png_read_row(decoder, image.bytes.data() + row % image.height * image.width * image.channels, nullptr);
-  }
+  image.file = {image.height, image.width};
+  png_bytep exif = nullptr;
+  if (png_uint_32 length = 0; png_get_eXIf_1(decoder, info, &length, &exif) != 0)
+    image.file.exif.append(kExifMark).append(exif, exif + length);
+  const auto values = static_cast<size_t>(image.height * image.width * image.channels);
+  has_words ? image.words.resize(values) : image.bytes.resize(values);
+  png_bytep first = has_words ? reinterpret_cast<png_bytep>(image.words.data()) : image.bytes.data();
+  const auto row_bytes = static_cast<int64_t>(png_get_rowbytes(decoder, info));
+  for (int64_t row = 0; row < passes * image.height; ++row)
+    png_read_row(decoder, first + row % image.height * row_bytes, nullptr);
   return true;
 }
 
@@ -158,9 +175,17 @@ Image read_image(const std::filesystem::path& path, const Request& request) {
   std::string start(4, '\0');
   start.resize(std::fread(start.data(), 1, start.size(), file));
   std::rewind(file);
-  if (start.starts_with("\xFF\xD8")) return read_jpeg(file, request);
+  if (start.starts_with("\xFF\xD8")) return request.only_16_bits ? Image() : read_jpeg(file, request);
   require(start == "\x89PNG", start.empty() ? "it is empty" : "it is neither JPEG nor PNG");
   return read_png(file, request);
+}
+
+void make_bytes_of_words(Image& image, int bits) {
+  if (image.words.empty()) return;
+  const int white = image.white = (1 << bits) - 1;
+  image.bytes.resize(image.words.size());
+  std::transform(image.words.begin(), image.words.end(), image.bytes.begin(),
+                 [&](int word) { return static_cast<uint8_t>((255 * std::min(word, white) + white / 2) / white); });
 }
 
 }  // namespace
@@ -171,9 +196,29 @@ bool is_image_name(const std::filesystem::path& path) {
          extension == ".png";
 }
 
-Image read_colours(const std::filesystem::path& path, int64_t least_side) {
-  return read_image(path, {false, least_side});
+Image read_colours(const std::filesystem::path& path, int64_t least_side, int bits) {
+  Image image = read_image(path, {false, least_side});
+  make_bytes_of_words(image, bits > 0 ? bits : bits_in_use(image));
+  return image;
 }
-Image read_levels(const std::filesystem::path& path) { return read_image(path, {true, INT32_MAX}); }
+
+Image read_levels(const std::filesystem::path& path) {
+  Image image = read_image(path, {.levels = true});
+  make_bytes_of_words(image, 8);
+  return image;
+}
+
+Image read_if_16_bits(const std::filesystem::path& path) {
+  return read_image(path, {.levels = false, .only_16_bits = true});
+}
+
+int highest_word(const Image& image) {
+  return image.words.empty() ? 0 : *std::max_element(image.words.begin(), image.words.end());
+}
+
+int bits_in_use(const Image& image) {
+  const auto bits = static_cast<int>(std::bit_width(static_cast<unsigned>(highest_word(image))));
+  return image.words.empty() ? 0 : std::max(8, bits + bits % 2);
+}
 
 }  // namespace examples

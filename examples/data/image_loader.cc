@@ -6,12 +6,28 @@
 #include <iostream>
 
 #include "command_line.h"
-#include "data/fingerprint.h"
 
 namespace examples {
 namespace {
 
 constexpr int64_t kStepsAhead = 2;
+
+// [N, side, side, 3].
+remat::Tensor stack_images(const std::vector<const Image*>& images) {
+  const remat::Dims sizes{std::ssize(images), images[0]->height, images[0]->width, 3};
+  if (std::all_of(images.begin(), images.end(), [](const Image* image) { return image->words.empty(); })) {
+    std::vector<uint8_t> bytes;
+    for (const Image* image : images) bytes.insert(bytes.end(), image->bytes.begin(), image->bytes.end());
+    return remat::from_data(bytes.data(), sizes, {.dtype = remat::kUInt8});
+  }
+  std::vector<float> values;
+  for (const Image* image : images) {
+    if (image->words.empty()) values.insert(values.end(), image->bytes.begin(), image->bytes.end());
+    for (const int word : image->words)
+      values.push_back(static_cast<float>(255 * word) / static_cast<float>(image->white));
+  }
+  return remat::from_data(values.data(), sizes);
+}
 
 Batch read_in_parallel(size_t count, const std::function<std::optional<Sample>(size_t)>& read) {
   std::vector<std::optional<Sample>> samples(count);
@@ -24,22 +40,20 @@ Batch read_in_parallel(size_t count, const std::function<std::optional<Sample>(s
   }
   for (std::future<void>& worker : workers) worker.get();
 
-  std::vector<uint8_t> bytes;
+  std::vector<const Image*> images;
   std::vector<int64_t> labels;
-  int64_t images = 0;
-  int64_t side = 0;
   for (const std::optional<Sample>& sample : samples) {
     if (!sample) continue;
-    bytes.insert(bytes.end(), sample->image.bytes.begin(), sample->image.bytes.end());
+    images.push_back(&sample->image);
     labels.insert(labels.end(), sample->labels.begin(), sample->labels.end());
-    side = sample->image.height;
-    ++images;
   }
-  if (images == 0) return {};
-  return {remat::from_data(bytes.data(), {images, side, side, 3}, {.dtype = remat::kUInt8}).permute({0, 3, 1, 2}),
-          remat::from_data(labels.data(),
-                           std::ssize(labels) == images ? remat::Dims{images} : remat::Dims{images, side, side},
-                           {.dtype = remat::kInt64})};
+  if (images.empty()) return {};
+  const int64_t rows = std::ssize(images);
+  const int64_t side = images[0]->height;
+  return {
+      stack_images(images).permute({0, 3, 1, 2}),
+      remat::from_data(labels.data(), std::ssize(labels) == rows ? remat::Dims{rows} : remat::Dims{rows, side, side},
+                       {.dtype = remat::kInt64})};
 }
 
 }  // namespace
@@ -70,7 +84,7 @@ Batch ImageLoader::training_batch(int64_t step) {
     const int64_t side = one.images.size(2);
     remat::Dims labels = one.labels.sizes();
     labels[0] = batch_size_;
-    return {remat::zeros({batch_size_, side, side, 3}, {.dtype = remat::kUInt8}).permute({0, 3, 1, 2}),
+    return {remat::zeros({batch_size_, side, side, 3}, {.dtype = one.images.dtype()}).permute({0, 3, 1, 2}),
             remat::zeros(labels, {.dtype = remat::kInt64})};
   }
   for (int64_t later = step; later <= step + kStepsAhead; ++later) {

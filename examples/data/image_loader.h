@@ -6,6 +6,7 @@
 #include <mutex>
 #include <set>
 
+#include "data/fingerprint.h"
 #include "data/image.h"
 #include "data/image_data.h"
 #include "data/order.h"
@@ -23,20 +24,23 @@ struct SampleSource {
   // With no generator, the sample as it is tested. It throws remat::Error if a file cannot be read. Threads call it at
   // once.
   std::function<Sample(int64_t index, StepRandom* random)> read;
+  std::function<DataDigest()> digest{};  // null without files
 };
 
 // A quarter of the image or more, nearly square, and mirrored half of the time.
 Crop random_crop(const Image& image, StepRandom& random);
 
-// Decodes batches on worker threads, ahead of their use. They come on the CPU, as bytes [N, 3, H, W].
+// Decodes batches on worker threads, ahead of their use. They come on the CPU, as bytes [N, 3, H, W]; or, if an image
+// has 16 bits, as floats on the same scale.
 class ImageLoader {
  public:
   ImageLoader(SampleSource source, int64_t batch_size, uint64_t seed)
       : source_(std::move(source)), batch_size_(batch_size), seed_(seed) {}
 
   int64_t size() const { return std::ssize(source_.names); }
-  // Tells one data set from another, wherever it lies.
+  // Tells one data set from another by its names, wherever it lies.
   std::string fingerprint() const;
+  const std::function<DataDigest()>& digest() const { return source_.digest; }
   int64_t steps_per_epoch() { return order().steps_per_epoch(); }
 
   // An unreadable sample is named once, and the next one takes its place.

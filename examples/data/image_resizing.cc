@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "data/image.h"
 
@@ -33,20 +34,20 @@ std::vector<Filter> filters_along(int64_t size, double begin, double share, int6
   return filters;
 }
 
-}  // namespace
-
-Image resize(const Image& image, const Crop& crop, int64_t side) {
+template <class Value>
+std::vector<Value> resize_values(const std::vector<Value>& values, const Image& image, const Crop& crop, int64_t side) {
+  if (values.empty()) return {};
   const int64_t channels = image.channels;
   std::vector<Filter> columns = filters_along(image.width, crop.left, crop.width, side, channels == 1);
   const int64_t begin = columns.front().first * channels;
   std::vector<float> line(
       static_cast<size_t>((columns.back().first + std::ssize(columns.back().weights)) * channels - begin));
   if (crop.mirrored) std::reverse(columns.begin(), columns.end());
-  Image result{side, side, channels, std::vector<uint8_t>(static_cast<size_t>(side * side * channels))};
-  uint8_t* out = result.bytes.data();
+  std::vector<Value> result(static_cast<size_t>(side * side * channels));
+  Value* out = result.data();
   for (const Filter& row : filters_along(image.height, crop.top, crop.height, side, channels == 1)) {
     std::fill(line.begin(), line.end(), 0.F);
-    const uint8_t* source = image.bytes.data() + row.first * image.width * channels + begin;
+    const Value* source = values.data() + row.first * image.width * channels + begin;
     for (const float weight : row.weights) {
       for (size_t i = 0; i < line.size(); ++i) line[i] += weight * static_cast<float>(source[i]);
       source += image.width * channels;
@@ -57,11 +58,22 @@ Image resize(const Image& image, const Crop& crop, int64_t side) {
         float total = 0.5F;
         for (int64_t i = 0; i < std::ssize(column.weights); ++i)
           total += column.weights[static_cast<size_t>(i)] * value[i * channels];
-        *out++ = static_cast<uint8_t>(std::clamp(total, 0.F, 255.F));
+        *out++ = static_cast<Value>(std::clamp<float>(total, 0, std::numeric_limits<Value>::max()));
       }
     }
   }
   return result;
+}
+
+}  // namespace
+
+Image resize(const Image& image, const Crop& crop, int64_t side) {
+  return {side,
+          side,
+          image.channels,
+          resize_values(image.bytes, image, crop, side),
+          resize_values(image.words, image, crop, side),
+          image.white};
 }
 
 }  // namespace examples

@@ -1,12 +1,14 @@
 #include "data/token_file.h"
 
+#include <absl/strings/ascii.h>
+
 #include <algorithm>
 #include <array>
-#include <filesystem>
+#include <cstring>
+#include <iostream>
 #include <numeric>
 
 #include "command_line.h"
-#include "data/fingerprint.h"
 
 namespace examples {
 namespace {
@@ -25,46 +27,58 @@ int64_t token_of_byte(uint8_t byte) {
   return tokens[byte];
 }
 
-}  // namespace
-
-TokenFile::TokenFile(const std::string& path, Format format)
-    : path_(path), token_bytes_(format == Format::kTokens ? 2 : 1) {
-  std::error_code error;
-  const auto bytes = static_cast<int64_t>(std::filesystem::file_size(path, error));
-  require(!error, "cannot read ", path, ": ", error.message());
-  in_.open(path, std::ios::binary);
-  require(in_.is_open(), "cannot read ", path, ": ", std::generic_category().message(errno));
-  const std::string start = read(0, std::min<int64_t>(bytes, 8));
-  constexpr std::string_view kLlmCHeader("\x88\xD8\x34\x01\x01\x00\x00\x00", 8);  // 20240520, then version 1
-  if (format == Format::kTokens && start == kLlmCHeader) header_bytes_ = std::min<int64_t>(bytes, 1024);
-  if (format == Format::kBytes && start.starts_with("\xEF\xBB\xBF")) header_bytes_ = 3;
-  require(format == Format::kBytes || !start.starts_with("\x93NUMPY"), path,
-          " is a .npy file; write the tokens with tofile()");
-  require((bytes - header_bytes_) % token_bytes_ == 0, path,
-          " has an odd number of bytes, so it does not hold 16-bit tokens");
-  size_ = (bytes - header_bytes_) / token_bytes_;
+template <class Integer>
+int64_t integer_at(const char* bytes) {
+  Integer value = 0;
+  std::memcpy(&value, bytes, sizeof value);
+  return value;
 }
 
-std::string TokenFile::read(int64_t offset, int64_t bytes) {
-  std::string data(static_cast<size_t>(bytes), '\0');
-  require(!in_.seekg(offset).read(data.data(), bytes).fail(), "cannot read ", path_, " at byte ", offset);
-  return data;
+TokenLayout layout_in(ByteFile& file, const std::string& format) {
+  const std::string name = absl::AsciiStrToLower(file.path());
+  const bool named_as_tokens = name.ends_with(".bin") || name.ends_with(".bin.gz");
+  if (format == "bytes" || (format.empty() && !named_as_tokens)) return layout_of_text(file);
+  for (const int64_t bytes : {2, 4, 8}) {
+    if (format == "tokens" + std::to_string(8 * bytes)) return layout_of_tokens(file, bytes);
+  }
+  require(format.empty() || format == "tokens", "there is no format \"", format,
+          "\"; choose bytes, tokens, tokens16, tokens32 or tokens64");
+  return layout_of_tokens(file, std::nullopt);
+}
+
+}  // namespace
+
+TokenFile::TokenFile(const std::string& path, const std::string& format)
+    : file_(path),
+      layout_(layout_in(file_, format)),
+      size_((file_.size() - layout_.header_bytes) / layout_.token_bytes) {}
+
+void TokenFile::describe() const {
+  if (!is_text()) std::cout << size_ << " tokens of " << 8 * layout_.token_bytes << " bits in " << file_.path() << '\n';
+  if (!layout_.doubt.empty()) std::cerr << "warning: " << layout_.doubt << '\n';
 }
 
 std::string TokenFile::fingerprint() {
-  const uint64_t hash = hash_bytes(read(header_bytes_, std::min<int64_t>(size_, 1 << 16)));
+  const uint64_t hash = hash_bytes(file_.read(layout_.header_bytes, std::min<int64_t>(size_, 1 << 16)));
   return std::to_string(size_) + " tokens that start with hash " + std::to_string(hash);
 }
 
+int64_t TokenFile::token_at(const char* bytes) const {
+  if (is_text()) return token_of_byte(static_cast<uint8_t>(*bytes));
+  if (layout_.token_bytes == 2) return integer_at<uint16_t>(bytes);
+  return layout_.token_bytes == 4 ? integer_at<int32_t>(bytes) : integer_at<int64_t>(bytes);
+}
+
 remat::Tensor TokenFile::windows(const std::vector<int64_t>& starts, int64_t length, int64_t vocabulary) {
+  const int64_t width = layout_.token_bytes;
   std::vector<int64_t> tokens;
   for (const int64_t start : starts) {
-    const std::string data = read(header_bytes_ + start * token_bytes_, length * token_bytes_);
-    const auto byte = [&](int64_t at) { return static_cast<uint8_t>(data[static_cast<size_t>(at)]); };
+    require(start + length <= size_, file_.path(), " ends before token ", start + length);
+    const std::string data = file_.read(layout_.header_bytes + start * width, length * width);
     for (int64_t i = 0; i < length; ++i) {
-      tokens.push_back(token_bytes_ == 1 ? token_of_byte(byte(i)) : byte(2 * i) + 256 * byte(2 * i + 1));
-      require(tokens.back() < vocabulary, "token ", start + i, " of ", path_, " is ", tokens.back(),
-              ", but the vocabulary has ", vocabulary);
+      const int64_t token = tokens.emplace_back(token_at(data.data() + i * width));
+      require(token >= 0 && token < vocabulary, "token ", start + i, " of ", file_.path(), ", read as ", 8 * width,
+              " bits, is ", token, ", but the vocabulary has ", vocabulary);
     }
   }
   return remat::from_data(tokens.data(), {std::ssize(starts), length}, {.dtype = remat::kInt64});

@@ -2,32 +2,32 @@
 
 #include <remat/remat.h>
 
-#include <fstream>
+#include "data/token_layout.h"
 
 namespace examples {
 
-// A text file as one token a byte, or a file of little-endian 16-bit tokens (as nanoGPT and llm.c write them). It is
-// read as needed, so it may be of any size.
+// A text file as one token a byte, or a file of tokens (as nanoGPT and llm.c write them). Either may be gzipped.
 class TokenFile {
  public:
-  enum class Format { kBytes, kTokens };
-
-  TokenFile(const std::string& path, Format format);
+  // `format` is bytes, tokens, tokens16, tokens32 or tokens64. If it is empty, a name in .bin or .bin.gz means tokens.
+  TokenFile(const std::string& path, const std::string& format);
 
   int64_t size() const { return size_; }
-  // Tells one file from another.
+  bool is_text() const { return layout_.token_bytes == 1; }
+  // Prints how the file is read, and any doubt about that.
+  void describe() const;
+  // Tells one file from another by its start.
   std::string fingerprint();
-  // [starts, length] on the CPU. It throws on a token that is not below `vocabulary`.
+  DataDigest digest() const { return file_.digest(); }
+  // [starts, length] on the CPU. It throws on a token that is not in the vocabulary.
   remat::Tensor windows(const std::vector<int64_t>& starts, int64_t length, int64_t vocabulary);
 
  private:
-  std::string read(int64_t offset, int64_t bytes);
+  int64_t token_at(const char* bytes) const;
 
-  std::string path_;
-  std::ifstream in_;
-  int64_t token_bytes_;
-  int64_t header_bytes_ = 0;
-  int64_t size_ = 0;
+  ByteFile file_;
+  TokenLayout layout_;
+  int64_t size_;
 };
 
 }  // namespace examples

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "command_line.h"
+#include "data/fingerprint.h"
 
 namespace examples {
 
@@ -55,7 +56,8 @@ class Task {
   int64_t endless_steps = 20;   // how many to run by default then
   std::string unit = "images";
   int64_t units_per_sample = 1;
-  remat::Metadata settings;  // whatever else decides the result
+  remat::Metadata settings;                 // whatever else decides the result
+  std::function<DataDigest()> digest_data;  // null without files; it reads them, so only a checkpoint calls it
 };
 
 using MakeTask = std::function<std::unique_ptr<Task>(const Run&)>;
