@@ -33,7 +33,7 @@ else()
 endif()
 
 add_library(remat_training STATIC
-  data/token_file.cc data/token_layout.cc training/options.cc training/progress_line.cc
+  data/token_file.cc data/token_layout.cc training/checkpoint_checks.cc training/options.cc training/progress_line.cc
   training/sizing.cc training/trainer.cc)
 target_link_libraries(remat_training PUBLIC remat_images PRIVATE absl::cleanup nlohmann_json::nlohmann_json)
 

@@ -7,7 +7,7 @@
 namespace examples {
 
 // Prints the loss, the speed and the memory about once a second, and at the first and last step. Reading the loss
-// waits for the device, so the other steps do not.
+// waits for the device, so a program reads it only when a line is due.
 class ProgressLine {
  public:
   ProgressLine(remat::Device device, int64_t first_step, int64_t last_step, int64_t units_per_step, std::string unit)
@@ -19,7 +19,8 @@ class ProgressLine {
         shown_step_(first_step) {}
 
   // `step` counts the steps that are done.
-  void update(int64_t step, const remat::Tensor& loss);
+  bool is_due(int64_t step) const;
+  void show(int64_t step, float loss);
 
  private:
   using Clock = std::chrono::steady_clock;

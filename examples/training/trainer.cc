@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <iostream>
 
+#include "training/checkpoint_checks.h"
 #include "training/progress_line.h"
 #include "training/sizing.h"
 
@@ -46,6 +47,7 @@ class Trainer {
     std::cout << "Training " << task_.model_name << " on " << run_.device << " in " << run_.precision << ", batch "
               << task_.batch_size << '\n';
     resume();
+    require_finite_start();
     std::optional<remat::Phase> phase(std::in_place, "train", run_.device);
     // It depends on the step alone, so a finished run can be extended from its checkpoint.
     remat::optim::LambdaLR schedule(*task_.optimizer, [&](int64_t step) {
@@ -58,15 +60,25 @@ class Trainer {
     Clock::time_point saved_at = started_at;
     const std::string& trace = options_.trace;
     const int64_t first_step = progress_.position;
-    while (progress_.position < last_step_ && !stop_requested() &&
-           seconds_since(started_at) < options_.time_limit.value_or(INFINITY)) {
+    const double time_limit = options_.time_limit.value_or(INFINITY);
+    bool ends_early = stop_requested() || time_limit == 0;
+    while (progress_.position < last_step_ && !ends_early) {
       // Any step may turn out to be the last. Each recording replaces the one before.
       if (!trace.empty()) remat::start_trace(run_.device);
       if (options_.profile.any()) remat::start_profile(run_.device);
       schedule.set_step(progress_.position);
       const remat::Tensor loss = task_.step(progress_.position);
-      line.update(++progress_.position, loss);
-      if (seconds_since(saved_at) >= options_.checkpoint_every) {
+      const bool shows = line.is_due(++progress_.position);
+      const bool saves = !options_.checkpoint.empty() && seconds_since(saved_at) >= options_.checkpoint_every;
+      ends_early = stop_requested() || seconds_since(started_at) >= time_limit;
+      // Only these steps wait for the device. A weight that is not finite stays so, and the next of them finds it.
+      if (shows || saves || ends_early) {
+        const auto value = loss.item<float>();
+        if (shows) line.show(progress_.position, value);
+        if (!std::isfinite(value)) fail_as_diverged("the loss");
+      }
+      if (saves) {
+        require_finite_state();
         save_checkpoint();
         saved_at = Clock::now();
       }
@@ -84,10 +96,11 @@ class Trainer {
   }
 
  private:
-  void save() const {
+  void save() {
     const std::string& path = options_.save;
     if (options_.checkpoint.empty() && path.empty()) return;
     const remat::Phase phase("save", run_.device);
+    require_finite_state();
     if (save_checkpoint()) std::cout << "Saved the checkpoint " << options_.checkpoint << '\n';
     if (path.empty()) return;
     remat::save(task_.model, path);
@@ -95,17 +108,48 @@ class Trainer {
   }
 
   void resume() {
-    if (options_.checkpoint.empty() || !std::filesystem::exists(options_.checkpoint)) return;
-    progress_.position =
-        remat::load_checkpoint(options_.checkpoint, *task_.model, *task_.optimizer, progress_.settings);
-    require(progress_.position >= 0, "cannot resume from ", options_.checkpoint, ": its position is negative");
-    std::cout << "Resumed from " << options_.checkpoint << " after step " << progress_.position << '\n';
+    const std::string& path = options_.checkpoint;
+    if (path.empty()) return;
+    const bool exists = std::filesystem::exists(path);
+    if (exists) {
+      progress_.position = remat::load_checkpoint(path, *task_.model, *task_.optimizer, progress_.settings);
+      require(progress_.position >= 0, "cannot resume from ", path, ": its position is negative");
+    }
+    if (task_.digest_data) {
+      const DataDigest digest = task_.digest_data();
+      if (exists) require_same_data(path, digest);
+      progress_.settings.merge(settings_of(digest));
+    }
+    if (!exists) return;
+    saved_step_ = progress_.position;
+    std::cout << "Resumed from " << path << " after step " << progress_.position << '\n';
   }
 
-  bool save_checkpoint() const {
-    if (!options_.checkpoint.empty())
-      remat::save_checkpoint(options_.checkpoint, *task_.model, *task_.optimizer, progress_);
-    return !options_.checkpoint.empty();
+  // Otherwise the learning rate would get the blame for a bad file.
+  void require_finite_start() const {
+    const std::string& source = saved_step_ ? options_.checkpoint : run_.weights;
+    if (source.empty()) return;
+    if (const auto name = first_not_finite(*task_.model, *task_.optimizer))
+      remat::internal::fail("cannot train from ", source, ": ", *name, " is not finite");
+  }
+
+  void require_finite_state() const {
+    if (const auto name = first_not_finite(*task_.model, *task_.optimizer)) fail_as_diverged(*name);
+  }
+
+  [[noreturn]] void fail_as_diverged(const std::string& what) const {
+    const std::string kept = saved_step_ ? absl::StrFormat("%s still holds step %d, and --weights can start from it",
+                                                           options_.checkpoint, *saved_step_)
+                                         : "Nothing was saved";
+    remat::internal::fail("the training has diverged: ", what, " is not finite at step ", progress_.position,
+                          "; try a lower --lr. ", kept);
+  }
+
+  bool save_checkpoint() {
+    if (options_.checkpoint.empty()) return false;
+    remat::save_checkpoint(options_.checkpoint, *task_.model, *task_.optimizer, progress_);
+    saved_step_ = progress_.position;
+    return true;
   }
 
   const Options& options_;
@@ -113,6 +157,7 @@ class Trainer {
   Task& task_;
   remat::Progress progress_;
   int64_t last_step_ = 0;
+  std::optional<int64_t> saved_step_;  // the one in the checkpoint's file
 };
 
 }  // namespace

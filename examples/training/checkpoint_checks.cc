@@ -1,0 +1,74 @@
+#include "training/checkpoint_checks.h"
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <cmath>
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+
+#include "command_line.h"
+
+namespace examples {
+namespace {
+
+constexpr const char* kContentsSetting = "data contents";
+constexpr const char* kDatesSetting = "data dates";
+
+// Of a safetensors file, without reading its tensors. Any other file has none, and its loader will name the fault.
+remat::Metadata stored_metadata(const std::string& path) try {
+  constexpr uint64_t kLargestHeader = uint64_t{32} << 20U;
+  if (!std::filesystem::is_regular_file(path)) return {};
+  std::ifstream in(path, std::ios::binary);
+  uint64_t length = 0;
+  in.read(reinterpret_cast<char*>(&length), sizeof length);
+  std::string header(std::min(length, kLargestHeader), '\0');
+  in.read(header.data(), std::ssize(header));
+  return nlohmann::json::parse(header).at("__metadata__").get<remat::Metadata>();
+} catch (const nlohmann::json::exception&) {
+  return {};
+}
+
+// On the host, as a save reads it, so that the check fits any budget that the save does.
+bool is_finite(const remat::Tensor& tensor) {
+  if (!tensor.is_floating_point()) return true;
+  const std::vector<float> values = tensor.to_vector<float>();
+  return std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); });
+}
+
+}  // namespace
+
+std::optional<std::string> first_not_finite(const remat::nn::Module& model, const remat::optim::Optimizer& optimizer) {
+  for (const auto& [name, tensor] : model.state_dict()) {
+    if (!is_finite(tensor)) return name;
+  }
+  for (const auto& [name, tensor] : optimizer.state_dict()) {
+    if (!is_finite(tensor)) return "the optimizer's " + name;
+  }
+  return std::nullopt;
+}
+
+remat::Metadata settings_of(const DataDigest& digest) {
+  return {{kContentsSetting, digest.contents}, {kDatesSetting, digest.dates}};
+}
+
+void require_same_data(const std::string& checkpoint, const DataDigest& digest) {
+  remat::Metadata metadata = stored_metadata(checkpoint);
+  const auto saved = [&](const char* setting) { return metadata[std::string("setting.") + setting]; };
+  if (saved(kContentsSetting).empty()) {
+    std::cerr << "warning: " << checkpoint << " has no checksum of its data, so an edit since then may go unnoticed\n";
+    return;
+  }
+  require(saved(kContentsSetting) == digest.contents, "cannot resume from ", checkpoint,
+          ": the data, or the way it is read, has changed. It was ", saved(kContentsSetting), ", and is ",
+          digest.contents, ". To go on with the new data, give the file as --weights, with another --checkpoint");
+  if (saved(kDatesSetting) != digest.dates) {
+    std::cerr << "warning: the data was written or copied since " << checkpoint
+              << " was saved. It is too large to compare in full; the parts that were compared are the same\n";
+  }
+}
+
+bool is_checkpoint(const std::string& path) { return stored_metadata(path)["format"] == "remat-checkpoint"; }
+
+}  // namespace examples
