@@ -8,20 +8,25 @@
 #include <iostream>
 
 #include "command_line.h"
+#include "flag_values.h"
 
 ABSL_FLAG(std::string, device, "cuda", "cuda or cpu");
+ABSL_FLAG(std::string, dtype, "", "bf16 or fp32 (default: bf16, unless the GPU lacks it)");
 ABSL_FLAG(int64_t, batch, 256, "scales all tensors; they should be far larger than the cache");
 
 namespace {
 
 using absl::GetFlag;
 using remat::Tensor;
+using remat::internal::concat;
 
 constexpr int kRuns = 8;
+constexpr size_t kCopiedPerSample = size_t{4} << 20U;
 
 class BandwidthTable {
  public:
-  explicit BandwidthTable(remat::Device device) : device_(device), copy_bytes_per_ns_(time_copy()) {
+  BandwidthTable(remat::Device device, remat::DType dtype)
+      : device_(device), dtype_(dtype), copy_bytes_per_ns_(time_copy()) {
     std::cout
         << absl::StrFormat("A copy moves %.0f GB/s, counting bytes read and written.\n\n", copy_bytes_per_ns_)
         << "| op | on | MB moved | time (us) | share of the copy's bandwidth |\n| --- | --- | ---: | ---: | ---: |\n";
@@ -44,14 +49,14 @@ class BandwidthTable {
     }
   }
 
-  Tensor random(const remat::Dims& sizes, remat::DType dtype = remat::kBFloat16) const {
-    const Tensor values = remat::randn(sizes, {.dtype = dtype, .device = device_});
+  Tensor random(const remat::Dims& sizes, std::optional<remat::DType> dtype = std::nullopt) const {
+    const Tensor values = remat::randn(sizes, {.dtype = dtype.value_or(dtype_), .device = device_});
     return sizes.size() == 4 ? values.contiguous(remat::MemoryFormat::ChannelsLast) : values;
   }
 
  private:
   double time_copy() const {
-    const size_t bytes = static_cast<size_t>(GetFlag(FLAGS_batch)) << 22U;
+    const size_t bytes = static_cast<size_t>(GetFlag(FLAGS_batch)) * kCopiedPerSample;
     const std::shared_ptr<remat::internal::Context> context = remat::internal::Context::of(device_);
     const auto lock = context->lock();
     remat::internal::Backend& backend = context->backend();
@@ -69,16 +74,13 @@ class BandwidthTable {
   }
 
   remat::Device device_;
+  remat::DType dtype_;
   double copy_bytes_per_ns_;
 };
 
 double bytes_of(const Tensor& tensor) { return static_cast<double>(tensor.nbytes()); }
 
-std::string describe(const Tensor& tensor) {
-  std::ostringstream text;
-  text << tensor.sizes() << ' ' << tensor.dtype();
-  return text.str();
-}
+std::string describe(const Tensor& tensor) { return concat(tensor.sizes(), ' ', tensor.dtype()); }
 
 // Runs forward and backward without keeping or adding up the input's gradient.
 void differentiate(const Tensor& input, const Tensor& grad, const std::function<Tensor(const Tensor&)>& function) {
@@ -90,7 +92,7 @@ void add_batch_norm(const BandwidthTable& table, const remat::Dims& sizes) {
   const Tensor other = table.random(sizes);
   const Tensor weight = table.random(sizes[1], remat::kFloat32);
   const double size = bytes_of(x);
-  const double mask = size / 16;
+  const double mask = static_cast<double>(x.numel()) / 8;
   table.add(describe(x),
             {{"batch_norm_statistics", size}, {"batch_norm_relu", 2 * size}, {"batch_norm_backward", 5 * size}}, [&] {
               differentiate(x, other, [&](const Tensor& in) {
@@ -144,19 +146,20 @@ void add_transformer_ops(const BandwidthTable& table, int64_t batch) {
   const Tensor x = table.random({256 * batch, 768}, remat::kFloat32);
   const Tensor narrow = table.random(x.sizes());
   const Tensor weight = table.random(768, remat::kFloat32).requires_grad_();
-  const double size = bytes_of(narrow);
-  table.add(describe(x) + " to bfloat16",
-            {{"layer_norm", 3 * size}, {"layer_norm_input_grad", 5 * size}, {"layer_norm_weight_grad", 3 * size}}, [&] {
+  const double size = bytes_of(x);
+  const double both = size + bytes_of(narrow);
+  table.add(concat(describe(x), " to ", narrow.dtype()),
+            {{"layer_norm", both}, {"layer_norm_input_grad", both + size}, {"layer_norm_weight_grad", both}}, [&] {
               differentiate(x, narrow, [&](const Tensor& in) {
-                return remat::layer_norm(in, 768, weight, weight, 1e-5, remat::kBFloat16);
+                return remat::layer_norm(in, 768, weight, weight, 1e-5, narrow.dtype());
               });
             });
-  table.add(describe(x) + " and bfloat16", {{"add", 5 * size}}, [&] { x + narrow; });
+  table.add(concat(describe(x), " and ", narrow.dtype()), {{"add", both + size}}, [&] { x + narrow; });
   const Tensor wide = table.random({64 * batch, 3072});
   table.add(describe(wide), {{"gelu_tanh", 2 * bytes_of(wide)}, {"gelu_tanh_backward", 3 * bytes_of(wide)}},
             [&] { differentiate(wide, wide * 1, [](const Tensor& in) { return remat::gelu(in, "tanh"); }); });
   const Tensor rows = remat::randint(x.size(0), x.size(0), {.device = x.device()});
-  table.add(describe(x), {{"embedding", 4 * size}}, [&] { remat::embedding(x, rows); });
+  table.add(describe(x), {{"embedding", 2 * size}}, [&] { remat::embedding(x, rows); });
 }
 
 void add_unet_ops(const BandwidthTable& table, int64_t batch) {
@@ -181,8 +184,13 @@ void add_optimizers(const BandwidthTable& table, int64_t batch) {
 }
 
 int benchmark(const std::vector<std::string>& /*arguments*/) {
-  const BandwidthTable table(GetFlag(FLAGS_device));
+  const remat::Device device = GetFlag(FLAGS_device);
   const int64_t batch = GetFlag(FLAGS_batch);
+  // The plain copy goes around the arena, so nothing else would notice that it does not fit.
+  const auto most = static_cast<int64_t>(remat::stats(device).budget_bytes / (2 * kCopiedPerSample));
+  examples::require(batch >= 1 && batch <= most, "--batch must be from 1 to ", most, " on ", device);
+  const bool in_bf16 = examples::precision_of(GetFlag(FLAGS_dtype), device, "bf16") == "bf16";
+  const BandwidthTable table(device, in_bf16 ? remat::kBFloat16 : remat::kFloat32);
   add_batch_norm(table, {batch, 256, 56, 56});
   add_batch_norm(table, {batch, 64, 56, 56});
   add_batch_norm(table, {batch, 1024, 14, 14});

@@ -10,16 +10,18 @@
 #include "command_line.h"
 #include "data/expressions.h"
 #include "data/image_data.h"
+#include "flag_values.h"
 #include "models/gpt.h"
 #include "models/resnet.h"
 #include "models/unet.h"
+#include "output_paths.h"
 
 ABSL_FLAG(std::string, model, "resnet50", "a ResNet or a GPT-2 as the examples name them, unet, or tree");
 ABSL_FLAG(std::string, device, "cuda+remat", "as for train_resnet");
 ABSL_FLAG(std::string, budget, "", "in bytes, as in 2GiB");
 ABSL_FLAG(std::string, policy, "auto", "as for train_resnet");
 ABSL_FLAG(int64_t, batch, 256, "samples in a step");
-ABSL_FLAG(std::string, dtype, "bf16", "bf16, fp32 or tf32");
+ABSL_FLAG(std::string, dtype, "", "bf16, fp32 or tf32 (default: bf16, unless the GPU lacks it)");
 ABSL_FLAG(int, warmup, 9, "steps before the timing");
 ABSL_FLAG(int, steps, 6, "steps in each of three timed runs, whose median is reported");
 ABSL_FLAG(bool, tune, true, "choose convolution engines by timing them");
@@ -110,17 +112,30 @@ int predict(remat::Device device) {
   nlohmann::ordered_json result{{"peak_bytes", forecast.peak_bytes()},
                                 {"smallest_budget_bytes", forecast.smallest_budget()}};
   if (!GetFlag(FLAGS_budget).empty())
-    result["slowdown"] = forecast.slowdown(remat::parse_bytes(GetFlag(FLAGS_budget))).value_or(0);
+    result["slowdown"] = forecast.slowdown(examples::budget_of(GetFlag(FLAGS_budget))).value_or(0);
   result["seconds"] = milliseconds_since(start) / 1000;
   std::cout << result.dump() << '\n';
   return 0;
 }
 
+void check_flags() {
+  using namespace examples;
+  require(GetFlag(FLAGS_batch) >= 1 && GetFlag(FLAGS_batch) <= kMostSamples, "--batch must be from 1 to ",
+          kMostSamples);
+  require(GetFlag(FLAGS_steps) >= 1, "--steps must be at least 1");
+  require(GetFlag(FLAGS_warmup) >= 0, "--warmup cannot be negative");
+  const NamedPaths outputs{{"--trace", GetFlag(FLAGS_trace)}};
+  require_apart(outputs, plan_cache_path());
+  require_writable(outputs);
+}
+
 int benchmark(const std::vector<std::string>& /*arguments*/) {
+  check_flags();
   const remat::Device device = GetFlag(FLAGS_device);
+  absl::SetFlag(&FLAGS_dtype, examples::precision_of(GetFlag(FLAGS_dtype), device, "bf16"));
   remat::set_allow_tf32(GetFlag(FLAGS_dtype) == "tf32");
   if (GetFlag(FLAGS_dry_run)) return predict(device);
-  if (!GetFlag(FLAGS_budget).empty()) remat::set_budget(device, remat::parse_bytes(GetFlag(FLAGS_budget)));
+  if (!GetFlag(FLAGS_budget).empty()) remat::set_budget(device, examples::budget_of(GetFlag(FLAGS_budget)));
   remat::set_policy(device, GetFlag(FLAGS_policy));
   remat::set_conv_tuning(GetFlag(FLAGS_tune));
   const Workload work = make_workload(device);

@@ -1,4 +1,4 @@
-add_library(remat_command_line STATIC command_line.cc)
+add_library(remat_command_line STATIC command_line.cc flag_values.cc output_paths.cc)
 target_include_directories(remat_command_line PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(remat_command_line PUBLIC remat::remat remat_options
                       absl::flags absl::flags_parse absl::flags_reflection absl::str_format absl::strings)
@@ -34,7 +34,7 @@ endif()
 
 add_library(remat_training STATIC
   data/token_file.cc data/token_layout.cc training/checkpoint_checks.cc training/options.cc training/progress_line.cc
-  training/sizing.cc training/trainer.cc)
+  training/run_files.cc training/sizing.cc training/trainer.cc)
 target_link_libraries(remat_training PUBLIC remat_images PRIVATE absl::cleanup nlohmann_json::nlohmann_json)
 
 foreach(program train_gpt train_resnet train_tree train_unet)

@@ -13,6 +13,8 @@
 #include <iostream>
 #include <map>
 
+#include "flag_values.h"
+
 namespace examples {
 namespace {
 
@@ -29,6 +31,15 @@ void print_help(const Usage& usage) {
   lines["help"] = "show this text";
   std::cout << usage.synopsis << "\n\n";
   for (const auto& [name, help] : lines) std::cout << absl::StrFormat("  --%-18s%s\n", name, help);
+}
+
+std::string message_of(const std::exception& error) {
+  if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) return "the host is out of memory";
+  const bool is_about_budget =
+      dynamic_cast<const remat::OutOfMemory*>(&error) != nullptr || dynamic_cast<const DoesNotFit*>(&error) != nullptr;
+  const std::string budget = flag_if_any("budget");
+  const std::string question = is_about_budget ? unit_question(budget) : "";
+  return error.what() + (question.empty() ? "" : "\n--budget " + budget + " counts bytes" + question);
 }
 
 }  // namespace
@@ -54,14 +65,14 @@ int run_program(int argc, char** argv, const Usage& usage,
     return body({rest.begin() + 1, rest.end()});
   } catch (const std::exception& error) {
     std::cout.flush();
-    std::cerr << "error: " << error.what() << '\n';
+    std::cerr << "error: " << message_of(error) << '\n';
     return 1;
   }
 }
 
-void require_writable(const std::string& path) {
-  // Opening a pipe would wait for its reader, and closing it would end the reader's input.
-  if (!path.empty() && !std::filesystem::is_fifo(path)) remat::internal::AtomicFile{path};
+std::string flag_if_any(const char* name) {
+  const absl::CommandLineFlag* flag = absl::FindCommandLineFlag(name);
+  return flag == nullptr ? "" : flag->CurrentValue();
 }
 
 void write_file(const std::string& path, const std::string& text) {

@@ -24,8 +24,9 @@ struct Usage {
 int run_program(int argc, char** argv, const Usage& usage,
                 const std::function<int(const std::vector<std::string>&)>& body);
 
-// Throws now, not after hours of work, if a file could not be written later. An empty path is fine.
-void require_writable(const std::string& path);
+// The value of a flag that only some programs have; empty in the others.
+std::string flag_if_any(const char* name);
+
 // Atomic, like the library's own writes.
 void write_file(const std::string& path, const std::string& text);
 

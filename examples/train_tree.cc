@@ -16,7 +16,7 @@ class TreeTask final : public Task {
  public:
   explicit TreeTask(const Run& run) : run_(run) {
     require(leaves_ >= 2 && leaves_ <= 100'000, "--leaves must be from 2 to 100000");
-    require(GetFlag(FLAGS_width) > 0, "--width must be at least 1");
+    require(GetFlag(FLAGS_width) > 0 && GetFlag(FLAGS_width) <= 1'000'000, "--width must be from 1 to 1000000");
     model_name = absl::StrFormat("a TreeLSTM of width %d", GetFlag(FLAGS_width));
     model = lstm_ = std::make_shared<TreeLstm>(Expressions::kDigits, Expressions::kOperators, GetFlag(FLAGS_width));
     if (!run.weights.empty()) load_all_but_new_head(*model, remat::load_weights(run.weights), run.weights);

@@ -8,6 +8,8 @@
 #include <iostream>
 
 #include "command_line.h"
+#include "flag_values.h"
+#include "output_paths.h"
 
 ABSL_FLAG(std::string, budget, "100%",
           "bytes, as in 2GiB or 512M, or a share of the peak with nothing evicted, as in 40%");
@@ -30,7 +32,8 @@ void replay_once(const Trace& trace, ReplayOptions options) {
   try {
     result = replay(trace, options);
   } catch (const OutOfMemory& error) {
-    fail("out of memory: ", error.what(), ". --sweep finds the smallest budget that works.");
+    throw examples::DoesNotFit(
+        concat("out of memory: ", error.what(), ". --sweep finds the smallest budget that works."));
   }
   for (size_t i = 0; i < result.steps.size(); ++i) {
     const ReplayResult::StepResult& step = result.steps[i];
@@ -48,13 +51,14 @@ void replay_once(const Trace& trace, ReplayOptions options) {
 int run(const std::vector<std::string>& arguments) {
   require(GetFlag(FLAGS_steps) >= 1, "--steps must be at least 1");
   require(GetFlag(FLAGS_sweep_step) >= 1 && GetFlag(FLAGS_sweep_step) <= 100, "--sweep-step must be from 1 to 100");
-  for (const std::string& path : {GetFlag(FLAGS_stats), GetFlag(FLAGS_schedule)}) {
-    require(path.empty() || !GetFlag(FLAGS_sweep), "--stats and --schedule are for one budget, not for --sweep");
-    examples::require_writable(path);
-  }
+  require(!GetFlag(FLAGS_sweep) || (GetFlag(FLAGS_stats) + GetFlag(FLAGS_schedule)).empty(),
+          "--stats and --schedule are for one budget, not for --sweep");
+  const examples::NamedPaths outputs{{"--stats", GetFlag(FLAGS_stats)}, {"--schedule", GetFlag(FLAGS_schedule)}};
+  examples::require_apart(outputs, {"the trace", arguments[0]});
+  examples::require_writable(outputs);
   const Trace trace = read_trace(arguments[0]);
   const size_t peak = unconstrained_peak(trace);
-  const ReplayOptions options{.budget = parse_budget(GetFlag(FLAGS_budget), [&] { return peak; }),
+  const ReplayOptions options{.budget = examples::budget_of(GetFlag(FLAGS_budget), [&] { return peak; }),
                               .policy = GetFlag(FLAGS_policy),
                               .steps = static_cast<size_t>(GetFlag(FLAGS_steps))};
   replay(trace, {.policy = options.policy, .steps = 0});  // rejects an unknown policy before any thread starts

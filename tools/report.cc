@@ -2,10 +2,11 @@
 #include <remat/remat.h>
 #include <remat/runtime/trace/trace.h>
 
-#include <filesystem>
 #include <iostream>
 
 #include "command_line.h"
+#include "flag_values.h"
+#include "output_paths.h"
 
 ABSL_FLAG(std::string, budget, "",
           "bytes, as in 2GiB or 512M, or a share of the peak with nothing evicted, as in 40% (default: none)");
@@ -22,22 +23,20 @@ using absl::GetFlag;
 int report(const std::vector<std::string>& arguments) {
   const std::string output = GetFlag(FLAGS_output);
   require(!output.empty(), "--output needs a file name");
-  for (const std::string& path : {output, GetFlag(FLAGS_timeline), GetFlag(FLAGS_profile)}) {
-    std::error_code missing;
-    require(!std::filesystem::equivalent(path, arguments[0], missing), "writing ", path, " would destroy the trace");
-    require_writable(path);
-  }
+  const NamedPaths outputs{
+      {"--output", output}, {"--timeline", GetFlag(FLAGS_timeline)}, {"--profile", GetFlag(FLAGS_profile)}};
+  require_apart(outputs, {"the trace", arguments[0]});
+  require_writable(outputs);
   const auto trace = std::make_shared<remat::internal::Trace>(remat::internal::read_trace(arguments[0]));
   const remat::Forecast forecast(trace, GetFlag(FLAGS_policy));
   std::optional<size_t> budget;
-  if (!GetFlag(FLAGS_budget).empty())
-    budget = remat::parse_budget(GetFlag(FLAGS_budget), [&] { return forecast.peak_bytes(); });
+  if (!GetFlag(FLAGS_budget).empty()) budget = budget_of(GetFlag(FLAGS_budget), [&] { return forecast.peak_bytes(); });
   remat::Profile profile;
   try {
     profile = forecast.profile(budget);
   } catch (const remat::OutOfMemory& error) {
-    remat::internal::fail("out of memory: ", error.what(), ". The smallest budget that works is ",
-                          forecast.smallest_budget(), " bytes.");
+    throw DoesNotFit(remat::internal::concat("out of memory: ", error.what(), ". The smallest budget that works is ",
+                                             forecast.smallest_budget(), " bytes."));
   }
   remat::save_report(profile, output, trace->workload.empty() ? arguments[0] : trace->workload);
   if (!GetFlag(FLAGS_timeline).empty()) remat::save_timeline(profile, GetFlag(FLAGS_timeline));

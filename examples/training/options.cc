@@ -1,8 +1,13 @@
 #include "training/options.h"
 
+#include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
 
 #include <iostream>
+#include <limits>
+
+#include "flag_values.h"
+#include "training/run_files.h"
 
 ABSL_FLAG(std::string, device, "",
           "cpu, cuda, cpu+remat or cuda+remat, with an optional :index (default: cuda+remat if there is a GPU, else "
@@ -17,7 +22,7 @@ ABSL_FLAG(bool, dry_run, false,
 ABSL_FLAG(std::optional<int64_t>, steps, std::nullopt, "train up to this many steps");
 ABSL_FLAG(std::optional<int64_t>, epochs, std::nullopt, "train up to this many epochs, then test (default: 1)");
 ABSL_FLAG(std::optional<double>, time_limit, std::nullopt, "end the training after this many seconds");
-ABSL_FLAG(std::string, dtype, "", "bf16, fp32 or tf32 (default: bf16 on a GPU, fp32 on the CPU)");
+ABSL_FLAG(std::string, dtype, "", "bf16, fp32 or tf32 (default: bf16 on a GPU that has it, else fp32)");
 ABSL_FLAG(std::optional<double>, lr, std::nullopt, "the learning rate at its peak, after which it decays");
 ABSL_FLAG(uint64_t, seed, 0, "seeds the weights and the order of the data");
 ABSL_FLAG(std::string, weights, "", "start from this safetensors file, index of shards, or folder with either");
@@ -39,48 +44,71 @@ namespace {
 
 using absl::GetFlag;
 
-std::string precision_for(remat::Device device) {
-  const std::string name = GetFlag(FLAGS_dtype);
-  if (name.empty()) return device.is_cuda() ? "bf16" : "fp32";
-  if (name == "bf16" || name == "bfloat16") return "bf16";
-  if (name == "fp32" || name == "float32" || name == "f32") return "fp32";
-  require(name == "tf32", "there is no dtype \"", name, "\"; choose bf16, fp32 or tf32");
-  return name;
-}
+std::string batch_text() { return std::string(absl::StripAsciiWhitespace(GetFlag(FLAGS_batch))); }
 
 std::optional<int64_t> batch_flag() {
-  const std::string text = GetFlag(FLAGS_batch);
-  if (text.empty() || text == "max") return std::nullopt;
+  const std::string text = batch_text();
+  if (GetFlag(FLAGS_batch).empty() || text == "max") return std::nullopt;
   int64_t batch = 0;
-  require(absl::SimpleAtoi(text, &batch) && batch > 0, "--batch must be at least 1, or max; got \"", text, "\"");
+  require(absl::SimpleAtoi(text, &batch) && batch > 0 && batch <= kMostSamples, "--batch must be from 1 to ",
+          kMostSamples, ", or max; got \"", text, "\"");
   return batch;
+}
+
+// NaN fails each comparison, and so each of these.
+void check_numbers() {
+  require(!GetFlag(FLAGS_steps) || !GetFlag(FLAGS_epochs), "give --steps or --epochs, not both");
+  require(GetFlag(FLAGS_steps).value_or(0) >= 0, "--steps cannot be negative");
+  require(GetFlag(FLAGS_epochs).value_or(0) >= 0 && GetFlag(FLAGS_epochs).value_or(0) <= 1'000'000,
+          "--epochs must be from 0 to 1000000");
+  const double lr = GetFlag(FLAGS_lr).value_or(0);
+  require(lr >= 0 && lr <= std::numeric_limits<float>::max(), "--lr must be at least 0 and finite in float32; got ",
+          lr);
+  require(GetFlag(FLAGS_time_limit).value_or(0) >= 0, "--time-limit must be 0 or more seconds; leave it out for none");
+  require(GetFlag(FLAGS_checkpoint_every) >= 0,
+          "--checkpoint-every must be 0 or more seconds, or inf for the end alone");
+}
+
+void apply_conv_workspace() {
+  const std::string text = GetFlag(FLAGS_conv_workspace);
+  if (text.empty()) return;
+  remat::set_conv_workspace_limit(remat::parse_bytes(text));
+  if (const std::string question = unit_question(text); !question.empty())
+    std::cerr << "warning: --conv-workspace " << text << " counts bytes" << question << '\n';
 }
 
 }  // namespace
 
 Options apply_flags() {
-  require(!GetFlag(FLAGS_steps) || !GetFlag(FLAGS_epochs), "give --steps or --epochs, not both");
-  require(GetFlag(FLAGS_steps).value_or(0) >= 0, "--steps cannot be negative");
-  require(GetFlag(FLAGS_epochs).value_or(0) >= 0 && GetFlag(FLAGS_epochs).value_or(0) <= 1'000'000,
-          "--epochs must be from 0 to 1000000");
-  for (const std::string& path :
-       {GetFlag(FLAGS_save), GetFlag(FLAGS_checkpoint), GetFlag(FLAGS_stats), GetFlag(FLAGS_trace),
-        GetFlag(FLAGS_report), GetFlag(FLAGS_timeline), GetFlag(FLAGS_profile)}) {
-    require_writable(path);
-  }
+  check_numbers();
+  require_no_file_is_lost({.save = {"--save", GetFlag(FLAGS_save)},
+                           .checkpoint = {"--checkpoint", GetFlag(FLAGS_checkpoint)},
+                           .accounts = {{"--stats", GetFlag(FLAGS_stats)},
+                                        {"--trace", GetFlag(FLAGS_trace)},
+                                        {"--report", GetFlag(FLAGS_report)},
+                                        {"--timeline", GetFlag(FLAGS_timeline)},
+                                        {"--profile", GetFlag(FLAGS_profile)}},
+                           .plan_cache = plan_cache_path(GetFlag(FLAGS_plan_cache)),
+                           .weights = GetFlag(FLAGS_weights),
+                           .data = flag_if_any("data") == "synthetic" ? "" : flag_if_any("data")});
   const remat::Device device = !GetFlag(FLAGS_device).empty() ? GetFlag(FLAGS_device)
                                : remat::cuda::is_available()  ? "cuda+remat"
                                                               : "cpu+remat";
   if (const std::optional<std::string> path = GetFlag(FLAGS_plan_cache)) remat::set_plan_cache(*path);
-  if (!GetFlag(FLAGS_conv_workspace).empty())
-    remat::set_conv_workspace_limit(remat::parse_bytes(GetFlag(FLAGS_conv_workspace)));
-  const Run run{device,       GetFlag(FLAGS_policy), precision_for(device),  GetFlag(FLAGS_seed),
-                batch_flag(), GetFlag(FLAGS_lr),     GetFlag(FLAGS_weights), GetFlag(FLAGS_steps).has_value()};
+  apply_conv_workspace();
+  const Run run{device,
+                GetFlag(FLAGS_policy),
+                precision_of(GetFlag(FLAGS_dtype), device),
+                GetFlag(FLAGS_seed),
+                batch_flag(),
+                GetFlag(FLAGS_lr),
+                GetFlag(FLAGS_weights),
+                GetFlag(FLAGS_steps).has_value()};
   remat::set_allow_tf32(run.precision == "tf32");
   remat::manual_seed(run.seed);
   return {.run = run,
           .budget = GetFlag(FLAGS_budget),
-          .largest_batch = GetFlag(FLAGS_batch) == "max",
+          .largest_batch = batch_text() == "max",
           .dry_run = GetFlag(FLAGS_dry_run),
           .steps = GetFlag(FLAGS_steps),
           .epochs = GetFlag(FLAGS_epochs),

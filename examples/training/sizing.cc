@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "data/order.h"
+#include "flag_values.h"
 
 namespace examples {
 namespace {
@@ -13,6 +14,11 @@ namespace {
 // A dry run has to guess the libraries' workspaces and the ops' times.
 constexpr size_t kMarginPercent = 5;
 constexpr int64_t kLargestBatch = 1 << 20;
+
+template <class... Parts>
+void require_fit(bool fits, const Parts&... message) {
+  if (!fits) throw DoesNotFit(remat::internal::concat(message...));
+}
 
 // One step of the task, on the "+remat" form of the run's device. It prints nothing.
 remat::Forecast forecast_of(Run run, const MakeTask& make_task) {
@@ -53,8 +59,8 @@ int64_t largest_batch(const Run& run, size_t budget, const MakeTask& make_task) 
   if (!fits(fitting)) {
     const remat::Forecast least = forecast_at(1);
     const size_t needed = run.device.is_remat() ? least.smallest_budget() : least.peak_bytes();
-    require(needed <= room, "--batch max: one sample needs ", remat::format_bytes(needed), " and a margin of ",
-            kMarginPercent, "%, but the budget is ", remat::format_bytes(budget));
+    require_fit(needed <= room, "--batch max: one sample needs ", remat::format_bytes(needed), " and a margin of ",
+                kMarginPercent, "%, but the budget is ", remat::format_bytes(budget));
     return 1;
   }
   while (fitting < kLargestBatch && fits(2 * fitting)) fitting *= 2;
@@ -78,11 +84,11 @@ size_t default_budget(remat::Device device) {
 std::optional<size_t> settle_batch_and_budget(Options& options, const MakeTask& make_task) {
   std::optional<size_t> budget;
   if (!options.budget.empty()) {
-    budget = remat::parse_budget(options.budget, [&] {
+    budget = budget_of(options.budget, [&] {
       require(!options.largest_batch, "--batch max needs a budget in bytes, not a share of the peak");
       return forecast_of(options.run, make_task).peak_bytes();
     });
-    if (options.budget.ends_with('%'))
+    if (options.budget.find('%') != std::string::npos)
       std::cout << "A budget of " << options.budget << " is " << remat::format_bytes(*budget) << '\n';
   }
   if (options.largest_batch) {
@@ -103,10 +109,10 @@ void report_dry_run(const Options& options, std::optional<size_t> budget, const 
   });
   std::cout << "A dry run of " << title << ", on " << run.device << '\n' << forecast;
   if (budget) {
-    require(run.device.is_remat() || *budget >= forecast.peak_bytes(), "the step does not fit in ",
-            remat::format_bytes(*budget), " on ", run.device, ", which evicts nothing; add +remat");
+    require_fit(run.device.is_remat() || *budget >= forecast.peak_bytes(), "the step does not fit in ",
+                remat::format_bytes(*budget), " on ", run.device, ", which evicts nothing; add +remat");
     const std::optional<double> slowdown = forecast.slowdown(*budget);
-    require(slowdown.has_value(), "the step does not fit in ", remat::format_bytes(*budget));
+    require_fit(slowdown.has_value(), "the step does not fit in ", remat::format_bytes(*budget));
     std::cout << absl::StrFormat("slowdown in %s: %.4f\n", remat::format_bytes(*budget), slowdown.value_or(0));
   }
   if (options.profile.any()) options.profile.save(forecast.profile(budget), "A dry run of " + title);

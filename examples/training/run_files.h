@@ -1,0 +1,21 @@
+#pragma once
+
+#include "output_paths.h"
+
+namespace examples {
+
+// All that a training run reads and writes.
+struct RunFiles {
+  NamedPath save;
+  NamedPath checkpoint;
+  NamedPaths accounts;  // statistics, traces and reports
+  NamedPath plan_cache;
+  std::string weights;
+  std::string data;
+};
+
+// Throws if an output cannot be written, or would replace an input or another output. Only a file's own successor may
+// replace it: --save may be a single file of --weights, and --checkpoint a checkpoint given as --weights.
+void require_no_file_is_lost(const RunFiles& files);
+
+}  // namespace examples
