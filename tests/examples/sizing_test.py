@@ -68,6 +68,41 @@ class Sizing(ProgramTest):
         self.assertIn('or max; got "most"', self.run_program(f"{RESNET} --batch most", 1))
         self.assertIn("as in 40%", self.run_program(f"{RESNET} --budget 0%", 1))
 
+    def test_flags_as_people_type_them(self):
+        def dry_run(*flags):
+            return self.run_command(PROGRAMS / "train_tree", "--leaves", "4", "--width", "8", "--dry-run", *flags)
+
+        self.assertIn("A budget of", dry_run("--budget", " 150 % "))
+        self.assertIn("The largest batch", dry_run("--batch", "max ", "--budget", "100000 "))
+        self.assertIn("did you mean 64GiB?", dry_run("--conv-workspace", "64"))
+
+    def test_the_other_programs_name_bad_numbers(self):
+        step = f"bench_step --device {PLAIN} --model resnet20 --batch 2"
+        for command, cause in {
+            f"{step} --steps 0": "--steps",
+            f"{step} --warmup -1": "--warmup",
+            f"{step} --batch 0": "--batch",
+            f"{step} --dtype fp16": "no dtype",
+            f"{step} --budget 8": "8GiB?",
+            f"{step} --budget 50%": "not a share",
+            f"{step} --trace absent/trace": "cannot write",
+            f"bench_kernels --device {PLAIN} --batch -1": "--batch",
+            f"bench_kernels --device {PLAIN} --batch 1000000000": "--batch",
+            f"bench_kernels --device {PLAIN} --dtype fp16": "no dtype",
+            "train_tree --width 4000000000000000000": "--width",
+            "train_gpt --model gpt2-tiny --dropout nan": "--dropout",
+        }.items():
+            with self.subTest(command):
+                program, *flags = command.split()
+                self.assertRegex(
+                    self.run_command(PROGRAMS / program, *flags, status=1), f"^error: .*{re.escape(cause)}"
+                )
+
+    def test_the_kernels_benchmark_counts_the_bytes_of_its_dtype(self):
+        text = self.run_command(PROGRAMS / "bench_kernels", "--device", PLAIN, "--batch", "1", "--dtype", "fp32")
+        self.assertNotIn("bfloat16", text)
+        self.assertIn("| `add` | [512, 1024] float32 | 6 |", text)
+
     def test_each_phase_is_reported(self):
         text = self.run_program(f"{RESNET} --batch 4 --save weights")
         phases = re.findall(r"(?m)^(.*): [\d.]+ s; device .* peak .*; host .* peak ", text)

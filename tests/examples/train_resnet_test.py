@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import os
 import random
 import resource
@@ -105,12 +106,108 @@ class TrainResNet(ProgramTest):
         self.assertIn("cannot write run", self.run_program(flags, status=1, preexec_fn=little_room))
         self.assertEqual(self.read("run"), good)
 
+    def test_a_diverged_run_keeps_the_last_good_files(self):
+        self.run_program("--lr 1e9 --steps 0 --checkpoint run --save weights")
+        before = self.files()
+        for ending in ("--steps 8", "--steps 100000"):
+            text = self.run_program(f"--lr 1e9 --checkpoint run --save weights {ending}", status=1)
+            self.assertRegex(text, "diverged: .* is not finite .* run still holds step 0")
+            self.assertEqual(self.files(), before)
+        self.assertIn(
+            "diverged", self.run_program("--lr 1e9 --steps 8 --checkpoint run --checkpoint-every 0", status=1)
+        )
+        _, data = self.read_safetensors("run")
+        self.assertTrue(all(math.isfinite(value) for (value,) in struct.iter_unpack("<f", data)))
+
+    def test_weights_that_are_not_finite_are_neither_saved_nor_trained(self):
+        self.run_program("--steps 0 --save weights")
+
+        def write_with(name, value):
+            header, data = self.read_safetensors("weights")
+            struct.pack_into("<f", data, header[name]["data_offsets"][0], value)
+            self.write_safetensors("start", header, data)
+
+        write_with("bn1.running_var", math.inf)
+        self.assertIn("start: bn1.running_var is not finite", self.run_program("--weights start", status=1))
+        # The one loss is finite, and weight decay then makes this weight overflow.
+        write_with("fc.bias", -1e30)
+        before = self.files()
+        for flags in (
+            "--steps 1 --save weights",
+            "--steps 1 --checkpoint run",
+            "--steps 9 --checkpoint run --checkpoint-every 0",
+            "--steps 9 --checkpoint run --time-limit 1e-9",
+        ):
+            text = self.run_program(f"--weights start --lr 1e20 {flags}", status=1)
+            self.assertIn("fc.bias is not finite at step 1", text)
+            self.assertEqual(self.files(), before)
+
+    def test_a_checkpoint_notices_other_labels_and_an_old_one_resumes(self):
+        self.run_program("--steps 1 --checkpoint run")
+        self.make_as_first_release("run", "256 images with pixel sum 4588092")
+        self.assertIn("Resumed", self.run_program("--steps 2 --checkpoint run"))
+        labels = self.folder / "data/train-labels-idx1-ubyte.gz"
+        labels.write_bytes(gzip.compress(gzip.decompress(labels.read_bytes())[:-1] + b"\0"))
+        self.assertIn("has changed", self.run_program("--steps 3 --checkpoint run", status=1))
+
+    def test_no_output_replaces_an_input_or_another_output(self):
+        for name in ("single", "sharded"):
+            (self.folder / name).mkdir()
+        self.run_program("--steps 1 --checkpoint run --save single/model.safetensors")
+        header, data = self.read_safetensors("single/model.safetensors")
+        self.write_safetensors("sharded/part", header, data)
+        index = {"weight_map": {name: "part" for name in header if name != "__metadata__"}}
+        (self.folder / "sharded/model.safetensors.index.json").write_text(json.dumps(index))
+        for name, target in {"link": "run", "dangling": "new", "here": "."}.items():
+            (self.folder / name).symlink_to(target)
+        os.link(self.folder / "run", self.folder / "hard")
+        before = self.files()
+        for flags in (
+            "--checkpoint run --save run",
+            "--checkpoint run --stats link",
+            "--checkpoint run --trace hard",
+            "--checkpoint run --plan-cache run",
+            "--checkpoint new --save dangling",
+            "--report new --profile here/data/../new",
+            f"--timeline new --stats {self.folder}/new",
+            "--weights run --save run",
+            "--weights single --stats single/model.safetensors",
+            "--weights sharded --save sharded/part",
+            "--weights sharded --save sharded/model.safetensors.index.json",
+            "--stats data/train-labels-idx1-ubyte.gz",
+        ):
+            with self.subTest(flags):
+                self.assertRegex(self.run_program(f"--steps 2 {flags}", status=1), "^error: .* would destroy")
+                self.assertEqual(self.files(), before)
+        for flags in (
+            "--weights single --save single/model.safetensors",
+            "--weights sharded --save sharded/tuned.safetensors",
+            "--weights run --lr 0.1 --checkpoint run",
+            "--stats /dev/null --profile /dev/null --trace /dev/stdout --timeline /dev/stdout",
+        ):
+            with self.subTest(flags):
+                self.run_program(f"--steps 2 {flags}")
+
     def test_mistakes_name_their_cause(self):
         (self.folder / "junk").write_text("not a checkpoint")
         for flags, cause in {
             "--device gpu": "cpu, cuda, cpu+remat, cuda+remat",
             "--budget lots": "2GiB, 2 GB, 1.5g, 512M",
             "--budget 500K": "out of memory",
+            "--budget 8": "did you mean 8GiB?",
+            "--budget 1.5": "did you mean 1.5GiB?",
+            "--budget 4000": "did you mean 4000MiB?",
+            "--budget 4000 --dry-run": "did you mean 4000MiB?",
+            "--budget 0": "leave the flag out",
+            "--lr inf": "--lr",
+            "--lr nan": "--lr",
+            "--lr 1e39": "--lr",
+            "--lr -1": "--lr",
+            "--time-limit nan": "--time-limit",
+            "--time-limit -1": "--time-limit",
+            "--checkpoint-every nan": "--checkpoint-every",
+            "--checkpoint-every -1": "--checkpoint-every",
+            "--batch 9000000000000000000": "--batch must",
             "--model vgg": "resnet1202",
             "--dtype fp16": "bf16",
             "--batch 0": "--batch",

@@ -1,6 +1,8 @@
 """The base of the tests that run programs as a user would."""
 
+import json
 import re
+import struct
 import subprocess
 import tempfile
 import unittest
@@ -19,10 +21,32 @@ class ProgramTest(unittest.TestCase):
         """Returns all that the command printed."""
         arguments = [str(part) for part in command]
         done = subprocess.run(arguments, cwd=self.folder, capture_output=True, text=True, **options)
-        if re.search("built without lib(jpeg|png)", done.stderr):
+        if re.search("built without lib(jpeg|png|exif)", done.stderr):
             self.skipTest(f"NOT CHECKED: {done.stderr.strip()}")
         self.assertEqual(done.returncode, status, done.stdout + done.stderr)
         return done.stdout + done.stderr
 
     def read(self, name):
         return (self.folder / name).read_bytes()
+
+    def files(self):
+        """The bytes of every file in the folder, by path."""
+        return {path: path.read_bytes() for path in self.folder.rglob("*") if path.is_file()}
+
+    def read_safetensors(self, name):
+        """The header, and the tensors' bytes."""
+        content = self.read(name)
+        end = 8 + struct.unpack_from("<Q", content)[0]
+        return json.loads(content[8:end]), bytearray(content[end:])
+
+    def write_safetensors(self, name, header, data):
+        text = json.dumps(header).encode()
+        (self.folder / name).write_bytes(struct.pack("<Q", len(text)) + text + data)
+
+    def make_as_first_release(self, checkpoint, fingerprint):
+        """Release 0.1.0 knew the data by its fingerprint alone."""
+        header, data = self.read_safetensors(checkpoint)
+        metadata = header["__metadata__"]
+        del metadata["setting.data contents"], metadata["setting.data dates"]
+        metadata["setting.--data"] = fingerprint
+        self.write_safetensors(checkpoint, header, data)

@@ -101,6 +101,22 @@ class Replay(ProgramTest):
                 (self.folder / "trace").write_text("\n".join(lines))
                 self.assertRegex(self.replay("trace", status=1), f"trace, line {len(lines)}: .*{fault}")
 
+    def test_a_budget_is_read_as_people_type_it(self):
+        (self.folder / "trace").write_text("\n".join([HEADER, CONSTANT, OP]))
+        program = os.path.abspath(os.environ["REMAT_REPLAY"])
+        self.assertEqual(self.run_command(program, "trace", "--budget", "100% "), self.replay("trace", "--budget 768"))
+        self.assertIn("did you mean 8GiB?", self.replay("trace", "--budget 8", status=1))
+        self.assertIn("did you mean 512MiB?", self.replay("trace", "--budget 512", status=1))
+        self.assertNotIn("did you mean", self.replay("trace", "--budget 512B", status=1))
+
+    def test_no_output_replaces_the_trace_or_the_other_output(self):
+        (self.folder / "trace").write_text("\n".join([HEADER, CONSTANT, OP]))
+        (self.folder / "link").symlink_to("trace")
+        before = self.files()
+        for flags in ("--stats trace", "--schedule link", "--stats out --schedule ./out"):
+            self.assertIn("would destroy", self.replay("trace", flags, status=1))
+        self.assertEqual(self.files(), before)
+
     def test_bad_flags_are_named(self):
         self.assertIn("absent", self.replay("absent", status=1))
         for flags, cause in {"--budget x%": "40%", "--policy mru --sweep": "mru", "--steps 0": "--steps"}.items():

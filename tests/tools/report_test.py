@@ -118,6 +118,8 @@ class Reports(ProgramTest):
         shutil.copy(UNET, self.folder / "trace")
         self.assertIn("would destroy the trace", self.run_program("remat-report trace --output ./trace", 1))
         self.assertIn("smallest budget that works is", self.run_program("remat-report trace --budget 1%", 1))
+        self.assertIn("would destroy", self.run_program("remat-report trace --profile report.html", 1))
+        self.assertIn("did you mean 8GiB?", self.run_program("remat-report trace --budget 8", 1))
         self.assertIn("no policy", self.run_program("remat-report trace --policy best", 1))
         self.assertIn("cannot read missing", self.run_program("remat-report missing", 1))
         self.assertEqual([path.name for path in self.folder.iterdir()], ["trace"])
