@@ -1,5 +1,6 @@
 #include <remat/device/backend.h>
 
+#include <remat/device/card.h>
 #include <remat/device/check.h>
 
 #include <utility>
@@ -9,6 +10,11 @@ namespace remat {
 int cuda::device_count() {
   if constexpr (internal::kWithCuda) return internal::count_cuda_devices();
   return 0;
+}
+
+bool cuda::is_bf16_supported([[maybe_unused]] int index) {
+  if constexpr (internal::kWithCuda) return index >= 0 && index < device_count() && internal::card_at(index).has_bf16();
+  return false;
 }
 
 namespace internal {

@@ -48,18 +48,25 @@ class Backend {
   // Makes this the calling thread's device.
   virtual void activate() {}
 
-  // The arena's addresses are base() + offset, and never change. Memory stands behind them once committed.
+  // The arena's addresses are base() + offset. Memory stands behind them once committed. Only a GPU without virtual
+  // memory ever changes its base, in commit() and decommit().
   virtual std::byte* base() const = 0;
   virtual size_t default_capacity() const = 0;
   // The arena's size for a budget. Throws if the device cannot give that much.
   virtual size_t capacity_for(size_t budget) const = 0;
+  // The arena now has this size, in place of the default.
+  virtual void set_capacity(size_t /*bytes*/) {}
   virtual void commit(size_t offset, size_t bytes) = 0;
   // Hands back the whole pages within the range.
   virtual void decommit(size_t offset, size_t bytes) = 0;
   virtual size_t committed_bytes() const = 0;
 
-  // The ranges may overlap.
+  // Within the arena. The ranges may overlap.
   virtual void move(std::byte* to, const std::byte* from, size_t bytes) = 0;
+  // From another arena, which is on the device of this type with that index.
+  virtual void copy_from_peer(std::byte* to, int /*peer_index*/, const std::byte* from, size_t bytes) {
+    move(to, from, bytes);
+  }
   virtual void fill(std::byte* to, uint8_t value, size_t bytes) = 0;
   // Reports kGuardOverwritten unless every byte equals `value`.
   virtual void check_guard(const std::byte* at, uint8_t value, size_t bytes) = 0;

@@ -46,6 +46,8 @@ namespace cuda {
 // 0 without a GPU, a driver, or CUDA support in this build.
 int device_count();
 inline bool is_available() { return device_count() > 0; }
+// Whether that GPU has bfloat16 products and convolutions, as those from Ampere on do. False if there is no such GPU.
+bool is_bf16_supported(int index = 0);
 
 }  // namespace cuda
 }  // namespace remat

@@ -45,7 +45,7 @@ void copy_bytes(const Tensor& target, const Tensor& source) {
   to.backend().activate();
   if (from.device().is_cpu()) return to.backend().upload(written, read, bytes);
   // Two streams: the source's block may be reused as soon as its lock is gone.
-  to.backend().move(written, read, bytes);
+  to.backend().copy_from_peer(written, from.device().index(), read, bytes);
   to.backend().synchronize();
 }
 

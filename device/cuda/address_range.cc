@@ -2,27 +2,14 @@
 
 #include <remat/device/bytes.h>
 #include <remat/device/check.h>
-#include <remat/device/cuda/status.h>
-
-#include <cuda.h>
+#include <remat/device/cuda/driver.h>
 
 #include <bit>
 
 namespace remat::internal {
 namespace {
 
-// The driver's functions are looked up at run time, so that a program starts on a machine with no driver.
-template <class Function>
-Function* driver_function(const char* name) {
-  constexpr unsigned kApiVersion = 12000;
-  void* address = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &address, kApiVersion, cudaEnableDefault), name);
-  require(address != nullptr, "CUDA: the driver has no ", name);
-  return reinterpret_cast<Function*>(address);
-}
-
 struct Driver {
-  decltype(&cuGetErrorString) error_string = driver_function<decltype(cuGetErrorString)>("cuGetErrorString");
   decltype(&cuMemAddressReserve) reserve = driver_function<decltype(cuMemAddressReserve)>("cuMemAddressReserve");
   decltype(&cuMemAddressFree) free = driver_function<decltype(cuMemAddressFree)>("cuMemAddressFree");
   decltype(&cuMemCreate) create = driver_function<decltype(cuMemCreate)>("cuMemCreate");
@@ -35,13 +22,6 @@ struct Driver {
 const Driver& driver() {
   static const Driver functions;
   return functions;
-}
-
-void check_driver(CUresult status, const char* call) {
-  if (status == CUDA_SUCCESS) return;
-  const char* reason = nullptr;
-  driver().error_string(status, &reason);
-  fail("CUDA: ", call, " failed: ", reason == nullptr ? "unknown error" : reason);
 }
 
 CUdeviceptr device_pointer(std::byte* address) { return std::bit_cast<CUdeviceptr>(address); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <remat/device/cuda/arena_memory.h>
 #include <remat/device/page_table.h>
 
 #include <cstddef>
@@ -8,23 +9,17 @@ namespace remat::internal {
 
 // Addresses for as much memory as a card has, backed page by page. An arena can so grow and shrink in place, and
 // `cuda` and `cuda+remat` can share a card without either claiming it in advance.
-class AddressRange {
+class AddressRange final : public ArenaMemory {
  public:
-  // A budget is rounded up to this on the card. Smaller pages would take longer to map.
-  static constexpr size_t kPageBytes = size_t{16} << 20U;
-
   AddressRange(int device_index, size_t bytes);
-  AddressRange(const AddressRange&) = delete;
-  AddressRange& operator=(const AddressRange&) = delete;
-  ~AddressRange();
+  ~AddressRange() override;
 
-  // Throws OutOfMemory if the card has too little free.
-  void commit(size_t offset, size_t bytes);
-  // No work that uses the range may be in flight.
-  void decommit(size_t offset, size_t bytes);
+  std::byte* base() const override { return base_; }
+  size_t committed_bytes() const override { return pages_.committed_bytes(); }
+  size_t obtainable_bytes(size_t free_bytes) const override { return free_bytes + committed_bytes(); }
 
-  std::byte* base() const { return base_; }
-  size_t committed_bytes() const { return pages_.committed_bytes(); }
+  void commit(size_t offset, size_t bytes) override;
+  void decommit(size_t offset, size_t bytes) override;
 
  private:
   void map_page(size_t offset, size_t requested_bytes);

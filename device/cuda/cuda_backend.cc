@@ -2,7 +2,9 @@
 
 #include <remat/device/bytes.h>
 #include <remat/device/check.h>
+#include <remat/device/cuda/address_range.h>
 #include <remat/device/cuda/memory_kernels.h>
+#include <remat/device/cuda/plain_allocation.h>
 #include <remat/device/cuda/stopwatch.h>
 #include <remat/device/cuda/stream.h>
 
@@ -30,10 +32,16 @@ cudaDeviceProp open_device(int index) {
           "nvidia-smi and CUDA_VISIBLE_DEVICES, or use cpu+remat");
   check(status, "cudaGetDeviceCount");
   require(index < count, "there is no GPU with index ", index, ": this machine has ", count, ", numbered from 0");
+  card_at(index).require_usable_with(CUDART_VERSION / 1000);
   check(cudaSetDevice(index), "cudaSetDevice");
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
   return properties;
+}
+
+std::unique_ptr<ArenaMemory> make_arena_memory(int index, size_t card_bytes) {
+  if (card_at(index).has_virtual_memory) return std::make_unique<AddressRange>(index, card_bytes);
+  return std::make_unique<PlainAllocation>(index);
 }
 
 }  // namespace
@@ -54,12 +62,13 @@ std::unique_ptr<Backend> make_cuda_backend(int index) { return std::make_unique<
 CudaBackend::CudaBackend(int index)
     : index_(index),
       properties_(open_device(index)),
-      range_(index, properties_.totalGlobalMem),
+      memory_(make_arena_memory(index, properties_.totalGlobalMem)),
       stream_(create_owned<decltype(stream_)>("cudaStreamCreate", cudaStreamCreateWithFlags,
                                               unsigned{cudaStreamNonBlocking})),
       fault_(create_owned<PinnedMemory>("cudaHostAlloc", cudaHostAlloc, sizeof(FaultReport),
                                         unsigned{cudaHostAllocMapped})) {
   new (fault_.get()) FaultReport();
+  memory_->set_capacity(default_capacity());
 }
 
 CudaBackend::~CudaBackend() { cudaStreamSynchronize(stream_.get()); }
@@ -91,12 +100,12 @@ size_t CudaBackend::obtainable_bytes() const {
   size_t free = 0;
   size_t total = 0;
   check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
-  return align_down(free, AddressRange::kPageBytes) + committed_bytes();
+  return memory_->obtainable_bytes(align_down(free, ArenaMemory::kPageBytes));
 }
 
 size_t CudaBackend::default_capacity() const {
   const size_t obtainable = obtainable_bytes();
-  return align_down(obtainable - std::min(kMarginBytes, obtainable / 2), AddressRange::kPageBytes);
+  return align_down(obtainable - std::min(kMarginBytes, obtainable / 2), ArenaMemory::kPageBytes);
 }
 
 size_t CudaBackend::capacity_for(size_t budget) const {
@@ -106,10 +115,19 @@ size_t CudaBackend::capacity_for(size_t budget) const {
   return budget;
 }
 
-void CudaBackend::decommit(size_t offset, size_t bytes) {
+void CudaBackend::let_go_of_addresses() {
   wait();
   queue_.forget_graphs();
-  range_.decommit(offset, bytes);
+}
+
+void CudaBackend::commit(size_t offset, size_t bytes) {
+  if (memory_->must_move_to_reach(offset + bytes)) let_go_of_addresses();
+  memory_->commit(offset, bytes);
+}
+
+void CudaBackend::decommit(size_t offset, size_t bytes) {
+  let_go_of_addresses();
+  memory_->decommit(offset, bytes);
 }
 
 void CudaBackend::move(std::byte* to, const std::byte* from, size_t bytes) {
@@ -118,9 +136,14 @@ void CudaBackend::move(std::byte* to, const std::byte* from, size_t bytes) {
   // A kernel of our own costs the host less, and does not end the batch.
   const bool is_aligned =
       (reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | bytes) % kAlignment == 0;
-  const bool is_ours = from >= base() && from < base() + properties_.totalGlobalMem;
-  if (is_aligned && is_ours && bytes <= kLargestQueuedCopy) return enqueue_copy(*this, to, from, bytes);
+  if (is_aligned && bytes <= kLargestQueuedCopy) return enqueue_copy(*this, to, from, bytes);
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream()), "copying on the GPU");
+}
+
+// An arena's pages are mapped for its own card alone, so a plain copy cannot reach another's. This call needs no access
+// between the cards, and is also right when they are the same.
+void CudaBackend::copy_from_peer(std::byte* to, int peer_index, const std::byte* from, size_t bytes) {
+  check(cudaMemcpyPeerAsync(to, index_, from, peer_index, bytes, stream()), "copying between arenas");
 }
 
 void CudaBackend::fill(std::byte* to, uint8_t value, size_t bytes) {

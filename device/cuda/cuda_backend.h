@@ -1,7 +1,8 @@
 #pragma once
 
 #include <remat/device/backend.h>
-#include <remat/device/cuda/address_range.h>
+#include <remat/device/card.h>
+#include <remat/device/cuda/arena_memory.h>
 #include <remat/device/cuda/launch_queue.h>
 #include <remat/device/cuda/owned.h>
 #include <remat/device/cuda/staging.h>
@@ -19,6 +20,7 @@ class CudaBackend final : public Backend {
   ~CudaBackend() override;
 
   int index() const { return index_; }
+  const Card& card() const { return card_at(index_); }
   // All that was held back is on it.
   cudaStream_t stream();
   LaunchBatch& held() { return queue_.held(); }
@@ -29,14 +31,16 @@ class CudaBackend final : public Backend {
   Throughput throughput() const override;
   void activate() override;
 
-  std::byte* base() const override { return range_.base(); }
+  std::byte* base() const override { return memory_->base(); }
   size_t default_capacity() const override;
   size_t capacity_for(size_t budget) const override;
-  void commit(size_t offset, size_t bytes) override { range_.commit(offset, bytes); }
+  void set_capacity(size_t bytes) override { memory_->set_capacity(bytes); }
+  void commit(size_t offset, size_t bytes) override;
   void decommit(size_t offset, size_t bytes) override;
-  size_t committed_bytes() const override { return range_.committed_bytes(); }
+  size_t committed_bytes() const override { return memory_->committed_bytes(); }
 
   void move(std::byte* to, const std::byte* from, size_t bytes) override;
+  void copy_from_peer(std::byte* to, int peer_index, const std::byte* from, size_t bytes) override;
   void fill(std::byte* to, uint8_t value, size_t bytes) override;
   void check_guard(const std::byte* at, uint8_t value, size_t bytes) override;
   void upload(std::byte* to, const std::byte* host, size_t bytes) override;
@@ -60,10 +64,12 @@ class CudaBackend final : public Backend {
   };
 
   size_t obtainable_bytes() const;
+  // Leaves no launch, running or recorded, that holds an address in the arena.
+  void let_go_of_addresses();
 
   int index_;
   cudaDeviceProp properties_;
-  AddressRange range_;
+  std::unique_ptr<ArenaMemory> memory_;
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
   Owned<cudnnHandle_t, cudnnDestroy> cudnn_;
   Owned<cublasLtHandle_t, cublasLtDestroy> cublas_;
