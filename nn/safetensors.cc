@@ -87,7 +87,9 @@ void require_tiling(std::vector<Entry>& entries, uint64_t data_bytes) {
   require(end == data_bytes, "it has ", data_bytes - end, " bytes after its last tensor");
 }
 
-StoredFile read_file(const std::string& path) {
+enum class Part { kHeader, kWhole };
+
+StoredFile read_file(const std::string& path, Part part) try {
   std::error_code error;
   const uint64_t file_bytes = std::filesystem::file_size(path, error);
   require(!error, error.message());
@@ -123,6 +125,7 @@ StoredFile read_file(const std::string& path) {
     }
   }
   require_tiling(entries, file_bytes - sizeof header_bytes - header_bytes);
+  if (part == Part::kHeader) return file;
   const size_t memory_bytes = stats(kCPU).budget_bytes;
   for (const Entry& entry : entries) {
     require(entry.spec.bytes() <= memory_bytes, "the tensor \"", entry.name, "\" is larger than the memory");
@@ -131,6 +134,10 @@ StoredFile read_file(const std::string& path) {
     file.tensors.insert(entry.name, upload(kCPU, entry.spec, buffer.data()));
   }
   return file;
+} catch (const OutOfMemory&) {
+  throw;
+} catch (const Error& error) {
+  fail("cannot load ", path, ": ", error.what());
 }
 
 // Member by member, since an ordered_json object searches all its members at each insertion.
@@ -174,13 +181,9 @@ std::string header_of(const std::vector<NamedTensors::Item>& items, const Metada
 
 std::string internal::as_stored(const std::string& text) { return json::parse(json_text(text)); }
 
-StoredFile internal::read_safetensors(const std::string& path) try {
-  return read_file(path);
-} catch (const OutOfMemory&) {
-  throw;
-} catch (const Error& error) {
-  fail("cannot load ", path, ": ", error.what());
-}
+StoredFile internal::read_safetensors(const std::string& path) { return read_file(path, Part::kWhole); }
+
+Metadata load_metadata(const std::string& path) { return read_file(path, Part::kHeader).metadata; }
 
 TensorFile load_safetensors(const std::string& path) { return read_safetensors(path); }
 

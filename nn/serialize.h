@@ -7,6 +7,7 @@
 
 #include <map>
 #include <string>
+#include <vector>
 
 namespace remat {
 
@@ -21,11 +22,15 @@ void save_safetensors(const TensorFile& file, const std::string& path);
 // The tensors are on the CPU; float16 and float64 become float32, and narrow signed integers int64.
 // The header may be up to 32 MiB, and a tensor may have up to 8 dimensions.
 TensorFile load_safetensors(const std::string& path);
+// Reads the header alone.
+Metadata load_metadata(const std::string& path);
 
 // A module's state_dict(), under PyTorch's names and in its layout.
 void save(const nn::Module& module, const std::string& path);
 // `path` is a safetensors file, a checkpoint, the JSON index of a sharded file, or a folder with a file or an index.
 NamedTensors load_weights(const std::string& path);
+// The files that load_weights() would read: the one file, or the index and then its shards.
+std::vector<std::string> files_of_weights(const std::string& path);
 LoadReport load(nn::Module& module, const std::string& path, const LoadOptions& options = {});
 
 template <class Handle>

@@ -5,6 +5,7 @@
 
 #include <filesystem>
 #include <fstream>
+#include <set>
 
 namespace remat::internal {
 namespace {
@@ -51,11 +52,15 @@ std::map<std::string, std::string> read_index(const std::string& path) try {
   fail("cannot load ", path, ": ", error.what());
 }
 
+std::string file_or_index(const std::string& path) {
+  std::error_code ignored;
+  return fs::is_directory(path, ignored) ? weights_in_folder(path) : path;
+}
+
 }  // namespace
 
 StoredFile load_any_weights(const std::string& path) {
-  std::error_code ignored;
-  const std::string file = fs::is_directory(path, ignored) ? weights_in_folder(path) : path;
+  const std::string file = file_or_index(path);
   if (!file.ends_with(".json")) return read_safetensors(file);
   std::map<std::string, TensorFile> shards;
   StoredFile whole;
@@ -69,3 +74,12 @@ StoredFile load_any_weights(const std::string& path) {
 }
 
 }  // namespace remat::internal
+
+std::vector<std::string> remat::files_of_weights(const std::string& path) {
+  std::vector<std::string> files{internal::file_or_index(path)};
+  if (!files[0].ends_with(".json")) return files;
+  std::set<std::string> shards;
+  for (const auto& [name, shard] : internal::read_index(files[0])) shards.insert(shard);
+  for (const std::string& shard : shards) files.push_back(std::filesystem::path(files[0]).replace_filename(shard));
+  return files;
+}

@@ -65,6 +65,7 @@ void Context::set_budget(std::optional<size_t> budget) {
   engine_.set_capacity(budget ? backend_->capacity_for(*budget) : backend_->default_capacity());
   budget_ = budget;
   const size_t capacity = engine_.arena().capacity();
+  backend_->set_capacity(capacity);
   backend_->decommit(capacity, SIZE_MAX);
   // A GPU's budget is claimed now, so that another process cannot take it in the middle of a run.
   if (budget && device_.is_cuda()) backend_->commit(0, capacity);

@@ -262,15 +262,17 @@ size_t room_beside(size_t bytes, const Problem& problem) {
 }  // namespace
 
 size_t Problem::luxury_bytes() const {
+  if (is_dry) return 0;  // a forecast would take it for a need
   Engine& engine = context.engine();
-  const size_t share = engine.arena().capacity() / 32;
-  return engine.residency().is_short() ? share : std::min(share, room_beside(engine.live_bytes(), *this));
+  return std::min(engine.arena().capacity() / 32,
+                  engine.residency().is_short() ? spare_bytes() : room_beside(engine.live_bytes(), *this));
 }
 
 size_t Problem::spare_bytes() const {
   Engine& engine = context.engine();
   // Debts would give way to all that a plain device has room for.
-  return room_beside(std::min(engine.residency().unevictable_bytes() + evictable_input_bytes, engine.live_bytes()), *this);
+  return room_beside(std::min(engine.residency().unevictable_bytes() + evictable_input_bytes, engine.live_bytes()),
+                     *this);
 }
 
 Results execute(OpPtr op, TensorList inputs, TensorList state) {

@@ -36,6 +36,7 @@ std::string Stats::to_json() const {
                               {"moves", moves},
                               {"moved_bytes", moved_bytes},
                               {"preserved_bytes", preserved_bytes},
+                              {"set_aside_bytes", set_aside_bytes},
                               {"lineage_ops", lineage_ops},
                               {"planned_ops", planned_ops},
                               {"graphed_launches", graphed_launches},
@@ -64,6 +65,7 @@ std::ostream& operator<<(std::ostream& out, const Stats& stats) {
   row("policy", stats.policy, stats.planned_ops == 0 ? "" : std::to_string(stats.planned_ops) + " ops followed a plan");
   row("peak", format_bytes(stats.peak_bytes));
   row("resident", format_bytes(stats.resident_bytes), format_bytes(stats.unevictable_bytes) + " not evictable");
+  if (stats.set_aside_bytes > 0) row("set aside", format_bytes(stats.set_aside_bytes), "on the host");
   row("evictions", std::to_string(stats.evictions), format_bytes(stats.evicted_bytes));
   row("moves", std::to_string(stats.moves), format_bytes(stats.moved_bytes));
   row("recomputations", std::to_string(stats.recomputations));

@@ -38,7 +38,8 @@ struct Stats {
   uint64_t planned_ops = 0;        // ops, uploads and reads that followed a plan
   uint64_t graphed_launches = 0;   // kernels and library calls that ran as part of a CUDA graph
   std::vector<OpStats> ops;        // by falling recompute_ns
-  std::vector<std::string> notes;  // where the budget changed a convolution's plan
+  std::vector<std::string> notes;  // where an op took a slower path, and why
+  uint64_t set_aside_bytes = 0;    // on the host now: released inputs that live tensors are recomputed from
 
   std::string to_json() const;
 };

@@ -1,11 +1,7 @@
 #include "training/checkpoint_checks.h"
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 #include <cmath>
-#include <filesystem>
-#include <fstream>
 #include <iostream>
 
 #include "command_line.h"
@@ -15,20 +11,6 @@ namespace {
 
 constexpr const char* kContentsSetting = "data contents";
 constexpr const char* kDatesSetting = "data dates";
-
-// Of a safetensors file, without reading its tensors. Any other file has none, and its loader will name the fault.
-remat::Metadata stored_metadata(const std::string& path) try {
-  constexpr uint64_t kLargestHeader = uint64_t{32} << 20U;
-  if (!std::filesystem::is_regular_file(path)) return {};
-  std::ifstream in(path, std::ios::binary);
-  uint64_t length = 0;
-  in.read(reinterpret_cast<char*>(&length), sizeof length);
-  std::string header(std::min(length, kLargestHeader), '\0');
-  in.read(header.data(), std::ssize(header));
-  return nlohmann::json::parse(header).at("__metadata__").get<remat::Metadata>();
-} catch (const nlohmann::json::exception&) {
-  return {};
-}
 
 // On the host, as a save reads it, so that the check fits any budget that the save does.
 bool is_finite(const remat::Tensor& tensor) {
@@ -54,7 +36,7 @@ remat::Metadata settings_of(const DataDigest& digest) {
 }
 
 void require_same_data(const std::string& checkpoint, const DataDigest& digest) {
-  remat::Metadata metadata = stored_metadata(checkpoint);
+  remat::Metadata metadata = remat::load_metadata(checkpoint);
   const auto saved = [&](const char* setting) { return metadata[std::string("setting.") + setting]; };
   if (saved(kContentsSetting).empty()) {
     std::cerr << "warning: " << checkpoint << " has no checksum of its data, so an edit since then may go unnoticed\n";
@@ -68,7 +50,5 @@ void require_same_data(const std::string& checkpoint, const DataDigest& digest) 
               << " was saved. It is too large to compare in full; the parts that were compared are the same\n";
   }
 }
-
-bool is_checkpoint(const std::string& path) { return stored_metadata(path)["format"] == "remat-checkpoint"; }
 
 }  // namespace examples

@@ -16,6 +16,4 @@ remat::Metadata settings_of(const DataDigest& digest);
 // Throws if the checkpoint was saved on other data. Warns if it cannot tell, as with one that has no digest.
 void require_same_data(const std::string& checkpoint, const DataDigest& digest);
 
-bool is_checkpoint(const std::string& path);
-
 }  // namespace examples

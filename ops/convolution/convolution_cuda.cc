@@ -183,6 +183,7 @@ class ConvSearch final : public Op {
 
 Preparation choose_cuda_convolution(const Convolution& conv, TensorList inputs) {
   static auto* const cache = new PlanCache<const ChosenEngine>;
+  if (inputs[0].dtype() == kBFloat16) card_at(inputs[0].device().index()).require_bf16("convolution");
   const ConvSettings settings = conv_settings();
   std::vector<int64_t> key = conv.key();
   key.insert(key.end(), {inputs[0].device().index(), static_cast<int64_t>(inputs[0].dtype()), settings.tuning ? 1 : 0,

@@ -135,6 +135,7 @@ std::vector<ProductEngine> suggest_gemms(CudaBackend& backend, const GemmProblem
 Preparation prepare_cuda_matmul(const Problem& problem, const GemmShape& shape, const GemmOptions& options) {
   static auto* const cache = new PlanCache<const ProductEngine>;
   const DType dtype = problem.inputs[0].dtype;
+  if (dtype == kBFloat16) card_at(problem.context.device().index()).require_bf16("matmul");
   const std::vector<int64_t> key{problem.context.device().index(),
                                  shape.batch,
                                  shape.m,

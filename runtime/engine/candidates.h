@@ -53,7 +53,8 @@ class Candidates {
     double best_score = 0;
   };
 
-  // Whether the value is needed, and rebuilding it would repeat much of the program. A yes is taken to hold for a while.
+  // Whether the value is needed, and rebuilding it would repeat much of the program. A yes is taken to hold for a
+  // while.
   bool is_last_resort(Value& value, size_t room);
   bool was_last_resort(const Value& value) const;
   // Lineage::neighbourhood_cost, if that is under `ceiling`, and was not lately found to be above it.

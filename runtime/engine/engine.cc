@@ -35,6 +35,7 @@ auto Engine::retrying_without_debts(std::span<Value* const> operands, Attempt at
 
 void Engine::place_new(Value* value, size_t hint) {
   live_bytes_ += value->bytes;
+  residency_.patience().begin_op(residency_.now_ns());
   try {
     residency_.place(value, hint);
   } catch (...) {
@@ -242,6 +243,7 @@ Stats summarize(Engine& engine, std::vector<OpStats> ops) {
   stats.moves = counters.moves;
   stats.moved_bytes = counters.moved_bytes;
   stats.preserved_bytes = counters.preserved_bytes;
+  stats.set_aside_bytes = engine.bytes_set_aside();
   stats.lineage_ops = engine.lineage().recipe_count();
   stats.planned_ops = counters.planned_stages;
   for (const OpStats& op : ops) {

@@ -3,8 +3,6 @@
 #include <remat/device/check.h>
 
 #include <algorithm>
-#include <cstdlib>
-#include <cstdio>
 
 namespace remat::internal {
 namespace {
@@ -15,24 +13,34 @@ constexpr uint64_t kSmallestRecomputeLimit = 1000;
 constexpr uint64_t kRecomputationsAllowed = 32;
 constexpr uint64_t kLargestOverdraft = 8;  // times the limit
 
-// In steps of a walk over the lineage, which take about 10 ns each.
-const uint64_t kWorkAllowed = getenv("WA") ? atoll(getenv("WA")) : 8192;
-const uint64_t kLargestWorkOverdraft = getenv("WO") ? atoll(getenv("WO")) : 30'000'000;
+// In steps of a walk over the lineage, which take 10 to 30 ns each. The largest overdraft grows with the time that the
+// kernels have taken, so a small job fails at once, and a large model may take about a second over a hard moment.
+constexpr uint64_t kWorkAllowed = 8192;
 constexpr uint64_t kWorkPerRecomputation = 32;
-struct Dbg { uint64_t most = 0, last = 0, op = 0; ~Dbg() { if (getenv("WA")) fprintf(stderr, "most overdraft %lu op %lu\n", most, op); } } dbg;
+constexpr double kWorkPerKernelNs = 0.25;
+constexpr double kLeastWorkLimit = 4e6;
+constexpr double kMostWorkLimit = 64e6;
 
 }  // namespace
 
-void Patience::begin_op() {
+void Patience::begin_op(double kernel_ns) {
   recompute_limit_ = chosen_limit_ != 0
                          ? chosen_limit_
                          : std::max(kSmallestRecomputeLimit, kRecomputationsPerRecipe * lineage_.recipe_count());
   recomputations_ = 0;
   recomputations_overdrawn_ -= std::min(recomputations_overdrawn_, kRecomputationsAllowed);
-  if (lineage_.work() > dbg.last) dbg.op = std::max(dbg.op, lineage_.work() - dbg.last);
-  dbg.last = lineage_.work();
-  dbg.most = std::max(dbg.most, lineage_.work() - work_paid_);
-  work_paid_ = std::min(work_paid_ + kWorkAllowed, lineage_.work());
+  // A long rebuild that the recompute limit allows must not be cut short, so that limit raises this one.
+  work_limit_ = std::min(kLeastWorkLimit + kWorkPerKernelNs * kernel_ns, kMostWorkLimit) +
+                2 * kWorkPerRecomputation * static_cast<double>(recompute_limit_);
+  allow_work();
+}
+
+void Patience::allow_work() { work_paid_ = std::min(work_paid_ + kWorkAllowed, lineage_.work()); }
+
+// One large request may need thousands of small victims. Outside a rebuild that cannot go on for long, as each is one
+// value fewer.
+void Patience::count_victim() {
+  if (recomputations_ == 0) allow_work();
 }
 
 void Patience::count_recomputation() {
@@ -45,19 +53,12 @@ bool Patience::recomputed_too_much() const {
   return recomputations_ > recompute_limit_ || recomputations_overdrawn_ / kLargestOverdraft > recompute_limit_;
 }
 
-// A long rebuild that the recompute limit allows must not be cut short, so that limit raises this one.
-bool Patience::searched_too_long() const {
-  const uint64_t overdrawn = lineage_.work() - work_paid_;
-  return overdrawn > kLargestWorkOverdraft &&
-         (overdrawn - kLargestWorkOverdraft) / (2 * kWorkPerRecomputation) > recompute_limit_;
-}
-
 std::string Patience::complaint() const {
   const std::string cause =
       recomputations_ > recompute_limit_ ? concat("one op needs more than ", recompute_limit_, " recomputations")
-      : recomputed_too_much() ? concat("recent ops needed more than ", kLargestOverdraft * recompute_limit_,
-                                       " recomputations")
-                              : "recent ops took too long to find what to evict";
+      : recomputed_too_much()
+          ? concat("recent ops needed more than ", kLargestOverdraft * recompute_limit_, " recomputations")
+          : "recent ops took too long to find what to evict";
   return concat("recomputation has run away: ", cause, " (see set_recompute_limit)");
 }
 

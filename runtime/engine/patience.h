@@ -5,6 +5,7 @@
 // the limits apply to the overdraft: many ops that each stay under a limit cannot crawl either.
 #pragma once
 
+#include <remat/allocator/score.h>
 #include <remat/runtime/engine/lineage.h>
 
 #include <cstdint>
@@ -19,16 +20,19 @@ class Patience {
   // The most recomputations that one op or read may cause; 0 for a limit that follows the lineage's size.
   void set_recompute_limit(uint64_t limit) { chosen_limit_ = limit; }
 
-  void begin_op();
+  // Takes the time of all the kernels so far.
+  void begin_op(double kernel_ns);
   void count_recomputation();
+  void count_victim();
   bool has_run_out() const { return recomputed_too_much() || searched_too_long(); }
-  bool searched_too_long() const;
+  bool searched_too_long() const { return static_cast<double>(lineage_.work() - work_paid_) > work_limit_; }
   // Which limit was passed.
   std::string complaint() const;
   // The program has been told, and may go on with something smaller.
   void start_afresh();
 
  private:
+  void allow_work();
   bool recomputed_too_much() const;
 
   Lineage& lineage_;
@@ -36,6 +40,7 @@ class Patience {
   uint64_t recompute_limit_ = 0;  // for this op
   uint64_t recomputations_ = 0;   // of this op
   uint64_t recomputations_overdrawn_ = 0;
+  double work_limit_ = kInfinity;
   uint64_t work_paid_ = 0;  // the lineage's work beyond this is overdrawn
 };
 

@@ -50,6 +50,7 @@ bool Residency::evict_at_least(size_t bytes) {
     while (total < bytes) {
       Value* victim = candidates_.choose(now_ns_, bytes - total, room);
       if (victim == nullptr) return false;
+      patience_.count_victim();
       victims.push_back(victim);
       victim->resident = false;
       candidates_.remove(victim);
@@ -124,6 +125,7 @@ void Residency::hand_over(Value* from, Value* to) {
 
 void Residency::resize(size_t capacity) {
   capacity = align_down(capacity);
+  patience_.begin_op(now_ns_);
   if (arena_.used_bytes() > capacity &&
       (unevictable_bytes() > capacity || !evict_at_least(arena_.used_bytes() - capacity))) {
     throw_out_of_memory("the tensors that are alive do not fit", Holders(arena_, candidates_).bytes(), capacity);

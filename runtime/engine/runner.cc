@@ -109,7 +109,7 @@ void Runner::push_absent_ancestry() {
 // Ends when the bottom frame's inputs are all resident.
 void Runner::rebuild_inputs() {
   Patience& patience = residency_.patience();
-  patience.begin_op();
+  patience.begin_op(residency_.now_ns());
   while (true) {
     if (lacks_input()) {
       // Inputs that keep evicting each other are pinned, which ends in success or in OutOfMemory.

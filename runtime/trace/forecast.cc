@@ -114,8 +114,8 @@ size_t parse_budget(const std::string& text, const std::function<size_t()>& peak
   absl::string_view share = absl::StripAsciiWhitespace(text);
   if (!absl::ConsumeSuffix(&share, "%")) return parse_bytes(text);
   double percent = 0;
-  require(absl::SimpleAtod(share, &percent) && percent > 0 && percent <= 10'000,
-          "cannot read \"", text, "\" as a budget; a share is a number above 0 and up to 10000, as in 40%");
+  require(absl::SimpleAtod(share, &percent) && percent > 0 && percent <= 10'000, "cannot read \"", text,
+          "\" as a budget; a share is a number above 0 and up to 10000, as in 40%");
   return share_of(peak_bytes(), percent);
 }
 

@@ -59,6 +59,18 @@ TEST_F(InventedCard, Bf16FollowsTheCardOn_cuda) {
   EXPECT_TRUE(cuda::is_bf16_supported());
 }
 
+TEST_F(InventedCard, WithoutBf16OnlyProductsAreRefusedOn_cuda) {
+  card() = kTuring;
+  const ScopedContext context(kCUDA);
+  const Tensor single = ones({8, 8, 8, 8}, {.device = kCUDA});
+  const Tensor half = single.to(kBFloat16);
+  EXPECT_ERROR(matmul(half, half), "matmul", "bfloat16", "T4 has 7.5");
+  EXPECT_ERROR(conv2d(half, half), "convolution", "bfloat16", "T4 has 7.5");
+  EXPECT_EQ(conv2d((half + half).to(kFloat32), single).mean().item<float>(), 1024);
+  const AutocastGuard autocast;
+  EXPECT_ERROR(matmul(single, single), "AutocastGuard");
+}
+
 TEST_F(InventedCard, OneThatIsTooOldIsRefusedOn_cuda) {
   card() = kPascal;
   EXPECT_ERROR(Context{kCUDA}, "GTX 1080", "7.0 or later");
@@ -86,7 +98,6 @@ TEST_F(InventedCard, WithoutVirtualMemoryTheBitsAreTheSameOn_cuda) {
   const Device device = "cuda+remat";
   const ScopedContext context(device);
   EXPECT_EQ(stats(device).reserved_bytes, 0U);
-  context->backend().set_capacity(16 * kMiB);
   set_budget(device, 16 * kMiB);
   {
     const Tensor kept = weight.to(kCUDA).to(device);
@@ -96,7 +107,6 @@ TEST_F(InventedCard, WithoutVirtualMemoryTheBitsAreTheSameOn_cuda) {
     EXPECT_EQ(stats(device).reserved_bytes, 16 * kMiB);
 
     const std::byte* before = context->address(0);
-    context->backend().set_capacity(64 * kMiB);
     set_budget(device, 64 * kMiB);
     EXPECT_NE(context->address(0), before);
     EXPECT_EQ(stats(device).reserved_bytes, 64 * kMiB);
@@ -110,7 +120,6 @@ TEST_F(InventedCard, WithoutVirtualMemoryTheBitsAreTheSameOn_cuda) {
 TEST_F(InventedCard, WithoutVirtualMemoryAFailedClaimLosesNothingOn_cuda) {
   card().has_virtual_memory = false;
   const ScopedContext context(kCUDA);
-  context->backend().set_capacity(16 * kMiB);
   set_budget(kCUDA, 16 * kMiB);
   const Tensor kept = ones(3, {.device = kCUDA});
   EXPECT_ERROR(context->backend().commit(0, parse_bytes("4T")), "no virtual memory management", "4.00 TiB");

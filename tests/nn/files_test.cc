@@ -49,6 +49,7 @@ TEST_P(Files, TensorsOfEveryKindComeBack) {
   save_safetensors(file, path);
   const TensorFile loaded = load_safetensors(path);
   EXPECT_EQ(loaded.metadata, file.metadata);
+  EXPECT_EQ(load_metadata(path), file.metadata);
   ASSERT_EQ(loaded.tensors.size(), file.tensors.size());
   for (const auto& [name, tensor] : file.tensors) EXPECT_EQ(bits(loaded.tensors[name]), bits(tensor)) << name;
 }

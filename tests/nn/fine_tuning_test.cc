@@ -46,6 +46,8 @@ TEST(Weights, ShardsLoadFromTheirIndexOrTheirFolder) {
     const nn::Sequential target = classifier(3);
     load(target, path);
     EXPECT_EQ(bits(target->parameters()), bits(source->parameters()));
+    EXPECT_EQ(files_of_weights(path), (std::vector{folder.path("model.safetensors.index.json"),
+                                                   folder.path("a.safetensors"), folder.path("b.safetensors")}));
   }
   EXPECT_ERROR(load_weights(index(R"("a.safetensors")")), "2.bias", "a.safetensors", "lacks");
   EXPECT_ERROR(load_weights(index(R"("c.safetensors")")), "c.safetensors", "No such file");

@@ -183,7 +183,8 @@ std::vector<Machine::Kind> Machine::op_kinds() {
          m.keep((is_floating_point(dtype) ? x : x > 0).to(dtype));
        }},
       {"round trip", 1,
-       [](Machine& m) { m.keep(m.pick().to(Device(m.device_.type(), 0, !m.device_.is_remat())).to(m.device_)); }, Kind::Recovery::kNone, false, Use::kStraightPrograms},
+       [](Machine& m) { m.keep(m.pick().to(Device(m.device_.type(), 0, !m.device_.is_remat())).to(m.device_)); },
+       Kind::Recovery::kNone, false, Use::kStraightPrograms},
       {"cat", 2,
        [](Machine& m) {
          const Tensor a = m.pick();

@@ -59,8 +59,8 @@ std::vector<Machine::Kind> Machine::loop_kinds() {
        }},
       {"grow the caches", 6,
        [](Machine& m) {
-         Tensor x = m.choose(4) == 0 ? randn({1, kCacheWidth}, {.device = m.device_})
-                                     : randn({1, kCacheWidth}).to(m.device_);
+         Tensor x =
+             m.choose(4) == 0 ? randn({1, kCacheWidth}, {.device = m.device_}) : randn({1, kCacheWidth}).to(m.device_);
          for (Tensor& cache : m.caches_) {
            cache = cat({cache, x.tanh()});
            x = x + matmul(matmul(x, cache.t()).softmax(1), cache);

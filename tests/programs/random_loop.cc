@@ -11,7 +11,7 @@ namespace {
 
 using internal::concat;
 
-constexpr uint64_t kMostWork = 300'000'000;  // about a second
+constexpr uint64_t kMostWork = 100'000'000;  // a second or two
 
 // One in so many has the length and the layers at which a slow choice of victims shows.
 bool is_large(uint64_t seed) { return seed % 512 == 511; }
@@ -93,8 +93,8 @@ std::optional<std::string> LoopChecker::find_broken_rule(const RandomProgram& lo
     const LoopRun run = run_loop(loop, remat_, budget);
     totals_.instructions += run.seen.size();
     totals_.most_work = std::max(totals_.most_work, run.most_work);
-    const std::string where = concat(budget ? concat("in ", *budget, " bytes") : "with no budget", ", where ", plain_,
-                                     " takes ", peak, ": ");
+    const std::string where =
+        concat(budget ? concat("in ", *budget, " bytes") : "with no budget", ", where ", plain_, " takes ", peak, ": ");
     if (run.most_work > kMostWork) return concat(where, "one instruction took ", run.most_work, " steps of work");
     if (run.stats.resident_bytes != 0 || run.stats.lineage_ops != 0) return where + "bytes or lineage outlived it";
     if (run.seen.size() > expected.seen.size() || !std::equal(run.seen.begin(), run.seen.end(), expected.seen.begin()))

@@ -35,10 +35,13 @@ class DryRuns : public DeviceTest {
     without_guards();
     const Forecast forecast = dry_run(remat, make_step);
     EXPECT_EQ(stats(remat).peak_bytes, 0U);
+    // With more room, the CPU's convolutions take a workspace for each thread.
+    if (!remat.is_cuda()) set_budget(remat, forecast.peak_bytes());
     const Step step = make_step();
     step();
     reset_stats(remat);
     step();
+    EXPECT_EQ(stats(remat).evictions, 0U);
     const auto peak = static_cast<double>(stats(remat).peak_bytes);
     // On a GPU it has to guess the libraries' workspaces, which in so small a model are a large part.
     EXPECT_NEAR(static_cast<double>(forecast.peak_bytes()), peak, remat.is_cuda() ? 0.25 * peak : 0);

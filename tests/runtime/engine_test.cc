@@ -244,6 +244,24 @@ TEST(Engine, RunawayRecomputationMeetsTheLimit) {
   EXPECT_TRUE(p['z'].resident);
 }
 
+TEST(Engine, ManySmallVictimsDoNotWearOutItsPatience) {
+  struct Nothing : Task {
+    void run(const Placement& /*placement*/) override {}
+  };
+  Memory memory;
+  constexpr size_t kValues = 20'000;
+  Engine engine(memory, kValues * kAlignment);
+  engine.set_recompute_limit(1);
+  std::vector<Value*> chain;
+  for (size_t i = 0; i < kValues; ++i) {
+    const std::span<Value* const> previous = std::span(chain).last(i % 256 == 0 ? 0 : 1);
+    chain.push_back(engine.execute(
+        {.task = std::make_unique<Nothing>(), .inputs = previous, .output_bytes = {&kAlignment, 1}, .cost_ns = 1})[0]);
+  }
+  engine.set_capacity(kAlignment);
+  EXPECT_EQ(engine.counters().evictions, kValues - 1);
+}
+
 TEST(Engine, OpsThatEachStayUnderTheLimitCannotCrawlForEver) {
   FakeProgram p(2);
   const std::string names = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";

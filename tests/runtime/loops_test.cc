@@ -115,7 +115,8 @@ class Loops : public DeviceTest {
     (*remat_context)->debug().modelled_costs = true;
   }
 
-  static std::vector<std::string> run(const Loop& loop, Device device, const Tick& tick = [] {}) {
+  static std::vector<std::string> run(
+      const Loop& loop, Device device, const Tick& tick = [] {}) {
     manual_seed(1);
     reset_stats(device);
     return bits(loop(device, tick));
@@ -204,6 +205,21 @@ TEST_P(Loops, ACacheThatOutgrowsTheBudgetFailsWithLittleWork) {
   set_budget(remat, kMiB);
   EXPECT_THROW(run(generation(30, 64, 400), remat), OutOfMemory);
   EXPECT_LT((*remat_context)->engine().lineage().work(), 100'000'000U);
+  EXPECT_NO_THROW(run(generation(30, 64, 4), remat));
+}
+
+TEST_P(Loops, WhatIsSetAsideIsCountedAndComesBack) {
+  const Loop loop = collecting(24, 256);
+  const std::vector<std::string> expected = run(loop, plain);
+  set_budget(remat, 2 * kMiB);
+  manual_seed(1);
+  start_profile(remat);
+  Tensors results = loop(remat, [] {});
+  EXPECT_GT(stop_profile(remat).total.evictions, 0U);
+  EXPECT_GT(stats(remat).set_aside_bytes, 0U);
+  EXPECT_EQ(bits(results), expected);
+  results.clear();
+  EXPECT_EQ(stats(remat).set_aside_bytes, 0U);
 }
 
 // The chain is only one link longer each time, but a link has a long way behind it.
