@@ -262,7 +262,6 @@ size_t room_beside(size_t bytes, const Problem& problem) {
 }  // namespace
 
 size_t Problem::luxury_bytes() const {
-  if (is_dry) return 0;  // a forecast would take it for a need
   Engine& engine = context.engine();
   return std::min(engine.arena().capacity() / 32,
                   engine.residency().is_short() ? spare_bytes() : room_beside(engine.live_bytes(), *this));

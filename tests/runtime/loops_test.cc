@@ -211,7 +211,7 @@ TEST_P(Loops, ACacheThatOutgrowsTheBudgetFailsWithLittleWork) {
 TEST_P(Loops, WhatIsSetAsideIsCountedAndComesBack) {
   const Loop loop = collecting(24, 256);
   const std::vector<std::string> expected = run(loop, plain);
-  set_budget(remat, 2 * kMiB);
+  set_budget(remat, 2 * kMiB + 4 * kKiB);  // eight results fit, but not their uploads
   manual_seed(1);
   start_profile(remat);
   Tensors results = loop(remat, [] {});
