@@ -39,9 +39,8 @@ std::string unit_question(const std::string& text) {
 
 std::string precision_of(const std::string& name, remat::Device device, const char* default_on_cpu) {
   if (name.empty() && !device.is_cuda()) return default_on_cpu;
-  // A dry run needs no GPU, and then stands for a recent one.
-  if (name.empty())
-    return !remat::cuda::is_available() || remat::cuda::is_bf16_supported(device.index()) ? "bf16" : "fp32";
+  const bool is_imagined = device.index() >= remat::cuda::device_count();  // by a dry run, as a recent card
+  if (name.empty()) return is_imagined || remat::cuda::is_bf16_supported(device.index()) ? "bf16" : "fp32";
   if (name == "bf16" || name == "bfloat16") return "bf16";
   if (name == "fp32" || name == "float32" || name == "f32") return "fp32";
   require(name == "tf32", "there is no dtype \"", name, "\"; choose bf16, fp32 or tf32");

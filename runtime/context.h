@@ -86,6 +86,7 @@ class Context final : private Memory {
   void upload(size_t to, const std::byte* host, size_t bytes) override;
   double copy_ns(size_t bytes) const override;
   double download_ns(size_t bytes) const override;
+  double free_copies_ns() const override { return device_.is_cuda() ? Memory::free_copies_ns() : 0; }
   void update_watches();
   // Waits for the device, so that each op's cost is its latest.
   TraceRecorder::CostOf settled_costs();

@@ -120,7 +120,7 @@ bool Engine::try_to_fix(std::vector<Value*> values) {
 }
 
 bool Engine::try_to_pay_for_copy(double ns) {
-  if (copies_ns_ + ns > kCopyAllowance * residency_.now_ns()) return false;
+  if (copies_ns_ + ns > memory_.free_copies_ns() + kCopyAllowance * residency_.now_ns()) return false;
   copies_ns_ += ns;
   return true;
 }

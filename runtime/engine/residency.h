@@ -27,6 +27,8 @@ class Memory {
 
   virtual double copy_ns(size_t bytes) const { return move_cost_ns(bytes); }
   virtual double download_ns(size_t bytes) const { return download_cost_ns(bytes); }
+  // The copies that a program may cause before its ops have earned any. On a GPU each costs as much as many small ops.
+  virtual double free_copies_ns() const { return 1e6; }
 };
 
 // Sees each change to the arena, after a placement or a move and before a drop.

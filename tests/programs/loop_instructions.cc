@@ -8,6 +8,12 @@ namespace {
 
 constexpr int64_t kCacheWidth = 16;
 
+// `weights` are shaped as the machine's parameters.
+Tensor through_layers(Tensor x, const Tensors& weights, uint32_t layers) {
+  for (; layers > 0; --layers) x = linear(x, weights[1], weights[3]).tanh();
+  return x;
+}
+
 }  // namespace
 
 void Machine::begin_loop(size_t caches) {
@@ -19,6 +25,7 @@ void Machine::begin_loop(size_t caches) {
   caches_.resize(caches);
   for (Tensor& cache : caches_) cache = zeros({1, kCacheWidth}, {.device = device_});
   buffer_ = zeros({16, 256}, {.device = device_});
+  centre_ = zeros({1, 4}, {.device = device_});
 }
 
 void Machine::end_iteration() {
@@ -77,11 +84,30 @@ std::vector<Machine::Kind> Machine::loop_kinds() {
       {"train", 8,
        [](Machine& m) {
          const AutoGradMode with_grad(true);
-         Tensor x = randn({96, 4}).to(m.device_);
-         for (uint32_t layer = 1 + m.choose(12); layer > 0; --layer)
-           x = linear(x, m.parameters_[1], m.parameters_[3]).tanh();
+         const Tensor x = through_layers(randn({96, 4}).to(m.device_), m.parameters_, 1 + m.choose(12));
          x.square().mean().backward();
          m.keep(x.detach());
+       }},
+      {"follow a teacher", 5,
+       [](Machine& m) {
+         const AutoGradMode with_grad(true);
+         const uint32_t layers = 1 + m.choose(12);
+         const Tensor x = randn({256, 4}).to(m.device_);
+         const Tensor y = through_layers(x, m.averages_, layers);
+         (through_layers(x, m.parameters_, layers) - (y - m.centre_)).square().mean().backward();
+         m.centre_ = m.centre_ * 0.9 + y.mean(0, true) * 0.1;
+       }},
+      {"momentum of a large weight", 4,
+       [](Machine& m) {
+         if (!m.large_weight_.defined()) {
+           m.large_weight_ = randn(8192).to(m.device_).requires_grad_();
+           m.large_momentum_ = zeros_like(m.large_weight_);
+         }
+         const AutoGradMode with_grad(true);
+         m.large_weight_.sum().backward();
+         const NoGradGuard no_grad;
+         m.large_weight_.sub_(m.large_momentum_.mul_(0.9).add_(m.large_weight_.grad()), 0.01);
+         m.large_weight_.mutable_grad() = Tensor();
        }},
       {"update by hand", 8,
        [](Machine& m) {

@@ -111,7 +111,7 @@ std::vector<std::string> Machine::read_everything() const {
     all.push_back(concat("t", name, " = ", bits(tensor), ", grad ", bits(tensor.grad())));
   for (const Tensor& tensor : parameters_)
     all.push_back(concat("a parameter = ", bits(tensor), ", grad ", bits(tensor.grad())));
-  for (const Tensors& tensors : {running_, averages_, caches_, collected_, {buffer_}}) {
+  for (const Tensors& tensors : {running_, averages_, caches_, collected_, {buffer_, centre_, large_weight_}}) {
     for (const Tensor& tensor : tensors) all.push_back("a lasting tensor = " + bits(tensor));
   }
   return all;

@@ -65,6 +65,9 @@ class Machine {
   Tensors caches_;
   Tensors collected_;
   Tensor buffer_;
+  Tensor centre_;
+  Tensor large_weight_;  // made when first needed, since it would hide small debts
+  Tensor large_momentum_;
   Instruction current_{};
   size_t choices_made_ = 0;
   std::string description_;
