@@ -11,7 +11,7 @@ using Loop = std::function<Tensors(Device, const Tick& tick)>;
 Tensors states_fed_by_uploads(Device device, const Tick& tick) {
   Tensors states;
   for (int i = 0; i < 8; ++i) states.push_back(zeros(256, {.device = device}));
-  for (int step = 0; step < repeats(64, 12); ++step, tick()) {
+  for (int step = 0; step < 64; ++step, tick()) {
     Tensor x = randn(256).to(device);
     for (Tensor& h : states) x = h = tanh(h + x);
   }
