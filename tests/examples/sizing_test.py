@@ -60,7 +60,10 @@ class Sizing(ProgramTest):
         self.assertGreater(batches[f"{PLAIN}+remat"], 2 * batches[PLAIN])
 
     def test_the_largest_batch_stops_at_the_data(self):
-        self.assertIn("is 33\n", self.run_program("train_gpt --model gpt2-tiny --data text --context 64 --batch max"))
+        # With no budget it would claim the whole GPU, which other tests are using.
+        budget = "" if PLAIN == "cpu" else "--budget 1GiB"
+        text = self.run_program(f"train_gpt --model gpt2-tiny --data text --context 64 --batch max {budget}")
+        self.assertIn("is 33\n", text)
 
     def test_bad_flags_are_named(self):
         self.assertIn("needs a budget in bytes", self.run_program(f"{RESNET} --batch max --budget 40%", 1))
