@@ -36,11 +36,11 @@ double dot(const Tensor& a, const Tensor& b) {
 }
 
 // The inputs get lineage of their own, and everything is evicted after every op.
-void expect_recomputation_to_match(const OpCase& op_case, DeviceType type) {
+void expect_recomputation_to_match(const OpCase& op_case, DeviceType type, size_t guard_bytes) {
   const Device plain(type);
   const Device remat(type, 0, true);
-  const ScopedContext plain_context(plain);
-  const ScopedContext remat_context(remat);
+  const ScopedContext plain_context(plain, guard_bytes);
+  const ScopedContext remat_context(remat, guard_bytes);
   remat_context->debug().evict_after_each_op = true;
   for (const DType dtype : {kFloat32, kBFloat16}) {
     const Tensors inputs = make_inputs(op_case, dtype);
@@ -84,25 +84,39 @@ TEST_P(OpTable, BFloat16IsCloseToFloat32) {
   expect_close(run_case(GetParam(), narrow, kCPU), run_case(GetParam(), wide, kCPU), 0.02);
 }
 
-TEST_P(OpTable, RecomputationMatchesOnCpu) { expect_recomputation_to_match(GetParam(), kCPU); }
+TEST_P(OpTable, RecomputationMatchesOnCpu) { expect_recomputation_to_match(GetParam(), kCPU, kGuardBytes); }
 
 TEST_P(OpTable, RecomputationMatchesOn_cuda) {
   SKIP_WITHOUT_GPU();
-  expect_recomputation_to_match(GetParam(), kCUDA);
+  expect_recomputation_to_match(GetParam(), kCUDA, kGuardBytes);
 }
 
-TEST_P(OpTable, CpuMatches_cuda) {
+TEST_P(OpTable, RecomputationMatchesWithBatchedLaunchesOn_cuda) {
   SKIP_WITHOUT_GPU();
-  const ScopedContext context(kCUDA);
+  expect_recomputation_to_match(GetParam(), kCUDA, 0);
+}
+
+void expect_gpu_to_match_cpu(const OpCase& op_case, size_t guard_bytes) {
+  const ScopedContext context(kCUDA, guard_bytes);
   for (const DType dtype : {kFloat32, kBFloat16}) {
     SCOPED_TRACE(dtype);
-    const Tensors inputs = make_inputs(GetParam(), dtype);
-    const OpRun run = run_case(GetParam(), inputs, kCUDA);
-    const OpRun expected = run_case(GetParam(), inputs, kCPU);
+    const Tensors inputs = make_inputs(op_case, dtype);
+    const OpRun run = run_case(op_case, inputs, kCUDA);
+    const OpRun expected = run_case(op_case, inputs, kCPU);
     EXPECT_EQ(run.output.dtype(), expected.output.dtype());
     expect_close(run, expected, dtype == kFloat32 ? 2e-5 : 1e-2);
   }
   synchronize(kCUDA);
+}
+
+TEST_P(OpTable, CpuMatches_cuda) {
+  SKIP_WITHOUT_GPU();
+  expect_gpu_to_match_cpu(GetParam(), kGuardBytes);
+}
+
+TEST_P(OpTable, CpuMatchesWithBatchedLaunchesOn_cuda) {
+  SKIP_WITHOUT_GPU();
+  expect_gpu_to_match_cpu(GetParam(), 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, OpTable, ::testing::ValuesIn(op_cases()), ::testing::PrintToStringParamName());

@@ -6,6 +6,7 @@
 ABSL_FLAG(std::string, device, "cpu", "cpu or cuda; each program also runs on its +remat device");
 ABSL_FLAG(uint64_t, first, 0, "the first seed");
 ABSL_FLAG(uint64_t, count, 1000, "how many programs to run");
+ABSL_FLAG(bool, guards, true, "check guard bytes after each kernel; with --noguards a GPU batches its launches");
 ABSL_FLAG(bool, loops, false, "run loops, and check their memory and time as well as their bits");
 
 namespace {
@@ -24,7 +25,8 @@ void print(const remat::testing::LoopTotals& totals) {
 
 template <class Checker>
 int check_with() {
-  Checker checker(remat::Device(absl::GetFlag(FLAGS_device)).type());
+  Checker checker(remat::Device(absl::GetFlag(FLAGS_device)).type(),
+                  absl::GetFlag(FLAGS_guards) ? remat::testing::kGuardBytes : 0);
   for (uint64_t i = 0; i < absl::GetFlag(FLAGS_count); ++i) {
     if (const std::optional<std::string> failure = checker.check(absl::GetFlag(FLAGS_first) + i)) {
       std::cout << *failure;

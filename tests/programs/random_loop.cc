@@ -76,8 +76,8 @@ double kernel_ns(const Stats& stats) {
 
 }  // namespace
 
-LoopChecker::LoopChecker(DeviceType type)
-    : plain_(type), remat_(type, 0, true), plain_context_(plain_), remat_context_(remat_) {
+LoopChecker::LoopChecker(DeviceType type, size_t guard_bytes)
+    : plain_(type), remat_(type, 0, true), plain_context_(plain_, guard_bytes), remat_context_(remat_, guard_bytes) {
   plain_context_->debug().modelled_costs = remat_context_->debug().modelled_costs = true;
   remat_context_->engine().autopilot().library().set_effort(0.0005);
 }

@@ -20,7 +20,7 @@ struct LoopTotals {
 
 class LoopChecker {
  public:
-  explicit LoopChecker(DeviceType type);
+  LoopChecker(DeviceType type, size_t guard_bytes);
 
   // Nothing if the seed's loop passes; else its seed, the broken rule, and the shrunk loop.
   std::optional<std::string> check(uint64_t seed);

@@ -97,8 +97,8 @@ std::optional<Finding> find_and_shrink(RandomProgram& program, const FindFault& 
   return finding;
 }
 
-ProgramChecker::ProgramChecker(DeviceType type)
-    : plain_(type), remat_(type, 0, true), plain_context_(plain_), remat_context_(remat_) {
+ProgramChecker::ProgramChecker(DeviceType type, size_t guard_bytes)
+    : plain_(type), remat_(type, 0, true), plain_context_(plain_, guard_bytes), remat_context_(remat_, guard_bytes) {
   remat_context_->debug().modelled_costs = true;
   remat_context_->engine().autopilot().library().set_effort(0.0005);
 }

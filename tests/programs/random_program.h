@@ -46,7 +46,7 @@ struct ProgramTotals {
 
 class ProgramChecker {
  public:
-  explicit ProgramChecker(DeviceType type);
+  ProgramChecker(DeviceType type, size_t guard_bytes);
 
   // Nothing if the seed's program passes; else its seed, the difference, and the shrunk program.
   std::optional<std::string> check(uint64_t seed);

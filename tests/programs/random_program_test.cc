@@ -6,28 +6,43 @@
 namespace remat::testing {
 namespace {
 
-class RandomPrograms : public DeviceTest {};
+class RandomPrograms : public DeviceTest {
+ protected:
+  // On the CPU, guards change nothing but the sizes.
+  static std::vector<size_t> guard_settings() {
+    return GetParam() == kCPU ? std::vector{kGuardBytes} : std::vector{kGuardBytes, size_t{0}};
+  }
+};
+
+bool has_met_everything(const ProgramTotals& totals) {
+  return std::min({totals.recomputations, totals.moves, totals.out_of_memory, totals.preserved_bytes}) > 0 &&
+         (totals.planned_ops > 0 || is_under_compute_sanitizer());
+}
 
 TEST_P(RandomPrograms, GiveTheSameBitsOnBothDevices) {
-  ProgramChecker checker(GetParam());
-  for (uint64_t seed = 0; seed < static_cast<uint64_t>(repeats(GetParam() == kCPU ? 400 : 40, 4)); ++seed) {
-    const std::optional<std::string> failure = checker.check(seed);
-    ASSERT_FALSE(failure) << *failure;
+  constexpr uint64_t kMostPrograms = 400;
+  const auto fewest = static_cast<uint64_t>(repeats(GetParam() == kCPU ? kMostPrograms : 40, 4));
+  for (const size_t guard_bytes : guard_settings()) {
+    ProgramChecker checker(GetParam(), guard_bytes);
+    for (uint64_t seed = 0; seed < kMostPrograms && (seed < fewest || !has_met_everything(checker.totals())); ++seed) {
+      const std::optional<std::string> failure = checker.check(seed);
+      ASSERT_FALSE(failure) << "with guards of " << guard_bytes << " bytes, " << *failure;
+    }
+    EXPECT_TRUE(has_met_everything(checker.totals()));
   }
-  const ProgramTotals& totals = checker.totals();
-  EXPECT_GT(std::min({totals.recomputations, totals.moves, totals.out_of_memory, totals.preserved_bytes}), 0U);
-  EXPECT_TRUE(totals.planned_ops > 0 || GetParam() == kCUDA);
 }
 
 TEST_P(RandomPrograms, ThatLoopFitWhereverThePlainDeviceDoes) {
-  LoopChecker checker(GetParam());
-  for (uint64_t seed = 0; seed < static_cast<uint64_t>(repeats(GetParam() == kCPU ? 200 : 40, 2)); ++seed) {
-    const std::optional<std::string> failure = checker.check(seed);
-    ASSERT_FALSE(failure) << *failure;
+  for (const size_t guard_bytes : guard_settings()) {
+    LoopChecker checker(GetParam(), guard_bytes);
+    for (uint64_t seed = 0; seed < static_cast<uint64_t>(repeats(GetParam() == kCPU ? 200 : 40, 2)); ++seed) {
+      const std::optional<std::string> failure = checker.check(seed);
+      ASSERT_FALSE(failure) << "with guards of " << guard_bytes << " bytes, " << *failure;
+    }
+    if (is_under_compute_sanitizer()) continue;
+    EXPECT_GT(checker.totals().fitted_in_less, 0U);
+    EXPECT_GT(checker.totals().out_of_memory, 0U);
   }
-  if (is_under_compute_sanitizer()) return;
-  EXPECT_GT(checker.totals().fitted_in_less, 0U);
-  EXPECT_GT(checker.totals().out_of_memory, 0U);
 }
 
 ON_BOTH_DEVICES(RandomPrograms);

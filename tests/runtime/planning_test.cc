@@ -158,13 +158,20 @@ TEST_P(Planning, ARecordedStepReplaysWithTheSamePeak) {
 }
 
 TEST_P(Planning, TheSearchThreadRunsBesideTrainingAndStopsWithThePolicy) {
-  (*remat_context)->engine().autopilot().library().set_effort(20);
+  internal::PlanLibrary& library = (*remat_context)->engine().autopilot().library();
+  library.set_effort(100);  // minutes
   set_budget(remat, 400 * kKiB);
   Training training(tiny_resnet(), remat);
   for (int step = 0; step < 4; ++step) training.step(4, 16);
-  EXPECT_TRUE((*remat_context)->engine().autopilot().library().search_in_progress().valid());
+  const auto search = library.search_in_progress();
+  const auto has_ended = [&] { return search.wait_for(std::chrono::seconds(0)) == std::future_status::ready; };
+  ASSERT_TRUE(search.valid());
+  EXPECT_FALSE(has_ended());
+
   set_policy(remat, "dtr");
-  wait_for_plan(remat);
+  EXPECT_TRUE(has_ended());
+  for (int step = 0; step < 3; ++step) training.step(4, 16);
+  EXPECT_FALSE(library.search_in_progress().valid());
   EXPECT_EQ(stats(remat).planned_ops, 0U);
 }
 

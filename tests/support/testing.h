@@ -17,11 +17,14 @@ using Floats = std::vector<float>;
 inline constexpr size_t kKiB = 1024;
 inline constexpr size_t kMiB = 1024 * kKiB;
 
+// Guards are checked after each kernel, so a GPU then launches one op at a time. Without them it batches, as for users.
+inline constexpr size_t kGuardBytes = 64;
+
 // Gives a device a context of its own for a while: empty, with no budget, with freed blocks poisoned, and quick to
 // plan. It also turns off convolution tuning and the plan cache.
 class ScopedContext {
  public:
-  explicit ScopedContext(Device device, size_t guard_bytes = 64);
+  explicit ScopedContext(Device device, size_t guard_bytes = kGuardBytes);
   ScopedContext(const ScopedContext&) = delete;
   ScopedContext& operator=(const ScopedContext&) = delete;
   ~ScopedContext();
