@@ -1,7 +1,22 @@
-// Turns scattered free bytes into one hole, by clearing the cheapest window of neighbouring blocks.
+// Turns scattered free bytes into one hole, by clearing the cheapest *window*: a run of neighbouring blocks and holes.
 //
-// A block in the window is evicted, moved to a hole outside it, or slid to the window's lower end. Every block can
-// move, so a request succeeds whenever the arena has enough free bytes in total.
+// Here seven units are free, and a request needs six in one piece:
+//
+//     before    AAAA..BB..CCDDDDDD.EEEE..
+//                   [ window ]
+//     after     AAAA......CCDDDDDD.EEEEBB        B was relocated
+//
+// Each block in a window meets one of three ends, which are all priced in nanoseconds:
+//
+// - It is evicted. That gains its bytes, and costs its recomputation.
+// - It is relocated to a hole outside. That gains its bytes too, and costs a copy.
+// - It slides to the window's lower end. That costs a copy and gains nothing, but joins the holes on its two sides.
+//
+// Sliding is always possible, so a request succeeds whenever the arena has enough free bytes in total. That is why
+// fragmentation can cost time, but never causes a failure.
+//
+// Pricing every window would take too long for something that may happen at each op. So windows grow outwards from the
+// few largest holes, in a few ways each, and one is given up as soon as it costs more than the best so far.
 #pragma once
 
 #include <remat/allocator/arena.h>

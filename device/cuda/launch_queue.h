@@ -1,6 +1,20 @@
-// Holds launches back until they make a batch. A batch that keeps coming is captured as a CUDA graph, and from then on
-// costs the host one call. It is recognized by its kernels and addresses, so the program says nothing, and a graph is
-// never run in place of other work: kernel arguments that have changed, such as a learning rate, are patched in.
+// Makes a repeating step cheap for the host, by sending its launches as CUDA graphs.
+//
+// A launch costs the host several microseconds, which is longer than a small kernel runs. A graph sends many for the
+// price of one, but it replays fixed kernels on fixed addresses, and an eager program never says where it repeats. So
+// the queue finds out for itself:
+//
+//     ops --> held batch --(1 ms of work, 128 launches, or a flush)--> has this batch been sent before?
+//                                                                        not yet twice    launch one by one
+//                                                                        twice            capture it as a graph
+//                                                                        it has a graph   patch the graph and launch it
+//
+// A batch is known by its *outline*: its kernels with their grids, and its library calls with their addresses. The
+// arguments of our own kernels are no part of that. They are compared each time, and those that changed, such as a
+// learning rate, are patched in. So a graph does exactly what its batch would have done, and a wrong guess about what
+// repeats can only cost time. A library's arguments are hidden from us, which is why its addresses must match.
+//
+// Batches are short because the GPU may sit idle while work is held. Whatever must see the results flushes first.
 #pragma once
 
 #include <absl/container/flat_hash_map.h>

@@ -1,3 +1,23 @@
+// Runs a recipe, first recomputing whatever it needs.
+//
+// Say that the program asks for e = op(b, d), and that b and the a that it was made from have been evicted. The runner
+// lays the whole rebuild out as a stack of frames, one for each recipe that must run, and works from the top:
+//
+//     frame 3    a = op()        runs first
+//     frame 2    b = op(a)       wants a, with urgency 2
+//     frame 1    e = op(b, d)    wants b and d, with urgency 1; this is the program's own op
+//
+// Why a stack, and not a recursion? A chain may be thousands of ops long. And a recursion finishes one input before it
+// looks at the next, so an ancestor that two inputs share may be made, evicted and made again, at every level. Frames
+// in the original order run each ancestor once, in no more memory than the first pass took.
+//
+// Why is d wanted, and not pinned? Pinning all that the stack waits for could fill the arena. A wanted value may still
+// be evicted, though only after all others, and the least urgent first. Its frame then finds it missing when it comes
+// to the top, and pushes frames for it. Only a running recipe's operands are pinned, and the inputs of a frame that
+// keep evicting each other.
+//
+// A released value that came back on the way, as a may have, is dropped at the end, unless another evicted value is
+// made from it. Patience says when a rebuild has gone on too long.
 #pragma once
 
 #include <remat/runtime/engine/lineage.h>
@@ -8,7 +28,7 @@
 
 namespace remat::internal {
 
-// Runs recipes, first recomputing whatever they need. An exception leaves no pin and no block behind.
+// An exception leaves no pin and no block behind.
 class Runner {
  public:
   Runner(Lineage& lineage, Residency& residency, Memory& memory)

@@ -1,3 +1,27 @@
+// Searches for the cheapest recomputations that keep a step within a limit.
+//
+// Picture each value as a bar, from the op that makes it to the last that reads it. The memory at an op is the height
+// of the bars above it. A recomputation *cuts* a bar: the value leaves after one use and is made again for the next.
+//
+//     op      0 1 2 3 4 5              op      0 1 2 3 4 0'5
+//     a       ===========              a       =====     ===        op 0 runs again before op 5
+//     b         =======       cut a    b         =======
+//     c           ===         ---->    c           ===
+//     d             ===                d             ===
+//     e               ===              e               =====
+//     f                 =              f                   =
+//     height  1 2 3 4 4 3              height  1 2 3 3 3 2 3
+//
+// A cut costs its op's time, and stretches the bars of that op's inputs unless they are recomputed too. So cuts help
+// and hinder each other, and the best set cannot be built by taking the best one at a time.
+//
+// Hence simulated annealing. Each proposal is a small edit: cut a bar, undo a cut, swap one cut for another, or
+// recompute a little earlier. An edit that makes things better is kept. A worse one is kept by chance, less and less
+// often as the search cools, which lets it climb out of a poor choice early on.
+//
+// Memory above the limit is priced, not forbidden, because the way from one good schedule to a better one usually leads
+// through some that do not fit. The price rises while the search is above the limit and falls while it is below, which
+// holds it at the edge, where the best schedules lie. Only those within the limit are remembered.
 #pragma once
 
 #include <remat/runtime/planning/schedule.h>
@@ -6,8 +30,6 @@
 
 namespace remat::internal {
 
-// Searches for the cheapest recomputations that keep a step within a limit, by simulated annealing. Memory above the
-// limit is not forbidden but priced, and the price follows the search so as to hold it near the limit.
 class Annealer {
  public:
   struct Result {
