@@ -12,6 +12,7 @@ from program_test import ProgramTest
 BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
 UNET = BENCHMARKS / "traces" / "unet.jsonl"
 LSTM = BENCHMARKS / "traces" / "lstm.jsonl"
+SIX_TENSORS = BENCHMARKS.parent / "docs" / "six_tensors.jsonl"
 HEADER = '{"event":"header","format":"remat-trace","version":1}'
 CONSTANT = '{"event":"constant","id":1,"bytes":100}'
 OP = '{"event":"op","name":"f","inputs":[1],"outputs":[{"id":2,"bytes":300}],"ns":5}'
@@ -40,6 +41,12 @@ class Replay(ProgramTest):
         first = (self.folder / "schedule").read_text()
         self.replay(UNET, "--budget 60% --schedule schedule")
         self.assertEqual((self.folder / "schedule").read_text(), first)
+
+    def test_the_six_tensors_go_as_the_design_tells(self):
+        for policy, expected in (("dtr", "abcdbeaf"), ("auto", "abcdeaf")):
+            self.checked_slowdown(SIX_TENSORS, f"--budget 3MiB --policy {policy} --steps 3")
+            actions = map(json.loads, (self.folder / "schedule").read_text().splitlines())
+            self.assertEqual("".join("abcdef"[each["op"]] for each in actions if each["do"] == "run"), expected)
 
     def test_a_trace_from_train_resnet_replays(self):
         flags = "--device cpu+remat --data synthetic --batch 16 --steps 2 --trace trace"
