@@ -3,7 +3,7 @@
 // Here seven units are free, and a request needs six in one piece:
 //
 //     before    AAAA..BB..CCDDDDDD.EEEE..
-//                   [ window ]
+//                   [----]  the window
 //     after     AAAA......CCDDDDDD.EEEEBB        B was relocated
 //
 // Each block in a window meets one of three ends, which are all priced in nanoseconds:
