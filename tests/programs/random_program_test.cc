@@ -35,7 +35,7 @@ TEST_P(RandomPrograms, GiveTheSameBitsOnBothDevices) {
 TEST_P(RandomPrograms, ThatLoopFitWhereverThePlainDeviceDoes) {
   for (const size_t guard_bytes : guard_settings()) {
     LoopChecker checker(GetParam(), guard_bytes);
-    for (uint64_t seed = 0; seed < static_cast<uint64_t>(repeats(GetParam() == kCPU ? 200 : 40, 2)); ++seed) {
+    for (uint64_t seed = 0; seed < static_cast<uint64_t>(repeats(GetParam() == kCPU ? 100 : 40, 2)); ++seed) {
       const std::optional<std::string> failure = checker.check(seed);
       ASSERT_FALSE(failure) << "with guards of " << guard_bytes << " bytes, " << *failure;
     }

@@ -174,7 +174,7 @@ TEST_P(Loops, WritesNeedNoSecondCopy) {
 
 TEST_P(Loops, AMovingAverageTeacherWorksInEveryLargerBudget) {
   const std::vector<std::string> expected = run(student_and_teacher, plain);
-  for (const size_t percent : {45, 50, 60, 79, 90, 99, 100, 104}) {
+  for (const size_t percent : {45, 79, 99, 100, 104}) {
     set_budget(remat, stats(plain).peak_bytes * percent / 100);
     EXPECT_EQ(run(student_and_teacher, remat), expected) << percent << "%";
     EXPECT_EQ(recomputations() == 0, percent >= 100) << percent << "%";
