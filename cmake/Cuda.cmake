@@ -35,8 +35,8 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE cards ERROR_QUIET)
   execute_process(COMMAND ${nvcc} --list-gpu-code OUTPUT_VARIABLE targets)
   remat_read_cudnn_version(cudnn_version ${CUDNN_INCLUDE_DIR})
-  remat_choose_architectures(architectures left_out CARDS "${cards}" TARGETS "${targets}"
-                             CUDA ${CUDAToolkit_VERSION_MAJOR}.${CUDAToolkit_VERSION_MINOR} CUDNN "${cudnn_version}")
+  remat_choose_architectures(architectures left_out "${cards}" "${targets}"
+                             ${CUDAToolkit_VERSION_MAJOR}.${CUDAToolkit_VERSION_MINOR} "${cudnn_version}")
   if(NOT architectures)
     remat_explain_no_cuda(WARNING "${left_out}")
     return()

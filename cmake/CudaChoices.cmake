@@ -1,13 +1,12 @@
 # Whether a toolkit suits this machine. These functions take all their facts as arguments, so that tests can invent them.
 
 # Sets `chosen` to the architectures to compile for, and `reason` to why any card is not among them.
-# CARDS is nvidia-smi's list of compute capabilities, TARGETS is the text of nvcc --list-gpu-code, and CUDA and CUDNN are
-# versions.
-function(remat_choose_architectures chosen reason)
-  cmake_parse_arguments(PARSE_ARGV 2 arg "" "CARDS;TARGETS;CUDA;CUDNN" "")
-  string(REGEX MATCHALL "[^\r\n]+" capabilities "${arg_CARDS}")
+# `cards` is nvidia-smi's list of compute capabilities, `gpu_code` is the text of nvcc --list-gpu-code, and `cuda` and
+# `cudnn` are versions.
+function(remat_choose_architectures chosen reason cards gpu_code cuda cudnn)
+  string(REGEX MATCHALL "[^\r\n]+" capabilities "${cards}")
   list(FILTER capabilities INCLUDE REGEX "^[0-9]+\\.[0-9]$")  # its complaints also have numbers in them
-  string(REGEX MATCHALL "[0-9]+" targets "${arg_TARGETS}")
+  string(REGEX MATCHALL "[0-9]+" targets "${gpu_code}")
   list(REMOVE_DUPLICATES capabilities)
   if(NOT capabilities)
     set(capabilities 9.0)
@@ -19,11 +18,11 @@ function(remat_choose_architectures chosen reason)
     set(card "a GPU of compute capability ${capability}")
     if(architecture LESS 70)  # the kernels take their arguments as __grid_constant__
       list(APPEND reasons "${card} is too old, since remat needs 7.0 or later.")
-    elseif(architecture LESS 75 AND (NOT architecture IN_LIST targets OR arg_CUDNN VERSION_GREATER_EQUAL 9.11))
-      list(APPEND reasons "${card} needs CUDA 12 and a cuDNN from 9.0 to 9.10, not CUDA ${arg_CUDA} and cuDNN ${arg_CUDNN}. \
+    elseif(architecture LESS 75 AND (NOT architecture IN_LIST targets OR cudnn VERSION_GREATER_EQUAL 9.11))
+      list(APPEND reasons "${card} needs CUDA 12 and a cuDNN from 9.0 to 9.10, not CUDA ${cuda} and cuDNN ${cudnn}. \
 Name them with -DCUDAToolkit_ROOT and -DCUDNN_ROOT in a new build folder.")
     elseif(NOT architecture IN_LIST targets)
-      list(APPEND reasons "${card} needs a later CUDA than ${arg_CUDA}. \
+      list(APPEND reasons "${card} needs a later CUDA than ${cuda}. \
 Name one with -DCUDAToolkit_ROOT in a new build folder.")
     else()
       list(APPEND architectures ${architecture})

@@ -84,7 +84,7 @@ class CudaChoices(MachineTest):
         return self.run_on_machine(CMAKE, "-P", self.write("call.cmake", script))
 
     def choose(self, cards, cuda, cudnn="9.19"):
-        facts = f'CARDS "{cards}" TARGETS "{TARGETS[cuda]}" CUDA {cuda} CUDNN {cudnn}'
+        facts = f'"{cards}" "{TARGETS[cuda]}" {cuda} {cudnn}'
         return self.call(f'remat_choose_architectures(chosen why {facts})\nmessage("[${{chosen}}] ${{why}}")')
 
     def test_compiles_for_the_cards_that_are_there(self):
