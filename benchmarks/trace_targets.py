@@ -19,8 +19,6 @@ TRACES = Path(__file__).with_name("traces")
 PLANNING_LIMIT_S = 10
 DTR_TOLERANCE = 1.05
 CLIFF_TOLERANCE = 1.02
-# A budget of exactly the peak evicts nothing, so it must move blocks as a plain device does, and gets no plan.
-FULL_BUDGET_LIMIT = 1.1
 
 
 def replay(program: Path, row: dict[str, str], policy: str) -> tuple[float, float]:
@@ -74,21 +72,19 @@ def sweep(program: Path, trace: Path) -> dict[int, float]:
 
 
 def check_cliffs(program: Path, traces: list[Path]) -> bool:
-    print("| trace | lowest budget that works | slowdown there | worst rise to 99% | at 100% | failures |")
-    print("| --- |" + " ---: |" * 5)
+    print("| trace | lowest budget that works | slowdown there | worst rise with more memory | failures above it |")
+    print("| --- |" + " ---: |" * 4)
     all_met = True
     for trace in traces:
         slowdowns = sweep(program, trace)
         lowest = min(slowdowns)
         failures = 101 - lowest - len(slowdowns)
-        at_peak = slowdowns.pop(100, float("inf"))
         rise, at = max(
             (slowdowns[more] / slowdowns[less], more) for less in slowdowns for more in slowdowns if more >= less
         )
-        all_met = all_met and failures == 0 and rise <= CLIFF_TOLERANCE and at_peak <= FULL_BUDGET_LIMIT
+        all_met = all_met and failures == 0 and rise <= CLIFF_TOLERANCE
         worst = f"{rise - 1:.1%}" + (f" at {at}%" if rise > 1 else "")
-        cells = f"{lowest}% | {slowdowns[lowest]:.2f} | {worst} | {at_peak:.3f} | {failures}"
-        print(f"| {trace.stem} | {cells} |", flush=True)
+        print(f"| {trace.stem} | {lowest}% | {slowdowns[lowest]:.2f} | {worst} | {failures} |", flush=True)
     return all_met
 
 

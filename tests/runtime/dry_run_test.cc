@@ -55,7 +55,8 @@ class DryRuns : public DeviceTest {
 
 TEST_P(DryRuns, PredictAResNet) {
   // The forecast counts a workspace for each of the CPU's threads, and a real run can do with one.
-  expect_forecast_to_hold(40, [&] { return resnet_step(remat); });
+  const size_t percent_too_little = std::thread::hardware_concurrency() <= 2 ? 90 : 40;
+  expect_forecast_to_hold(percent_too_little, [&] { return resnet_step(remat); });
 }
 
 TEST_P(DryRuns, PredictAGpt) {
