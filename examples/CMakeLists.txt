@@ -35,7 +35,7 @@ endif()
 add_library(remat_training STATIC
   data/token_file.cc data/token_layout.cc training/checkpoint_checks.cc training/options.cc training/progress_line.cc
   training/run_files.cc training/sizing.cc training/trainer.cc)
-target_link_libraries(remat_training PUBLIC remat_images PRIVATE absl::cleanup nlohmann_json::nlohmann_json)
+target_link_libraries(remat_training PUBLIC remat_images PRIVATE absl::cleanup)
 
 foreach(program train_gpt train_resnet train_tree train_unet)
   add_executable(${program} ${program}.cc)
