@@ -23,8 +23,6 @@ class Pool {
     spare_.push_back(object);
   }
 
-  size_t in_use() const { return objects_.size() - spare_.size(); }
-
  private:
   std::deque<T> objects_;
   std::vector<T*> spare_;

@@ -1,10 +1,10 @@
 add_executable(bench_step step.cc)
-target_link_libraries(bench_step PRIVATE remat_example_support nlohmann_json::nlohmann_json)
+target_link_libraries(bench_step PRIVATE example_models nlohmann_json::nlohmann_json)
 add_executable(bench_kernels kernels.cc)
-target_link_libraries(bench_kernels PRIVATE remat_example_support)
+target_link_libraries(bench_kernels PRIVATE example_models remat_internals)
 
 find_package(benchmark CONFIG QUIET)
 if(benchmark_FOUND)
   add_executable(bench_bookkeeping bookkeeping.cc)
-  target_link_libraries(bench_bookkeeping PRIVATE remat_command_line benchmark::benchmark)
+  target_link_libraries(bench_bookkeeping PRIVATE remat::engine remat_internals benchmark::benchmark)
 endif()

@@ -1,6 +1,8 @@
 // The engine's own time, with no kernels.
 #include <benchmark/benchmark.h>
+#include <remat/runtime/account/labels.h>
 #include <remat/runtime/planning/player.h>
+#include <remat/runtime/planning/policy.h>
 
 #include <deque>
 
@@ -35,19 +37,21 @@ Step training_step(uint32_t layers) {
 }
 
 // The arguments are the layers, and the budget in percent of the peak.
-void steps(benchmark::State& state, const char* policy) {
+void steps(benchmark::State& state, const char* policy_name) {
   const auto layers = static_cast<uint32_t>(state.range(0));
   const Step step = training_step(layers);
   Memory memory;
   Engine engine(memory, layers * kLayerBytes * 5 / 2 * static_cast<size_t>(state.range(1)) / 100);
-  engine.set_policy(policy);
-  engine.autopilot().library().set_effort(0.2);
+  Labels labels(engine);  // as on a device
+  Policy policy(engine);
+  policy.set(policy_name);
+  policy.plans().set_effort(0.2);
   Player player(engine, step);
   const auto play = [&] {
     for (size_t event = 0; event < step.events.size(); ++event) player.play(event);
   };
   for (int warm_up = 0; warm_up < 2; ++warm_up) play();
-  if (const auto search = engine.autopilot().library().search_in_progress(); search.valid()) search.wait();
+  if (const auto search = policy.plans().search_in_progress(); search.valid()) search.wait();
   const Counters before = engine.counters();
   while (state.KeepRunning()) play();
   const auto first_runs = static_cast<double>(state.iterations()) * (2 * layers + 1);
@@ -67,7 +71,7 @@ void eviction_among_many(benchmark::State& state) {
   };
   Memory memory;
   Engine engine(memory, kLive * kLayerBytes * 5 / 4);
-  engine.set_policy("dtr");
+  Labels labels(engine);
   std::deque<Value*> live;
   size_t made = 0;
   const auto add = [&] {

@@ -1,13 +1,13 @@
 // Prints each memory-bound op's bandwidth as a share of a plain copy's. The bytes are the least that its passes move.
 #include <remat/remat.h>
-#include <remat/runtime/context.h>
+#include <remat/runtime/tensor/context.h>
 
 #include <absl/strings/str_format.h>
 
 #include <chrono>
 #include <iostream>
 
-#include "command_line.h"
+#include "common.h"
 #include "flag_values.h"
 
 ABSL_FLAG(std::string, device, "cuda", "cuda or cpu");

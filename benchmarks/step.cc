@@ -7,14 +7,13 @@
 #include <chrono>
 #include <iostream>
 
-#include "command_line.h"
+#include "common.h"
 #include "data/expressions.h"
 #include "data/image_data.h"
 #include "flag_values.h"
 #include "models/gpt.h"
 #include "models/resnet.h"
 #include "models/unet.h"
-#include "output_paths.h"
 
 ABSL_FLAG(std::string, model, "resnet50", "a ResNet or a GPT-2 as the examples name them, unet, or tree");
 ABSL_FLAG(std::string, device, "cuda+remat", "as for train_resnet");
@@ -125,7 +124,7 @@ void check_flags() {
   require(GetFlag(FLAGS_steps) >= 1, "--steps must be at least 1");
   require(GetFlag(FLAGS_warmup) >= 0, "--warmup cannot be negative");
   const NamedPaths outputs{{"--trace", GetFlag(FLAGS_trace)}};
-  require_apart(outputs, plan_cache_path());
+  require_apart(outputs, {"the plan cache", remat::get_plan_cache()});
   require_writable(outputs);
 }
 

@@ -1,8 +1,7 @@
 remat_add_layer(device
-  SOURCES backend.cc bytes.cc card.cc cpu_backend.cc device.cc dry_backend.cc hardware.cc marks.cc
+  SOURCES backend.cc card.cc cpu_backend.cc device.cc dry_backend.cc hardware.cc marks.cc
   CUDA_SOURCES
     cuda/address_range.cc cuda/cuda_backend.cc cuda/driver.cc cuda/gpu_hardware.cc cuda/launch_batch.cc
     cuda/launch_queue.cc cuda/memory_kernels.cu cuda/nvtx.cc cuda/plain_allocation.cc cuda/staging.cc cuda/status.cc
     cuda/stopwatch.cu
-  USES allocator
-  LIBRARIES absl::cleanup absl::flat_hash_map absl::str_format absl::strings)
+  USES allocator base)

@@ -1,7 +1,7 @@
 #include <remat/device/backend.h>
 
+#include <remat/base/check.h>
 #include <remat/device/card.h>
-#include <remat/device/check.h>
 
 #include <utility>
 

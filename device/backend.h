@@ -1,6 +1,8 @@
 // What a context needs from hardware: one range of addresses, one ordered stream of work, and timers.
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
 #include <remat/device/device.h>
 
 #include <cstddef>
@@ -77,6 +79,11 @@ class Backend {
   // Leaves a kernel's fault to be raised later.
   virtual void wait() {}
   void synchronize();
+
+  // False for a stand-in that has addresses but no memory behind them. Its downloads give zeros.
+  virtual bool holds_values() const { return true; }
+  // All work on the arena's bytes that is not one of the calls above goes through here, and a stand-in skips it.
+  virtual void perform(absl::FunctionRef<void()> work) { work(); }
 
   // Kernels may be held back until a batch of them is ready. Every other call here sends them first.
   virtual void end_op(double /*expected_ns*/) {}

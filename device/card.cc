@@ -1,6 +1,6 @@
 #include <remat/device/card.h>
 
-#include <remat/device/check.h>
+#include <remat/base/check.h>
 
 namespace remat::internal {
 

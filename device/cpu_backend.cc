@@ -1,5 +1,5 @@
+#include <remat/base/check.h>
 #include <remat/device/backend.h>
-#include <remat/device/check.h>
 #include <remat/device/page_table.h>
 
 #include <sys/mman.h>

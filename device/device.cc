@@ -1,6 +1,6 @@
 #include <remat/device/device.h>
 
-#include <remat/device/check.h>
+#include <remat/base/check.h>
 
 #include <charconv>
 #include <ostream>

@@ -1,5 +1,7 @@
 #include <remat/device/backend.h>
 
+#include <cstring>
+
 namespace remat::internal {
 namespace {
 
@@ -22,7 +24,9 @@ class DryBackend final : public Backend {
   void fill(std::byte* /*to*/, uint8_t /*value*/, size_t /*bytes*/) override {}
   void check_guard(const std::byte* /*at*/, uint8_t /*value*/, size_t /*bytes*/) override {}
   void upload(std::byte* /*to*/, const std::byte* /*host*/, size_t /*bytes*/) override {}
-  void download(std::byte* /*host*/, const std::byte* /*from*/, size_t /*bytes*/) override {}
+  void download(std::byte* host, const std::byte* /*from*/, size_t bytes) override { std::memset(host, 0, bytes); }
+  bool holds_values() const override { return false; }
+  void perform(absl::FunctionRef<void()> /*work*/) override {}
   FaultReport* fault_report() override { return &fault_; }
 
   void start_timer() override {}

@@ -1,7 +1,7 @@
 #include <remat/device/marks.h>
 
+#include <remat/base/check.h>
 #include <remat/device/backend.h>
-#include <remat/device/check.h>
 
 #include <atomic>
 #include <cstdlib>

@@ -4,8 +4,7 @@
 #include <cmath>
 #include <iostream>
 
-#include "data/order.h"
-#include "data/token_file.h"
+#include "common.h"
 #include "models/gpt.h"
 #include "training/trainer.h"
 
@@ -28,14 +27,20 @@ using absl::GetFlag;
 // Null for synthetic data. It is opened once, though each dry run makes a task of its own.
 std::shared_ptr<TokenFile> data_file() {
   if (GetFlag(FLAGS_data) == "synthetic") return nullptr;
-  static const auto file = std::make_shared<TokenFile>(GetFlag(FLAGS_data), GetFlag(FLAGS_format));
+  static const auto file = std::make_shared<TokenFile>(GetFlag(FLAGS_data), GetFlag(FLAGS_format), kFlagNames);
   return file;
+}
+
+void describe(const TokenFile& file) {
+  if (!file.is_text())
+    std::cout << file.size() << " tokens of " << file.token_bits() << " bits in " << GetFlag(FLAGS_data) << '\n';
+  if (!file.doubt().empty()) std::cerr << "warning: " << file.doubt() << '\n';
 }
 
 class GptTask final : public Task {
  public:
   explicit GptTask(const Run& run) : device_(run.device) {
-    if (file_) file_->describe();
+    if (file_) describe(*file_);
     const remat::NamedTensors weights = run.weights.empty() ? remat::NamedTensors() : read_gpt_weights(run.weights);
     configure(weights, file_ && file_->is_text());
     batch_size = run.batch.value_or(device_.is_cuda() ? 16 : 4);
@@ -101,7 +106,8 @@ class GptTask final : public Task {
             context_);
     training_samples_ = all_samples_ - std::min<int64_t>(all_samples_ / 20, 256);
     if (!run.batch) batch_size = std::min(batch_size, training_samples_);
-    steps_per_epoch = order_.emplace(training_samples_, batch_size, run.seed, "training samples").steps_per_epoch();
+    steps_per_epoch =
+        order_.emplace(training_samples_, batch_size, run.seed, "training samples", kFlagNames).steps_per_epoch();
   }
 
   remat::Tensor samples(std::vector<int64_t> indices) {

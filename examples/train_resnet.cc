@@ -4,7 +4,7 @@
 
 #include <iostream>
 
-#include "data/image_folders.h"
+#include "data/image_data.h"
 #include "models/resnet.h"
 #include "training/trainer.h"
 
@@ -90,18 +90,19 @@ class ResNetTask final : public Task {
   void open_idx_files(const std::string& folder, ResNetConfig& config) {
     std::shared_ptr<GreyImages> train;
     try {
-      train = std::make_shared<GreyImages>(folder, remat::data::Split::kTrain);
+      train = std::make_shared<GreyImages>(folder, Split::kTrain);
     } catch (const remat::Error& error) {
       throw remat::Error(std::string(error.what()) + "; nor does the folder have class folders of JPEG or PNG files");
     }
     require(!GetFlag(FLAGS_image_size), "--image-size does not go with IDX files");
-    const auto order = std::make_shared<ShuffledBatches>(train->size(), batch_size, run_.seed, "training images");
+    const auto order =
+        std::make_shared<ShuffledBatches>(train->size(), batch_size, run_.seed, "training images", kFlagNames);
     steps_per_epoch = order->steps_per_epoch();
     training_batch_ = [=, this](int64_t step) {
       return train->shifted_batch(order->indices(step), {run_.seed, step}).to(run_.device, run_.input_dtype());
     };
     if (!run_.by_steps) {
-      const auto test = std::make_shared<GreyImages>(folder, remat::data::Split::kTest);
+      const auto test = std::make_shared<GreyImages>(folder, Split::kTest);
       test_size_ = test->size();
       test_batch_ = [=, this](int64_t first) {
         return test->test_batch(first, batch_size).to(run_.device, run_.input_dtype());
@@ -119,12 +120,13 @@ class ResNetTask final : public Task {
     constexpr size_t kListed = 20;
     require(classes.size() > 1, splits.train.string(), " has only one class folder, ", classes[0]);
     SampleSource source = classified_images(splits.train, classes, side, depth_);
+    announce(depth_);
     std::cout << source.names.size() << " images in " << classes.size() << " classes: "
               << absl::StrJoin(classes.begin(),
                                classes.begin() + static_cast<ptrdiff_t>(std::min(kListed, classes.size())), ", ")
               << (classes.size() > kListed ? ", ...\n" : "\n");
     batch_size = run_.batch.value_or(std::min<int64_t>(32, std::ssize(source.names)));
-    const auto train = std::make_shared<ImageLoader>(std::move(source), batch_size, run_.seed);
+    const auto train = std::make_shared<ImageLoader>(std::move(source), batch_size, run_.seed, kFlagNames);
     steps_per_epoch = train->steps_per_epoch();
     training_batch_ = [=, this](int64_t step) { return normalize_(train->training_batch(step)); };
     if (splits.test) {
@@ -140,7 +142,7 @@ class ResNetTask final : public Task {
 
   Run run_;
   ImageNormalizer normalize_;
-  ImageDepth depth_{GetFlag(FLAGS_image_bits)};
+  ImageDepth depth_{GetFlag(FLAGS_image_bits), kFlagNames};
   std::function<Batch(int64_t step)> training_batch_;
   std::function<Batch(int64_t first)> test_batch_;
   int64_t test_size_ = 0;

@@ -65,6 +65,6 @@ class TreeTask final : public Task {
 
 int main(int argc, char** argv) {
   return examples::run_training(argc, argv,
-                                {"train_tree [flags]: trains a TreeLSTM, whose graph differs at every step.", __FILE__},
+                                {"train_tree [flags]: trains a TreeLSTM, whose shape differs at every step.", __FILE__},
                                 [](const examples::Run& run) { return std::make_unique<examples::TreeTask>(run); });
 }

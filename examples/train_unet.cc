@@ -4,8 +4,7 @@
 #include <algorithm>
 #include <iostream>
 
-#include "data/image_folders.h"
-#include "data/segmented_images.h"
+#include "data/image_data.h"
 #include "data/shapes.h"
 #include "models/unet.h"
 #include "training/trainer.h"
@@ -96,16 +95,17 @@ class UNetTask final : public Task {
       return;
     }
     classes_ = GetFlag(FLAGS_classes);
-    require(classes_ >= 2 && classes_ <= kUnlabelled, "--classes must be from 2 to 255");
     const Splits splits = find_splits(GetFlag(FLAGS_data));
-    SampleSource source = segmented_images(splits.train, classes_, side, depth_);
+    SampleSource source = segmented_images(splits.train, classes_, side, depth_, kFlagNames);
+    announce(depth_);
     if (!run.batch) batch_size = std::min<int64_t>(batch_size, std::ssize(source.names));
-    train_.emplace(std::move(source), batch_size, run.seed);
-    if (splits.test) test_.emplace(segmented_images(*splits.test, classes_, side, depth_), batch_size, run.seed);
+    train_.emplace(std::move(source), batch_size, run.seed, kFlagNames);
+    if (splits.test)
+      test_.emplace(segmented_images(*splits.test, classes_, side, depth_, kFlagNames), batch_size, run.seed);
   }
 
   ImageNormalizer normalize_;
-  ImageDepth depth_{GetFlag(FLAGS_image_bits)};
+  ImageDepth depth_{GetFlag(FLAGS_image_bits), kFlagNames};
   int64_t classes_ = 0;
   std::optional<ImageLoader> train_;
   std::optional<ImageLoader> test_;

@@ -1,6 +1,10 @@
 remat_add_layer(nn
   SOURCES
-    bounded_json.cc checkpoint.cc clip.cc conv_layers.cc data.cc early_files.cc layers.cc load_state.cc module.cc
-    norm_layers.cc optim.cc safetensors.cc schedules.cc shards.cc stored_dtypes.cc tensor_slot.cc
+    data/idx.cc data/maybe_gzipped.cc
+    files/bounded_json.cc files/checkpoint.cc files/early_files.cc files/safetensors.cc files/shards.cc
+    files/stored_dtypes.cc
+    modules/conv_layers.cc modules/layers.cc modules/load_state.cc modules/module.cc modules/norm_layers.cc
+    modules/tensor_slot.cc
+    optim/clip.cc optim/optim.cc optim/schedules.cc
   USES ops
   LIBRARIES ZLIB::ZLIB)

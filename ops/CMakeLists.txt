@@ -3,15 +3,17 @@ remat_add_layer(ops
     attention/attention.cc
     attention/fused.cc
     attention/fusion_rules.cc
+    backward.cc
     common.cc
+    convolution/algorithm_choice.cc
     convolution/convolution.cc
     convolution/convolution_cpu.cc
-    convolution/engine_choice.cc
     convolution/functions.cc
-    convolution/plan_file.cc
+    convolution/tuning_file.cc
     copy/cat.cc
     copy/copy.cc
     custom/custom_op.cc
+    gpu_libraries.cc
     indexing/pad.cc
     matmul/gemm_cpu.cc
     matmul/matmul.cc
@@ -40,9 +42,11 @@ remat_add_layer(ops
   CUDA_SOURCES
     attention/cudnn_attention.cc
     convolution/convolution_cuda.cc
-    convolution/cudnn_graph.cc
+    convolution/cudnn_algorithms.cc
+    gpu_libraries_cuda.cc
     indexing/sort_cuda.cu
     matmul/gemm_cuda.cc
-  USES runtime
+  USES autograd
   LIBRARIES ${OPENBLAS_LIBRARY})
-target_include_directories(remat_ops SYSTEM PRIVATE ${OPENBLAS_INCLUDE_DIR})
+target_include_directories(remat_layer_ops SYSTEM PRIVATE ${OPENBLAS_INCLUDE_DIR})
+target_link_libraries(remat_layer_ops INTERFACE $<LINK_ONLY:$<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>>)

@@ -1,6 +1,6 @@
 #include <remat/ops/common.h>
 
-#include <remat/runtime/context.h>
+#include <remat/runtime/tensor/context.h>
 
 namespace remat::internal {
 

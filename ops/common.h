@@ -1,12 +1,12 @@
 // What most ops' functions need.
 #pragma once
 
-#include <remat/device/check.h>
+#include <remat/base/check.h>
 #include <remat/ops/functions.h>
 #include <remat/ops/layer_functions.h>
-#include <remat/runtime/autograd/graph.h>
-#include <remat/runtime/executor.h>
-#include <remat/runtime/modes.h>
+#include <remat/runtime/autograd/node.h>
+#include <remat/runtime/tensor/executor.h>
+#include <remat/runtime/tensor/modes.h>
 
 #include <array>
 
@@ -19,6 +19,11 @@ Tensor cast_if_defined(const Tensor& tensor, DType dtype);
 
 void require_floating(const char* op, const Tensor& tensor);
 void require_same_dtype(const char* op, const Tensor& first, TensorList others);
+
+Tensor full_with_spec(const Spec& spec, Device device, const Scalar& value);
+Tensor copy_with_spec(const Tensor& source, const Spec& spec);
+// Sums a gradient over the dimensions that broadcasting added or stretched.
+Tensor sum_to(const Tensor& grad, const Dims& sizes);
 
 // The tensor with exactly this dense layout and dtype, aligned for vector loads; a copy only if need be.
 Tensor with_spec(const Tensor& tensor, const Spec& spec);

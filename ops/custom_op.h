@@ -1,7 +1,7 @@
 // An op of the user's own. Its results are evicted and recomputed like any other's.
 #pragma once
 
-#include <remat/runtime/tensor.h>
+#include <remat/runtime/tensor/tensor.h>
 
 #include <memory>
 #include <string>

@@ -1,7 +1,7 @@
 // Making and combining tensors. Names, argument order and defaults are libtorch's.
 #pragma once
 
-#include <remat/runtime/tensor.h>
+#include <remat/runtime/tensor/tensor.h>
 
 #include <optional>
 #include <string_view>

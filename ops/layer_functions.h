@@ -1,7 +1,7 @@
 // The functions behind layers and losses. Names, argument order and defaults are libtorch's.
 #pragma once
 
-#include <remat/runtime/tensor.h>
+#include <remat/runtime/tensor/tensor.h>
 
 #include <optional>
 #include <string>
@@ -55,6 +55,7 @@ void set_conv_tuning(bool enabled);
 void set_conv_workspace_limit(std::optional<size_t> bytes);
 // An empty path for none. The default is $REMAT_PLAN_CACHE, or else ~/.cache/remat/plans.jsonl.
 void set_plan_cache(const std::string& path);
+std::string get_plan_cache();
 
 // The weight, the bias and, in training, the running statistics may be undefined.
 Tensor batch_norm(const Tensor& input, const Tensor& weight, const Tensor& bias, const Tensor& running_mean,

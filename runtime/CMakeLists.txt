@@ -1,18 +1,25 @@
-remat_embed(report_page profile/page/report.html profile/page/report.css profile/page/charts.js profile/page/tables.js
-            profile/page/report.js)
-remat_add_layer(runtime
-  SOURCES
-    autograd/backward.cc autograd/graph.cc
-    engine/candidates.cc engine/debts.cc engine/engine.cc engine/engine_debts.cc engine/engine_writes.cc
-    engine/holders.cc engine/lineage.cc engine/lineage_ancestry.cc engine/patience.cc engine/residency.cc
-    engine/runner.cc
-    planning/annealer.cc planning/autopilot.cc planning/graph.cc planning/online_schedule.cc planning/packer.cc
-    planning/plan_library.cc planning/planner.cc planning/player.cc planning/schedule.cc planning/step_recorder.cc
-    profile/module_call.cc profile/profile_json.cc profile/profile_text.cc profile/profiler.cc profile/report.cc
-    profile/row_table.cc profile/trace_events.cc
-    trace/forecast.cc trace/replay.cc trace/sweep.cc trace/trace_reader.cc trace/trace_recorder.cc trace/trace_writer.cc
-    atomic_file.cc context.cc device_info.cc device_lock.cc dims.cc dry_scope.cc dtype.cc executor.cc memory.cc modes.cc
-    op_ledger.cc origin.cc phase.cc spec.cc stats.cc tensor.cc transfer.cc
-  USES device
-  LIBRARIES absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::function_ref nlohmann_json::nlohmann_json)
-target_include_directories(remat_runtime PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+# These know nothing of tensors or devices.
+remat_add_layer(engine FOLDER engine USES allocator base
+  SOURCES candidates.cc debts.cc engine.cc engine_debts.cc engine_writes.cc lineage.cc lineage_ancestry.cc patience.cc
+          residency.cc residency_shortage.cc runner.cc)
+remat_add_layer(planning FOLDER planning USES engine
+  SOURCES annealer.cc autopilot.cc dataflow.cc online_schedule.cc packer.cc plan_library.cc planner.cc player.cc
+          policy.cc schedule.cc step_recorder.cc)
+remat_add_layer(account FOLDER account USES engine
+  SOURCES labels.cc labels_shortage.cc origin.cc stats.cc summary.cc)
+remat_add_layer(trace FOLDER trace USES account planning
+  SOURCES forecast.cc replay.cc sweep.cc trace_file.cc trace_reader.cc trace_recorder.cc trace_writer.cc)
+remat_add_layer(inspect FOLDER inspect USES trace
+  SOURCES forecast_profile.cc profile_json.cc profile_text.cc profiler.cc report.cc row_table.cc trace_events.cc)
+remat_embed(report_page inspect/page/report.html inspect/page/report.css inspect/page/charts.js inspect/page/tables.js
+            inspect/page/report.js)
+target_include_directories(remat_layer_inspect PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+
+# These know of no op.
+remat_add_layer(tensor FOLDER tensor USES account device planning
+  SOURCES context.cc device_info.cc device_lock.cc dims.cc dry_scope.cc dtype.cc executor.cc memory.cc modes.cc
+          op_ledger.cc spec.cc tensor.cc transfer.cc)
+remat_add_layer(recording FOLDER recording USES inspect tensor
+  SOURCES dry_run.cc module_call.cc phase.cc recording.cc recordings.cc)
+remat_add_layer(autograd FOLDER autograd USES recording
+  SOURCES backward.cc node.cc)

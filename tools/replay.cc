@@ -1,15 +1,11 @@
 // Replays a trace on the real engine and arena, with no kernels and no GPU.
-#include <remat/device/check.h>
-#include <remat/remat.h>
-#include <remat/runtime/trace/sweep.h>
+#include <remat/cli.h>
+#include <remat/traces.h>
 
 #include <absl/strings/str_format.h>
 
 #include <iostream>
-
-#include "command_line.h"
-#include "flag_values.h"
-#include "output_paths.h"
+#include <sstream>
 
 ABSL_FLAG(std::string, budget, "100%",
           "bytes, as in 2GiB or 512M, or a share of the peak with nothing evicted, as in 40%");
@@ -20,20 +16,20 @@ ABSL_FLAG(std::string, schedule, "", "write the last step's schedule to this fil
 ABSL_FLAG(bool, sweep, false, "print the slowdown at each budget, and the smallest budget that works");
 ABSL_FLAG(int, sweep_step, 10, "percent of the peak between a sweep's budgets");
 
-namespace remat::internal {
 namespace {
 
 using absl::GetFlag;
+using namespace remat;
+using namespace remat::cli;
 
-void replay_once(const Trace& trace, ReplayOptions options) {
+void replay_once(const TraceFile& trace, ReplayOptions options) {
   std::ostringstream schedule;
   if (!GetFlag(FLAGS_schedule).empty()) options.schedule = &schedule;
   ReplayResult result;
   try {
-    result = replay(trace, options);
+    result = trace.replay(options);
   } catch (const OutOfMemory& error) {
-    throw examples::DoesNotFit(
-        concat("out of memory: ", error.what(), ". --sweep finds the smallest budget that works."));
+    throw DoesNotFit(concat("out of memory: ", error.what(), ". --sweep finds the smallest budget that works."));
   }
   for (size_t i = 0; i < result.steps.size(); ++i) {
     const ReplayResult::StepResult& step = result.steps[i];
@@ -44,8 +40,8 @@ void replay_once(const Trace& trace, ReplayOptions options) {
               << '\n';
   }
   std::cout << '\n' << result.stats << std::flush;
-  if (!GetFlag(FLAGS_stats).empty()) examples::write_file(GetFlag(FLAGS_stats), result.stats.to_json());
-  if (options.schedule != nullptr) examples::write_file(GetFlag(FLAGS_schedule), schedule.str());
+  if (!GetFlag(FLAGS_stats).empty()) write_file(GetFlag(FLAGS_stats), result.stats.to_json());
+  if (options.schedule != nullptr) write_file(GetFlag(FLAGS_schedule), schedule.str());
 }
 
 int run(const std::vector<std::string>& arguments) {
@@ -53,20 +49,19 @@ int run(const std::vector<std::string>& arguments) {
   require(GetFlag(FLAGS_sweep_step) >= 1 && GetFlag(FLAGS_sweep_step) <= 100, "--sweep-step must be from 1 to 100");
   require(!GetFlag(FLAGS_sweep) || (GetFlag(FLAGS_stats) + GetFlag(FLAGS_schedule)).empty(),
           "--stats and --schedule are for one budget, not for --sweep");
-  const examples::NamedPaths outputs{{"--stats", GetFlag(FLAGS_stats)}, {"--schedule", GetFlag(FLAGS_schedule)}};
-  examples::require_apart(outputs, {"the trace", arguments[0]});
-  examples::require_writable(outputs);
-  const Trace trace = read_trace(arguments[0]);
-  const size_t peak = unconstrained_peak(trace);
-  const ReplayOptions options{.budget = examples::budget_of(GetFlag(FLAGS_budget), [&] { return peak; }),
+  const NamedPaths outputs{{"--stats", GetFlag(FLAGS_stats)}, {"--schedule", GetFlag(FLAGS_schedule)}};
+  require_apart(outputs, {"the trace", arguments[0]});
+  require_writable(outputs);
+  const TraceFile trace(arguments[0]);
+  const size_t peak = trace.peak_bytes();
+  const ReplayOptions options{.budget = budget_of(GetFlag(FLAGS_budget), [&] { return peak; }),
                               .policy = GetFlag(FLAGS_policy),
                               .steps = static_cast<size_t>(GetFlag(FLAGS_steps))};
-  replay(trace, {.policy = options.policy, .steps = 0});  // rejects an unknown policy before any thread starts
-  std::cout << (trace.workload.empty() ? arguments[0] : trace.workload) << ": peak " << format_bytes(peak) << " ("
+  trace.replay({.policy = options.policy, .steps = 0});  // rejects an unknown policy before any thread starts
+  std::cout << (trace.workload().empty() ? arguments[0] : trace.workload()) << ": peak " << format_bytes(peak) << " ("
             << peak << " bytes) with nothing evicted; policy " << options.policy << '\n';
   if (GetFlag(FLAGS_sweep)) {
-    sweep_budgets(trace, options, peak, GetFlag(FLAGS_sweep_step), &std::cout);
-    print_smallest_budget(std::cout, smallest_budget(trace, options, peak), peak);
+    trace.print_sweep(std::cout, options, GetFlag(FLAGS_sweep_step));
   } else {
     replay_once(trace, options);
   }
@@ -74,10 +69,8 @@ int run(const std::vector<std::string>& arguments) {
 }
 
 }  // namespace
-}  // namespace remat::internal
 
 int main(int argc, char** argv) {
-  return examples::run_program(
-      argc, argv, {"remat-replay TRACE [flags]: plays a trace on remat's engine, with no kernels.", __FILE__, 1},
-      remat::internal::run);
+  return run_program(
+      argc, argv, {"remat-replay TRACE [flags]: plays a trace on remat's engine, with no kernels.", __FILE__, 1}, run);
 }

@@ -1,7 +1,7 @@
 #include <remat/device/cuda/address_range.h>
 
-#include <remat/device/bytes.h>
-#include <remat/device/check.h>
+#include <remat/base/bytes.h>
+#include <remat/base/check.h>
 #include <remat/device/cuda/driver.h>
 
 #include <bit>

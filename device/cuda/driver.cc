@@ -1,7 +1,7 @@
 #include <remat/device/cuda/driver.h>
 
+#include <remat/base/check.h>
 #include <remat/device/card.h>
-#include <remat/device/check.h>
 #include <remat/device/cuda/status.h>
 
 #include <map>

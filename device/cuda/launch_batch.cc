@@ -17,15 +17,15 @@ void LaunchBatch::add(const KernelShape& shape, std::span<const std::byte> argum
                                    packed(shape.threads), shape.shared_bytes});
 }
 
-void LaunchBatch::add(std::shared_ptr<const LibraryPlan> plan, const LibraryPlan::Pointers& pointers) {
-  outline_.push_back(reinterpret_cast<uintptr_t>(plan.get()));
+void LaunchBatch::add(std::shared_ptr<const LibraryCall> call, const LibraryCall::Pointers& pointers) {
+  outline_.push_back(reinterpret_cast<uintptr_t>(call.get()));
   for (const std::byte* pointer : pointers) outline_.push_back(reinterpret_cast<uintptr_t>(pointer));
-  add_entry({}, std::move(plan), std::as_bytes(std::span(pointers)));
+  add_entry({}, std::move(call), std::as_bytes(std::span(pointers)));
 }
 
-void LaunchBatch::add_entry(const KernelShape& shape, std::shared_ptr<const LibraryPlan> plan,
+void LaunchBatch::add_entry(const KernelShape& shape, std::shared_ptr<const LibraryCall> call,
                             std::span<const std::byte> argument) {
-  entries_.push_back({shape, std::move(plan), arguments_.size(), argument.size()});
+  entries_.push_back({shape, std::move(call), arguments_.size(), argument.size()});
   arguments_.insert(arguments_.end(), argument.begin(), argument.end());
 }
 
@@ -38,10 +38,10 @@ void LaunchBatch::clear() {
 void LaunchBatch::launch(size_t index, CudaBackend& backend) const {
   const Entry& entry = entries_[index];
   void* argument = const_cast<std::byte*>(&arguments_[entry.argument_begin]);
-  if (entry.plan) {
-    LibraryPlan::Pointers pointers;
+  if (entry.call) {
+    LibraryCall::Pointers pointers;
     std::memcpy(pointers.data(), argument, sizeof pointers);
-    return entry.plan->run(backend, pointers);
+    return entry.call->run(backend, pointers);
   }
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;

@@ -11,11 +11,11 @@ namespace remat::internal {
 class CudaBackend;
 
 // A library's prepared call. What it puts on the stream depends on the pointers alone.
-class LibraryPlan {
+class LibraryCall {
  public:
   using Pointers = std::array<std::byte*, 12>;
 
-  virtual ~LibraryPlan() = default;
+  virtual ~LibraryCall() = default;
   virtual void run(CudaBackend& backend, const Pointers& pointers) const = 0;
 };
 
@@ -23,7 +23,7 @@ class LibraryPlan {
 class LaunchBatch {
  public:
   void add(const KernelShape& shape, std::span<const std::byte> argument);
-  void add(std::shared_ptr<const LibraryPlan> plan, const LibraryPlan::Pointers& pointers);
+  void add(std::shared_ptr<const LibraryCall> call, const LibraryCall::Pointers& pointers);
   void clear();
 
   size_t size() const { return entries_.size(); }
@@ -31,7 +31,7 @@ class LaunchBatch {
   const std::vector<uint64_t>& outline() const { return outline_; }
 
   void launch(size_t index, CudaBackend& backend) const;
-  bool is_kernel(size_t index) const { return entries_[index].plan == nullptr; }
+  bool is_kernel(size_t index) const { return entries_[index].call == nullptr; }
   const KernelShape& shape(size_t index) const { return entries_[index].shape; }
   std::span<std::byte> argument(size_t index) {
     return std::span(arguments_).subspan(entries_[index].argument_begin, entries_[index].argument_bytes);
@@ -40,12 +40,12 @@ class LaunchBatch {
  private:
   struct Entry {
     KernelShape shape;
-    std::shared_ptr<const LibraryPlan> plan;
+    std::shared_ptr<const LibraryCall> call;
     size_t argument_begin;
     size_t argument_bytes;
   };
 
-  void add_entry(const KernelShape& shape, std::shared_ptr<const LibraryPlan> plan,
+  void add_entry(const KernelShape& shape, std::shared_ptr<const LibraryCall> call,
                  std::span<const std::byte> argument);
 
   std::vector<Entry> entries_;

@@ -1,7 +1,7 @@
 #include <remat/device/cuda/launch_queue.h>
 
+#include <remat/base/error.h>
 #include <remat/device/cuda/cuda_backend.h>
-#include <remat/device/error.h>
 
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/string_view.h>
@@ -62,7 +62,7 @@ void LaunchQueue::flush() {
   if (held_.size() == 0) return;
   std::swap(held_, sending_);
   const absl::Cleanup clear = [&] { sending_.clear(); };
-  if (Graph* graph = graph_for_sending(); graph != nullptr && graph->executable) return replay(*graph);
+  if (CudaGraph* graph = graph_for_sending(); graph != nullptr && graph->executable) return replay(*graph);
   for (size_t index = 0; index < sending_.size(); ++index) sending_.launch(index, backend_);
 }
 
@@ -81,7 +81,7 @@ int LaunchQueue::count_sighting() {
   return last.repeats = 2 * unchanged > sending_.size() ? std::min(last.repeats + 1, kRepeatsBeforeCapture) : 0;
 }
 
-LaunchQueue::Graph* LaunchQueue::graph_for_sending() {
+LaunchQueue::CudaGraph* LaunchQueue::graph_for_sending() {
   if (sending_.size() < kSmallestGraph) return nullptr;
   ++batches_;
   if (count_sighting() < kRepeatsBeforeCapture) return nullptr;
@@ -103,7 +103,7 @@ bool LaunchQueue::make_room_for_graph() {
 }
 
 // If a library's call cannot be captured, the batch goes on being launched directly, which reports any real error.
-void LaunchQueue::capture(Graph& graph) {
+void LaunchQueue::capture(CudaGraph& graph) {
   graph.batch = sending_;
   cudaStream_t stream = backend_.stream();
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "cudaStreamBeginCapture");
@@ -127,7 +127,7 @@ void LaunchQueue::capture(Graph& graph) {
   cudaGetLastError();
 }
 
-void LaunchQueue::replay(Graph& graph) {
+void LaunchQueue::replay(CudaGraph& graph) {
   for (size_t index = 0; index < sending_.size(); ++index) {
     const std::span<std::byte> wanted = sending_.argument(index);
     const std::span<std::byte> current = graph.batch.argument(index);

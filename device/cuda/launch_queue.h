@@ -38,7 +38,7 @@ class LaunchQueue {
   uint64_t graphed_launches() const { return graphed_launches_; }
 
  private:
-  struct Graph {
+  struct CudaGraph {
     LaunchBatch batch;  // with the arguments that the executable has now
     Owned<cudaGraph_t, cudaGraphDestroy> source;
     Owned<cudaGraphExec_t, cudaGraphExecDestroy> executable;  // null if the batch could not be captured
@@ -52,17 +52,17 @@ class LaunchQueue {
   };
 
   int count_sighting();
-  Graph* graph_for_sending();
+  CudaGraph* graph_for_sending();
   bool make_room_for_graph();
-  void capture(Graph& graph);
-  void replay(Graph& graph);
+  void capture(CudaGraph& graph);
+  void replay(CudaGraph& graph);
 
   CudaBackend& backend_;
   LaunchBatch held_;
   double held_ns_ = 0;
   LaunchBatch sending_;
-  absl::flat_hash_map<std::vector<uint64_t>, Graph> graphs_;  // by outline
-  absl::flat_hash_map<size_t, Sighting> sightings_;           // by the outline's hash
+  absl::flat_hash_map<std::vector<uint64_t>, CudaGraph> graphs_;  // by outline
+  absl::flat_hash_map<size_t, Sighting> sightings_;               // by the outline's hash
   uint64_t batches_ = 0;
   uint64_t graphed_launches_ = 0;
 };

@@ -1,8 +1,8 @@
 #include <remat/device/cuda/plain_allocation.h>
 
 #include <remat/allocator/arena.h>
-#include <remat/device/bytes.h>
-#include <remat/device/check.h>
+#include <remat/base/bytes.h>
+#include <remat/base/check.h>
 
 namespace remat::internal {
 

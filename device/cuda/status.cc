@@ -1,6 +1,6 @@
 #include <remat/device/cuda/status.h>
 
-#include <remat/device/check.h>
+#include <remat/base/check.h>
 
 #include <array>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "data/order.h"
+#include "common.h"
 #include "models/tree_lstm.h"
 
 namespace examples {

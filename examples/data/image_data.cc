@@ -3,6 +3,7 @@
 #include <absl/strings/str_join.h>
 
 #include <algorithm>
+#include <iostream>
 #include <numeric>
 
 namespace examples {
@@ -11,6 +12,10 @@ namespace {
 constexpr int64_t kLargestShift = 2;
 
 }  // namespace
+
+void announce(const ImageDepth& depth) {
+  if (depth.was_measured) std::cout << "The 16-bit images use " << depth.bits << " bits; --image-bits overrides that\n";
+}
 
 Batch synthetic_batch(const remat::Dims& sizes, int64_t classes) {
   return {remat::randn({sizes[0], sizes[2], sizes[3], sizes[1]}).permute({0, 3, 1, 2}),

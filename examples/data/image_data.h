@@ -5,18 +5,14 @@
 #include <string>
 #include <vector>
 
-#include "data/fingerprint.h"
-#include "data/order.h"
+#include "common.h"
 
 namespace examples {
 
-struct Batch {
-  remat::Tensor images;
-  remat::Tensor labels;
-
-  // The images travel as `dtype`.
-  Batch to(remat::Device device, remat::DType dtype) const { return {images.to(device, dtype), labels.to(device)}; }
-};
+inline constexpr const char* kImageBitsHelp =
+    "the bits in use in 16-bit PNG images, from 8 to 16; 0 takes the fewest that hold a sample of the images";
+// Says what was found, if the flag left it open.
+void announce(const ImageDepth& depth);
 
 // Random images and labels from the library's generator, on the CPU and channels-last.
 Batch synthetic_batch(const remat::Dims& sizes, int64_t classes);

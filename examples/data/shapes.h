@@ -1,6 +1,6 @@
 #pragma once
 
-#include "data/image_loader.h"
+#include "common.h"
 
 namespace examples {
 

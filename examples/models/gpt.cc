@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "command_line.h"
+#include "common.h"
 
 namespace examples {
 namespace {

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "command_line.h"
+#include "common.h"
 
 namespace examples {
 namespace {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <iostream>
 
-#include "command_line.h"
+#include "common.h"
 
 namespace examples {
 namespace {

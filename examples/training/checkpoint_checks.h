@@ -3,7 +3,7 @@
 
 #include <remat/remat.h>
 
-#include "data/fingerprint.h"
+#include "common.h"
 
 namespace examples {
 

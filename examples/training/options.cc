@@ -69,6 +69,11 @@ void check_numbers() {
           "--checkpoint-every must be 0 or more seconds, or inf for the end alone");
 }
 
+NamedPath plan_cache_path() {
+  const std::optional<std::string> chosen = GetFlag(FLAGS_plan_cache);
+  return chosen ? NamedPath{"--plan-cache", *chosen} : NamedPath{"the plan cache", remat::get_plan_cache()};
+}
+
 void apply_conv_workspace() {
   const std::string text = GetFlag(FLAGS_conv_workspace);
   if (text.empty()) return;
@@ -88,7 +93,7 @@ Options apply_flags() {
                                         {"--report", GetFlag(FLAGS_report)},
                                         {"--timeline", GetFlag(FLAGS_timeline)},
                                         {"--profile", GetFlag(FLAGS_profile)}},
-                           .plan_cache = plan_cache_path(GetFlag(FLAGS_plan_cache)),
+                           .plan_cache = plan_cache_path(),
                            .weights = GetFlag(FLAGS_weights),
                            .data = flag_if_any("data") == "synthetic" ? "" : flag_if_any("data")});
   const remat::Device device = !GetFlag(FLAGS_device).empty() ? GetFlag(FLAGS_device)

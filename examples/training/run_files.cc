@@ -6,8 +6,7 @@
 
 #include <algorithm>
 
-#include "data/folder_walk.h"
-#include "data/image.h"
+#include "common.h"
 
 namespace examples {
 namespace {

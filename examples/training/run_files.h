@@ -1,6 +1,6 @@
 #pragma once
 
-#include "output_paths.h"
+#include "common.h"
 
 namespace examples {
 

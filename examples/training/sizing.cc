@@ -5,7 +5,7 @@
 
 #include <iostream>
 
-#include "data/order.h"
+#include "common.h"
 #include "flag_values.h"
 
 namespace examples {
@@ -17,7 +17,7 @@ constexpr int64_t kLargestBatch = 1 << 20;
 
 template <class... Parts>
 void require_fit(bool fits, const Parts&... message) {
-  if (!fits) throw DoesNotFit(remat::internal::concat(message...));
+  if (!fits) throw DoesNotFit(concat(message...));
 }
 
 // One step of the task, on the "+remat" form of the run's device. It prints nothing.

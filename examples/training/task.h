@@ -4,8 +4,7 @@
 
 #include <optional>
 
-#include "command_line.h"
-#include "data/fingerprint.h"
+#include "common.h"
 
 namespace examples {
 

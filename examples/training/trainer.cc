@@ -130,7 +130,7 @@ class Trainer {
     const std::string& source = saved_step_ ? options_.checkpoint : run_.weights;
     if (source.empty()) return;
     if (const auto name = first_not_finite(*task_.model, *task_.optimizer))
-      remat::internal::fail("cannot train from ", source, ": ", *name, " is not finite");
+      fail("cannot train from ", source, ": ", *name, " is not finite");
   }
 
   void require_finite_state() const {
@@ -141,8 +141,8 @@ class Trainer {
     const std::string kept = saved_step_ ? absl::StrFormat("%s still holds step %d, and --weights can start from it",
                                                            options_.checkpoint, *saved_step_)
                                          : "Nothing was saved";
-    remat::internal::fail("the training has diverged: ", what, " is not finite at step ", progress_.position,
-                          "; try a lower --lr. ", kept);
+    fail("the training has diverged: ", what, " is not finite at step ", progress_.position, "; try a lower --lr. ",
+         kept);
   }
 
   bool save_checkpoint() {

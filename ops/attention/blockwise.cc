@@ -4,6 +4,7 @@
 #include <remat/ops/attention/attention.h>
 #include <remat/ops/attention/block_kernels.h>
 #include <remat/ops/copy/copy_kernel.h>
+#include <remat/ops/gpu_libraries.h>
 #include <remat/ops/matmul/gemm.h>
 #include <remat/ops/random/dropout.h>
 
@@ -98,17 +99,17 @@ class BlockwiseOp final : public Op {
   }
 
   Preparation prepare(const Problem& problem) const override {
-    auto plans = std::make_shared<Plans>();
+    auto prepared = std::make_shared<Products>();
     size_t library_bytes = 0;
-    for (const QueryBlock& block : problem.on_cuda && !problem.is_dry ? shape_.blocks() : std::vector<QueryBlock>()) {
+    for (const QueryBlock& block : problem.on_cuda ? shape_.blocks() : std::vector<QueryBlock>()) {
       for (const auto& [product, width] : products()) {
         if (width == 0) continue;
-        const Preparation& plan = (*plans)[{block.first, product, width}] =
+        const Preparation& preparation = (*prepared)[{block.first, product, width}] =
             prepare_product(problem, shape_.gemm(block, product, width));
-        library_bytes = std::max(library_bytes, plan.workspace_bytes);
+        library_bytes = std::max(library_bytes, preparation.workspace_bytes);
       }
     }
-    return {library_offset() + library_bytes, plans};
+    return {library_offset() + library_bytes, prepared};
   }
 
   void run(const Launch& launch) const override {
@@ -129,7 +130,7 @@ class BlockwiseOp final : public Op {
   // The gradients come in this order too.
   enum Input : size_t { kQuery, kKey, kValue, kMask, kGrad };
   // cuBLASLt's, by the block's first query, the product and the width.
-  using Plans = std::map<std::tuple<int64_t, BlockProduct, int64_t>, Preparation>;
+  using Products = std::map<std::tuple<int64_t, BlockProduct, int64_t>, Preparation>;
 
   bool is_backward() const { return outputs_.size() > 1; }
   // The workspace holds a product's result, the weights, going backward their gradient, and then cuBLASLt's.
@@ -148,20 +149,16 @@ class BlockwiseOp final : public Op {
     return {{kScores, key}, {kKeys, value}, {kScores, value}, {kKeys, key}, {kQueries, key}};
   }
 
-  Preparation prepare_product([[maybe_unused]] Problem problem, [[maybe_unused]] const GemmShape& gemm) const {
-    if constexpr (kWithCuda) {
-      const auto matrices = [&](int64_t rows, int64_t columns) {
-        Spec spec = contiguous_spec({gemm.batch, rows, columns}, kFloat32);
-        spec.offset = kPackWidth<float>;  // the inputs are aligned no better than this
-        return spec;
-      };
-      const std::array specs{matrices(gemm.m, gemm.k), matrices(gemm.k, gemm.n), matrices(gemm.m, gemm.n)};
-      problem.inputs = std::span(specs).first(2);
-      problem.outputs = std::span(specs).last(1);
-      return prepare_cuda_matmul(problem, gemm, {kFloat32, tf32_});
-    } else {
-      return {};
-    }
+  Preparation prepare_product(Problem problem, const GemmShape& gemm) const {
+    const auto matrices = [&](int64_t rows, int64_t columns) {
+      Spec spec = contiguous_spec({gemm.batch, rows, columns}, kFloat32);
+      spec.offset = kPackWidth<float>;  // the inputs are aligned no better than this
+      return spec;
+    };
+    const std::array specs{matrices(gemm.m, gemm.k), matrices(gemm.k, gemm.n), matrices(gemm.m, gemm.n)};
+    problem.inputs = std::span(specs).first(2);
+    problem.outputs = std::span(specs).last(1);
+    return gpu_libraries(problem.context).matmul(problem, gemm, {kFloat32, tf32_});
   }
 
   void multiply(const Launch& launch, const QueryBlock& block, BlockProduct product, int64_t width, float* a, float* b,
@@ -172,10 +169,11 @@ class BlockwiseOp final : public Op {
     const Operand output{&spec, bytes(result)};
     if (width == 0) return fill_elements(launch, output, 0.F);
     const std::array<Operand, 4> inputs{{{nullptr, bytes(a)}, {nullptr, bytes(b)}, {}, {}}};
-    const Preparation& plan =
-        launch.on_cuda ? static_cast<const Plans*>(launch.preparation.plan.get())->at({block.first, product, width})
-                       : launch.preparation;
-    const Launch call{inputs,         {&output, 1},  {}, launch.workspace + library_offset(), plan,
+    const Preparation& preparation =
+        launch.on_cuda
+            ? static_cast<const Products*>(launch.preparation.settled.get())->at({block.first, product, width})
+            : launch.preparation;
+    const Launch call{inputs,         {&output, 1},  {}, launch.workspace + library_offset(), preparation,
                       launch.backend, launch.on_cuda};
     if constexpr (kWithCuda) {
       if (launch.on_cuda) return run_cuda_matmul(call);

@@ -1,7 +1,7 @@
 #include <remat/device/cuda/cuda_backend.h>
 #include <remat/ops/attention/cudnn_attention.h>
-#include <remat/ops/plan_cache.h>
-#include <remat/runtime/context.h>
+#include <remat/ops/problem_cache.h>
+#include <remat/runtime/tensor/context.h>
 
 #include <cudnn_frontend.h>
 
@@ -13,15 +13,15 @@ namespace {
 namespace fe = cudnn_frontend;
 using namespace attention_operands;
 
-class AttentionPlan final : public LibraryPlan {
+class AttentionCall final : public LibraryCall {
  public:
-  AttentionPlan(CudaBackend& backend, AttentionProblem problem) : problem_(std::move(problem)) {
-    graph_.set_io_data_type(fe::DataType_t::BFLOAT16)
+  AttentionCall(CudaBackend& backend, AttentionProblem problem) : problem_(std::move(problem)) {
+    description_.set_io_data_type(fe::DataType_t::BFLOAT16)
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
     problem_.is_backward() ? add_backward() : add_forward();
-    fe::error_t status = graph_.build(backend.cudnn(), {fe::HeurMode_t::A});
-    if (status.is_good()) status = graph_.get_workspace_size(workspace_bytes_);
+    fe::error_t status = description_.build(backend.cudnn(), {fe::HeurMode_t::A});
+    if (status.is_good()) status = description_.get_workspace_size(workspace_bytes_);
     if (status.is_bad())
       refusal_ = concat("cuDNN ", cudnnGetVersion(), " could build no kernel: ", status.get_message());
   }
@@ -40,7 +40,7 @@ class AttentionPlan final : public LibraryPlan {
           const auto first = static_cast<size_t>(batch * spec.strides[0] + head * spec.strides[1]);
           addresses[uid(operand)] = pointers[operand] + first * element_size(spec.dtype);
         }
-        fe::error_t status = graph_.execute(backend.cudnn(), addresses, pointers[kScratch]);
+        fe::error_t status = description_.execute(backend.cudnn(), addresses, pointers[kScratch]);
         if (status.is_bad()) fail("cuDNN: running attention failed: ", status.get_message());
       }
     }
@@ -61,7 +61,7 @@ class AttentionPlan final : public LibraryPlan {
 
   std::shared_ptr<Attributes> given(size_t operand) {
     Attributes tensor;
-    return graph_.tensor(describe(tensor, operand));
+    return description_.tensor(describe(tensor, operand));
   }
 
   void add_forward() {
@@ -69,7 +69,7 @@ class AttentionPlan final : public LibraryPlan {
                              .set_generate_stats(true)
                              .set_attn_scale(problem_.settings.scale)
                              .set_causal_mask(problem_.settings.causal);
-    const auto results = graph_.sdpa(given(kQuery), given(kKey), given(kValue), options);
+    const auto results = description_.sdpa(given(kQuery), given(kKey), given(kValue), options);
     for (size_t i = 0; i < 2; ++i) describe(*results[i], kResult + i).set_output(true);
   }
 
@@ -78,50 +78,47 @@ class AttentionPlan final : public LibraryPlan {
                              .set_attn_scale(problem_.settings.scale)
                              .set_causal_mask(problem_.settings.causal)
                              .set_deterministic_algorithm(true);
-    const auto grads = graph_.sdpa_backward(given(kQuery), given(kKey), given(kValue), given(kResult), given(kGrad),
-                                            given(kStatistics), options);
+    const auto grads = description_.sdpa_backward(given(kQuery), given(kKey), given(kValue), given(kResult),
+                                                  given(kGrad), given(kStatistics), options);
     for (size_t i = 0; i < 3; ++i) describe(*grads[i], kQueryGrad + i).set_output(true);
   }
 
   AttentionProblem problem_;
-  mutable fe::graph::Graph graph_;
+  mutable fe::graph::Graph description_;
   mutable std::mutex mutex_;
   int64_t workspace_bytes_ = 0;
   std::optional<std::string> refusal_;
 };
 
-std::shared_ptr<const AttentionPlan> attention_plan(const Tensor& query, const AttentionProblem& problem) {
-  static auto* const cache = new PlanCache<const AttentionPlan>;
+std::shared_ptr<const AttentionCall> attention_call(const Tensor& query, const AttentionProblem& problem) {
+  static auto* const cache = new ProblemCache<const AttentionCall>;
   std::vector<int64_t> key{query.device().index(), std::bit_cast<int32_t>(problem.settings.scale),
                            problem.settings.causal ? 1 : 0};
   for (const Spec& spec : problem.operands) {
     key.insert(key.end(), spec.sizes.begin(), spec.sizes.end());
     key.insert(key.end(), spec.strides.begin(), spec.strides.end());
   }
-  if (std::shared_ptr<const AttentionPlan> known = cache->find(key)) return known;
+  if (std::shared_ptr<const AttentionCall> known = cache->find(key)) return known;
   Context& context = *storage_of(query).context;
   const auto lock = context.lock();
-  return cache->insert(key, std::make_shared<AttentionPlan>(as_cuda(context.backend()), problem));
+  return cache->insert(key, std::make_shared<AttentionCall>(as_cuda(context.backend()), problem));
 }
 
 }  // namespace
 
 FusionPlatform cudnn_platform(Device device) {
-  FusionPlatform platform{0, static_cast<int64_t>(cudnnGetVersion()), CUDNN_FRONTEND_VERSION};
-  check(cudaDeviceGetAttribute(&platform.capability_major, cudaDevAttrComputeCapabilityMajor, device.index()),
-        "asking for the compute capability");
-  return platform;
+  return {card_at(device.index()).major, static_cast<int64_t>(cudnnGetVersion()), CUDNN_FRONTEND_VERSION};
 }
 
 FusedKernel prepare_cudnn_attention(const Tensor& query, const AttentionProblem& problem) {
-  const std::shared_ptr<const AttentionPlan> plan = attention_plan(query, problem);
-  return {{plan->workspace_bytes(), std::static_pointer_cast<const LibraryPlan>(plan)}, plan->refusal()};
+  const std::shared_ptr<const AttentionCall> call = attention_call(query, problem);
+  return {{call->workspace_bytes(), std::static_pointer_cast<const LibraryCall>(call)}, call->refusal()};
 }
 
 void run_cudnn_attention(const Launch& launch, const AttentionPointers& operands) {
-  LibraryPlan::Pointers pointers{};
+  LibraryCall::Pointers pointers{};
   std::copy(operands.begin(), operands.end(), pointers.begin());
-  as_cuda(launch.backend).held().add(std::static_pointer_cast<const LibraryPlan>(launch.preparation.plan), pointers);
+  as_cuda(launch.backend).held().add(std::static_pointer_cast<const LibraryCall>(launch.preparation.settled), pointers);
 }
 
 }  // namespace remat::internal

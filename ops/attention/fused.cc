@@ -1,20 +1,20 @@
-#include <remat/ops/attention/cudnn_attention.h>
+#include <remat/ops/gpu_libraries.h>
 
 namespace remat::internal {
 namespace {
 
 using namespace attention_operands;
 
-// Its inputs and then its outputs are the plan's operands. One output may pack the three gradients.
+// Its inputs and then its outputs are the library call's operands. One output may pack the three gradients.
 class FusedAttention final : public Op {
  public:
-  FusedAttention(Preparation plan, Specs outputs, bool backward, bool causal)
-      : plan_(std::move(plan)), outputs_(std::move(outputs)), backward_(backward), causal_(causal) {}
+  FusedAttention(Preparation preparation, Specs outputs, bool backward, bool causal)
+      : preparation_(std::move(preparation)), outputs_(std::move(outputs)), backward_(backward), causal_(causal) {}
 
   const char* name() const override { return backward_ ? "attention_backward" : "attention"; }
   uint64_t variant() const override { return causal_ ? 1 : 0; }
   Specs outputs(std::span<const Spec> /*inputs*/) const override { return outputs_; }
-  Preparation prepare(const Problem& /*problem*/) const override { return plan_; }
+  Preparation prepare(const Problem& /*problem*/) const override { return preparation_; }
   double flops(const Problem& problem) const override {
     return (backward_ ? 10 : 4) * (causal_ ? 0.5 : 1) *
            static_cast<double>(problem.inputs[kQuery].numel() * problem.inputs[kKey].sizes[2]);
@@ -28,12 +28,12 @@ class FusedAttention final : public Op {
     for (; backward_ && next < kScratch; ++next) {
       pointers[next] = pointers[next - 1] + static_cast<size_t>(outputs_[0].strides[2]) * element_size(kBFloat16);
     }
-    pointers[kScratch] = plan_.workspace_bytes > 0 ? launch.workspace : nullptr;
+    pointers[kScratch] = preparation_.workspace_bytes > 0 ? launch.workspace : nullptr;
     if constexpr (kWithCuda) run_cudnn_attention(launch, pointers);
   }
 
  private:
-  Preparation plan_;
+  Preparation preparation_;
   Specs outputs_;
   bool backward_;
   bool causal_;
@@ -49,10 +49,6 @@ void note_refusal(const Tensor& query, bool backward, const std::string& reason)
 std::optional<AttentionSlices> slices_for(const AttentionInputs& inputs, const AttentionSettings& settings,
                                           bool backward) {
   const Tensor& query = inputs.query;
-  FusionPlatform platform = kDryRunPlatform;
-  if constexpr (kWithCuda) {
-    if (!storage_of(query).shape_only) platform = cudnn_platform(query.device());
-  }
   const FusionRequest request{.batch = query.size(0),
                               .heads = query.size(1),
                               .queries = query.size(2),
@@ -63,25 +59,19 @@ std::optional<AttentionSlices> slices_for(const AttentionInputs& inputs, const A
                               .has_mask = inputs.mask.defined(),
                               .has_dropout = settings.dropout > 0,
                               .backward = backward};
-  const std::optional<std::string> refusal = why_not_fused(request, platform);
+  const std::optional<std::string> refusal =
+      why_not_fused(request, gpu_libraries(query).attention_platform(query.device()));
   if (!refusal) return slice_attention(request);
   note_refusal(query, backward, *refusal);
   return std::nullopt;
 }
 
-// Nothing if cuDNN refuses it, which is then noted. A dry run takes it that cuDNN agrees.
-std::optional<Preparation> plan_for(const Tensor& query, const AttentionProblem& problem) {
-  if constexpr (kWithCuda) {
-    if (!storage_of(query).shape_only) {
-      const FusedKernel kernel = prepare_cudnn_attention(query, problem);
-      if (!kernel.refusal) return kernel.preparation;
-      note_refusal(query, problem.is_backward(), *kernel.refusal);
-      return std::nullopt;
-    }
-  }
-  if (!problem.is_backward()) return Preparation{};
-  const int64_t heads = problem.slices.batch.length * problem.slices.heads.length;
-  return Preparation{static_cast<size_t>(heads * head_workspace_bytes(query.size(2), problem.operands[kKey].sizes[2]))};
+// Nothing if cuDNN refuses it, which is then noted.
+std::optional<Preparation> preparation_for(const Tensor& query, const AttentionProblem& problem) {
+  const FusedKernel kernel = gpu_libraries(query).attention(query, problem);
+  if (!kernel.refusal) return kernel.preparation;
+  note_refusal(query, problem.is_backward(), *kernel.refusal);
+  return std::nullopt;
 }
 
 Spec heads_inside_positions(const Dims& sizes) { return dense_in_order(sizes, kBFloat16, {0, 2, 1, 3}); }
@@ -105,11 +95,11 @@ std::optional<Results> fused_attention(const AttentionInputs& inputs, const Atte
   const Tensors operands{as_fusable(inputs.query), as_fusable(inputs.key), as_fusable(inputs.value)};
   const Specs outputs{heads_inside_positions({sizes[0], sizes[1], sizes[2], inputs.value.size(3)}),
                       contiguous_spec({sizes[0], sizes[1], sizes[2], 1}, kFloat32)};
-  const auto plan = plan_for(
+  const auto preparation = preparation_for(
       inputs.query,
       {{spec_of(operands[0]), spec_of(operands[1]), spec_of(operands[2]), outputs[0], outputs[1]}, settings, *slices});
-  if (!plan) return std::nullopt;
-  return execute(std::make_shared<FusedAttention>(*plan, outputs, false, settings.causal), operands);
+  if (!preparation) return std::nullopt;
+  return execute(std::make_shared<FusedAttention>(*preparation, outputs, false, settings.causal), operands);
 }
 
 std::optional<Results> fused_attention_backward(const AttentionInputs& inputs, const AttentionSettings& settings,
@@ -135,9 +125,9 @@ std::optional<Results> fused_attention_backward(const AttentionInputs& inputs, c
     for (size_t i = 0; i < 3; ++i)
       problem.operands.push_back(outputs.emplace_back(heads_inside_positions(operands[i].sizes())));
   }
-  const auto plan = plan_for(inputs.query, problem);
-  if (!plan) return std::nullopt;
-  return execute(std::make_shared<FusedAttention>(*plan, outputs, true, settings.causal), operands);
+  const auto preparation = preparation_for(inputs.query, problem);
+  if (!preparation) return std::nullopt;
+  return execute(std::make_shared<FusedAttention>(*preparation, outputs, true, settings.causal), operands);
 }
 
 }  // namespace remat::internal

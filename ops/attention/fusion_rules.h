@@ -12,8 +12,7 @@ struct FusionPlatform {
   int64_t frontend;      // cudnn-frontend's, likewise
 };
 
-// A dry run stands for an H100.
-inline constexpr FusionPlatform kDryRunPlatform{9, 91900, 11800};
+inline constexpr FusionPlatform kH100Platform{9, 91900, 11800};
 
 // No size is 0.
 struct FusionRequest {

@@ -1,7 +1,8 @@
 #include <remat/ops/convolution/convolution.h>
 
-#include <remat/ops/convolution/plan_file.h>
-#include <remat/runtime/hash.h>
+#include <remat/base/hash.h>
+#include <remat/ops/convolution/tuning_file.h>
+#include <remat/ops/gpu_libraries.h>
 
 #include <mutex>
 
@@ -12,15 +13,15 @@ namespace {
 std::mutex settings_mutex;
 ConvSettings current_settings;
 
-std::string& cache_path() {
-  static auto* const path = new std::string(PlanFile::default_path());
+std::string& tuning_file_path() {
+  static auto* const path = new std::string(TuningFile::default_path());
   return *path;
 }
 
 class Conv final : public Op {
  public:
-  // A GPU's engine is chosen beforehand.
-  Conv(const Convolution& conv, Preparation engine) : conv_(conv), engine_(std::move(engine)) {}
+  // A GPU's algorithm is chosen beforehand.
+  Conv(const Convolution& conv, Preparation algorithm) : conv_(conv), algorithm_(std::move(algorithm)) {}
   const char* name() const override { return conv_.name(); }
   Specs outputs(std::span<const Spec> inputs) const override { return {conv_.result_spec(inputs[0].dtype)}; }
 
@@ -37,8 +38,7 @@ class Conv final : public Op {
   }
 
   Preparation prepare(const Problem& problem) const override {
-    if (problem.on_cuda && problem.is_dry) return {typical_workspace_bytes(problem)};
-    return problem.on_cuda ? engine_ : prepare_cpu_convolution(problem, conv_);
+    return problem.on_cuda ? algorithm_ : prepare_cpu_convolution(problem, conv_);
   }
 
   void run(const Launch& launch) const override {
@@ -49,13 +49,8 @@ class Conv final : public Op {
   }
 
  private:
-  // A deterministic weight gradient adds up partial results; the other passes mostly need next to nothing.
-  size_t typical_workspace_bytes(const Problem& problem) const {
-    return conv_.pass == ConvPass::kWeightGradient ? 4 * problem.outputs[0].bytes() : 0;
-  }
-
   Convolution conv_;
-  Preparation engine_;
+  Preparation algorithm_;
 };
 
 }  // namespace
@@ -70,11 +65,8 @@ Tensor convolve(Convolution conv, ConvPass pass, const Tensor& first, const Tens
   const DType dtype = on_cuda ? first.dtype() : kFloat32;
   const Tensors inputs{as_channels_last(first, dtype), as_channels_last(second, dtype),
                        conv.has_addend ? as_channels_last(addend, dtype) : Tensor()};
-  Preparation engine;
-  if constexpr (kWithCuda) {
-    if (on_cuda && !storage_of(first).shape_only) engine = choose_cuda_convolution(conv, inputs);
-  }
-  Tensor result = execute(std::make_shared<Conv>(conv, std::move(engine)), inputs)[0].to(first.dtype());
+  Preparation algorithm = on_cuda ? gpu_libraries(first).convolution(conv, inputs) : Preparation();
+  Tensor result = execute(std::make_shared<Conv>(conv, std::move(algorithm)), inputs)[0].to(first.dtype());
   return addend.defined() && !conv.has_addend ? result.add_(addend) : result;
 }
 
@@ -135,11 +127,6 @@ ConvSettings conv_settings() {
   return current_settings;
 }
 
-std::string plan_cache_path() {
-  const std::lock_guard lock(settings_mutex);
-  return cache_path();
-}
-
 }  // namespace internal
 
 using namespace internal;
@@ -156,7 +143,12 @@ void set_conv_workspace_limit(std::optional<size_t> bytes) {
 
 void set_plan_cache(const std::string& path) {
   const std::lock_guard lock(settings_mutex);
-  cache_path() = path;
+  tuning_file_path() = path;
+}
+
+std::string get_plan_cache() {
+  const std::lock_guard lock(settings_mutex);
+  return tuning_file_path();
 }
 
 }  // namespace remat

@@ -59,12 +59,11 @@ struct ConvSettings {
   std::optional<size_t> workspace_limit;
 };
 ConvSettings conv_settings();
-std::string plan_cache_path();
 
 // The CPU's take float32.
 Preparation prepare_cpu_convolution(const Problem& problem, const Convolution& conv);
 void run_cpu_convolution(const Launch& launch, const Convolution& conv);
-// The first call for a problem runs an op that searches for its engine.
+// The first call for a problem runs an op that searches for its algorithm.
 Preparation choose_cuda_convolution(const Convolution& conv, TensorList inputs);
 void run_cuda_convolution(const Launch& launch, const Convolution& conv);
 

@@ -1,11 +1,11 @@
-// Chooses one engine for each problem. Different engines give different bits, so the choice is shared by all the
-// devices of a card, and through the plan file by later runs.
+// Chooses one algorithm for each problem. Different algorithms give different bits, so the choice is shared by all the
+// devices of a card, and through the tuning file by later runs.
 #include <remat/device/cuda/cuda_backend.h>
 #include <remat/device/cuda/stopwatch.h>
-#include <remat/ops/convolution/engine_list.h>
-#include <remat/ops/convolution/plan_file.h>
-#include <remat/ops/plan_cache.h>
-#include <remat/runtime/context.h>
+#include <remat/ops/convolution/algorithm_list.h>
+#include <remat/ops/convolution/tuning_file.h>
+#include <remat/ops/problem_cache.h>
+#include <remat/runtime/tensor/context.h>
 
 #include <algorithm>
 #include <cmath>
@@ -14,19 +14,19 @@
 namespace remat::internal {
 namespace {
 
-constexpr size_t kTimedCudnnEngines = 8;
+constexpr size_t kTimedCudnnAlgorithms = 8;
 
-LibraryPlan::Pointers pointers_of(const Launch& launch, ConvPass pass) {
+LibraryCall::Pointers pointers_of(const Launch& launch, ConvPass pass) {
   const size_t a = pass == ConvPass::kForward ? 0 : 1;
   return {launch.inputs[a].data, launch.inputs[1 - a].data, launch.outputs[0].data,
           launch.preparation.workspace_bytes > 0 ? launch.workspace : nullptr, launch.inputs[2].data};
 }
 
-// Calls `use` with the process's plan file, which is locked meanwhile.
+// Calls `use` with the process's tuning file, which is locked meanwhile.
 template <class Use>
-auto with_plan_file(const std::string& path, Use use) {
+auto with_tuning_file(const std::string& path, Use use) {
   static std::mutex mutex;
-  static auto* const file = new std::optional<PlanFile>;
+  static auto* const file = new std::optional<TuningFile>;
   const std::lock_guard lock(mutex);
   if (!*file || (*file)->path() != path) {
     file->emplace(path, [](const std::string& message) { std::cerr << "remat: warning: " + message + "\n"; });
@@ -34,12 +34,12 @@ auto with_plan_file(const std::string& path, Use use) {
   return use(**file);
 }
 
-struct ChosenEngine {
-  ProductEngine engine;
+struct ChosenAlgorithm {
+  Algorithm algorithm;
   std::optional<std::string> note;  // if it is not the fastest; every device that uses it says so
 };
 
-// One problem's way to its engine: from the plan file, or by timing, or with tuning off as first suggested.
+// One problem's way to its algorithm: from the tuning file, or by timing, or with tuning off as first suggested.
 class Tuner {
  public:
   Tuner(const Convolution& conv, const ConvSettings& settings) : conv_(conv), settings_(settings) {}
@@ -60,106 +60,108 @@ class Tuner {
     list_.emplace(backend, conv_, dtype, 2 * operand_bytes);
 
     if (settings_.tuning) {
-      const std::optional<EngineSearch> stored = with_plan_file(cache_path_, [&](PlanFile& f) { return f.find(key_); });
-      if (stored && adopt(*stored)) return engine_->workspace_bytes;
-      if (stored) with_plan_file(cache_path_, [&](PlanFile& file) { file.reject(key_); });
+      const std::optional<AlgorithmSearch> stored =
+          with_tuning_file(file_path_, [&](TuningFile& f) { return f.find(key_); });
+      if (stored && adopt(*stored)) return algorithm_->workspace_bytes;
+      if (stored) with_tuning_file(file_path_, [&](TuningFile& file) { file.reject(key_); });
     }
     gather_candidates();
-    size_t scratch = search_.engines[choose_engine(search_.engines, limit_)].workspace_bytes;
-    for (const ProductEngine& candidate : candidates_) {
+    size_t scratch = search_.algorithms[choose_algorithm(search_.algorithms, limit_)].workspace_bytes;
+    for (const Algorithm& candidate : candidates_) {
       if (is_timed(candidate)) scratch = std::max(scratch, candidate.workspace_bytes);
     }
     return scratch;
   }
 
   void finish(const Launch& launch) {
-    if (!engine_) {
+    if (!algorithm_) {
       time_candidates(as_cuda(launch.backend), pointers_of(launch, conv_.pass));
-      search_.chosen = choose_engine(search_.engines, limit_);
-      engine_ = candidates_[search_.chosen];
+      search_.chosen = choose_algorithm(search_.algorithms, limit_);
+      algorithm_ = candidates_[search_.chosen];
       if (settings_.tuning) {
-        const EngineSearch stored = with_plan_file(cache_path_, [&](PlanFile& f) { return f.store(key_, search_); });
+        const AlgorithmSearch stored =
+            with_tuning_file(file_path_, [&](TuningFile& f) { return f.store(key_, search_); });
         if (stored != search_) adopt(stored);
       }
     }
   }
 
-  ChosenEngine choice() const {
+  ChosenAlgorithm choice() const {
     const std::optional<std::string> loss = describe_lost_speed(search_);
-    if (!loss && !departs_from_file_) return {*engine_, std::nullopt};
-    return {*engine_, concat(what_, " ", loss.value_or("has too little workspace for its usual engine"),
-                             departs_from_file_ || (!settings_.tuning && !settings_.workspace_limit)
-                                 ? "; a run with more memory may round differently"
-                                 : "")};
+    if (!loss && !departs_from_file_) return {*algorithm_, std::nullopt};
+    return {*algorithm_, concat(what_, " ", loss.value_or("has too little workspace for its usual engine"),
+                                departs_from_file_ || (!settings_.tuning && !settings_.workspace_limit)
+                                    ? "; a run with more memory may round differently"
+                                    : "")};
   }
 
  private:
   // The stored choice stands whatever the limit is now, unless it cannot fit at all: it decides the bits.
-  bool adopt(EngineSearch stored) {
+  bool adopt(AlgorithmSearch stored) {
     const bool fits = stored.choice().workspace_bytes <= spare_;
-    if (!fits) stored.chosen = choose_engine(stored.engines, limit_);
-    const std::optional<ProductEngine> engine = list_->build(stored.choice().index);
-    if (!engine || engine->name != stored.choice().name) return false;
+    if (!fits) stored.chosen = choose_algorithm(stored.algorithms, limit_);
+    const std::optional<Algorithm> algorithm = list_->build(stored.choice().index);
+    if (!algorithm || algorithm->name != stored.choice().name) return false;
     search_ = std::move(stored);
-    engine_ = engine;
+    algorithm_ = algorithm;
     departs_from_file_ = !fits;
     return true;
   }
 
-  // The list goes on until it has a lean engine, for a later run that has less to spare.
+  // The list goes on until it has a lean algorithm, for a later run that has less to spare.
   void gather_candidates() {
     size_t from_cudnn = 0;
     size_t smallest = SIZE_MAX;
-    for (int64_t index = 0; index < EngineList::kGemmEngines || index < list_->count(); ++index) {
-      const bool enough = !settings_.tuning || from_cudnn >= kTimedCudnnEngines;
+    for (int64_t index = 0; index < AlgorithmList::kGemmAlgorithms || index < list_->count(); ++index) {
+      const bool enough = !settings_.tuning || from_cudnn >= kTimedCudnnAlgorithms;
       if (enough && smallest <= std::min(limit_, settings_.tuning ? largest_ / 16 : limit_)) break;
-      const std::optional<ProductEngine> engine = list_->build(index);
-      const auto is_same = [&](const ProductEngine& other) { return other.name == engine->name; };
-      if (!engine || std::any_of(candidates_.begin(), candidates_.end(), is_same)) continue;
-      const bool is_wanted = !enough && engine->workspace_bytes <= largest_;
-      if (!is_wanted && engine->workspace_bytes >= smallest) continue;
-      from_cudnn += index >= EngineList::kGemmEngines ? 1 : 0;
-      smallest = std::min(smallest, engine->workspace_bytes);
+      const std::optional<Algorithm> algorithm = list_->build(index);
+      const auto is_same = [&](const Algorithm& other) { return other.name == algorithm->name; };
+      if (!algorithm || std::any_of(candidates_.begin(), candidates_.end(), is_same)) continue;
+      const bool is_wanted = !enough && algorithm->workspace_bytes <= largest_;
+      if (!is_wanted && algorithm->workspace_bytes >= smallest) continue;
+      from_cudnn += index >= AlgorithmList::kGemmAlgorithms ? 1 : 0;
+      smallest = std::min(smallest, algorithm->workspace_bytes);
       if (!candidates_.empty() && candidates_.back().workspace_bytes > largest_) {
         candidates_.pop_back();  // it only stood in, in case none was smaller
-        search_.engines.pop_back();
+        search_.algorithms.pop_back();
       }
-      candidates_.push_back(*engine);
-      search_.engines.push_back({index, engine->name, engine->workspace_bytes, std::nullopt});
+      candidates_.push_back(*algorithm);
+      search_.algorithms.push_back({index, algorithm->name, algorithm->workspace_bytes, std::nullopt});
     }
     require(!candidates_.empty(), "cuDNN has no deterministic engine for ", what_);
   }
 
-  // Engines above the limit are timed too where they fit with ease, to tell what the limit costs.
-  bool is_timed(const ProductEngine& candidate) const {
+  // Algorithms above the limit are timed too where they fit with ease, to tell what the limit costs.
+  bool is_timed(const Algorithm& candidate) const {
     return settings_.tuning && candidate.workspace_bytes <= std::max(limit_, spare_ / 2);
   }
 
-  void time_candidates(CudaBackend& backend, const LibraryPlan::Pointers& pointers) {
+  void time_candidates(CudaBackend& backend, const LibraryCall::Pointers& pointers) {
     double best_ns = INFINITY;
     for (size_t i = 0; i < candidates_.size(); ++i) {
       if (!is_timed(candidates_[i])) continue;
-      const auto run = [&] { candidates_[i].plan->run(backend, pointers); };
+      const auto run = [&] { candidates_[i].call->run(backend, pointers); };
       run();  // loads its kernels
       double ns = time_launches_ns(backend.stream(), 1, run);
       if (ns < 1.5 * best_ns + 5000) ns = time_launches_ns(backend.stream(), 4, run);
-      search_.engines[i].ns = std::round(ns);
+      search_.algorithms[i].ns = std::round(ns);
       best_ns = std::min(best_ns, ns);
     }
   }
 
   const Convolution conv_;
   const ConvSettings settings_;
-  const std::string cache_path_ = plan_cache_path();
+  const std::string file_path_ = get_plan_cache();
   std::string what_;
-  PlanKey key_;
+  TuningKey key_;
   size_t largest_ = 0;
   size_t spare_ = 0;
   size_t limit_ = 0;
-  std::optional<EngineList> list_;
-  std::vector<ProductEngine> candidates_;
-  EngineSearch search_;
-  std::optional<ProductEngine> engine_;
+  std::optional<AlgorithmList> list_;
+  std::vector<Algorithm> candidates_;
+  AlgorithmSearch search_;
+  std::optional<Algorithm> algorithm_;
   bool departs_from_file_ = false;
 };
 
@@ -182,26 +184,26 @@ class ConvSearch final : public Op {
 }  // namespace
 
 Preparation choose_cuda_convolution(const Convolution& conv, TensorList inputs) {
-  static auto* const cache = new PlanCache<const ChosenEngine>;
+  static auto* const cache = new ProblemCache<const ChosenAlgorithm>;
   if (inputs[0].dtype() == kBFloat16) card_at(inputs[0].device().index()).require_bf16("convolution");
   const ConvSettings settings = conv_settings();
   std::vector<int64_t> key = conv.key();
   key.insert(key.end(), {inputs[0].device().index(), static_cast<int64_t>(inputs[0].dtype()), settings.tuning ? 1 : 0,
                          static_cast<int64_t>(settings.workspace_limit.value_or(SIZE_MAX))});
-  std::shared_ptr<const ChosenEngine> chosen = cache->find(key);
+  std::shared_ptr<const ChosenAlgorithm> chosen = cache->find(key);
   if (!chosen) {
     Tuner tuner(conv, settings);
     execute(std::make_shared<ConvSearch>(conv, tuner), inputs);
-    chosen = cache->insert(key, std::make_shared<ChosenEngine>(tuner.choice()));
+    chosen = cache->insert(key, std::make_shared<ChosenAlgorithm>(tuner.choice()));
   }
   if (chosen->note) note_slower_path(inputs[0], *chosen->note);
-  return {chosen->engine.workspace_bytes, chosen->engine.plan};
+  return {chosen->algorithm.workspace_bytes, chosen->algorithm.call};
 }
 
 void run_cuda_convolution(const Launch& launch, const Convolution& conv) {
   as_cuda(launch.backend)
       .held()
-      .add(std::static_pointer_cast<const LibraryPlan>(launch.preparation.plan), pointers_of(launch, conv.pass));
+      .add(std::static_pointer_cast<const LibraryCall>(launch.preparation.settled), pointers_of(launch, conv.pass));
 }
 
 }  // namespace remat::internal

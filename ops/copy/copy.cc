@@ -1,7 +1,7 @@
 // Copies: between dtypes, layouts and devices, and into existing tensors.
 #include <remat/ops/common.h>
 #include <remat/ops/copy/copy_kernel.h>
-#include <remat/runtime/transfer.h>
+#include <remat/runtime/tensor/transfer.h>
 
 namespace remat {
 namespace internal {
@@ -86,6 +86,18 @@ void Tensor::read(DType dtype, void* host) const {
   const Tensor on_host =
       device() == kCPU ? *this : alias(transfer(alias(*this, stretch), kCPU), {spec.dtype, spec.sizes, spec.strides});
   download(copy_with_spec(on_host.detach(), contiguous_spec(sizes(), dtype)), host);
+}
+
+std::ostream& operator<<(std::ostream& out, const Tensor& tensor) {
+  constexpr size_t kShown = 16;
+  if (!tensor.defined()) return out << "Tensor(undefined)";
+  const auto print = [&](const auto& values) {
+    for (size_t i = 0; i < values.size() && i < kShown; ++i) out << (i == 0 ? "" : ", ") << values[i];
+    if (values.size() > kShown) out << ", ...";
+  };
+  out << "Tensor({";
+  tensor.is_floating_point() ? print(tensor.to_vector<float>()) : print(tensor.to_vector<int64_t>());
+  return out << "}, " << tensor.sizes() << ", " << tensor.dtype() << ", " << tensor.device() << ')';
 }
 
 }  // namespace remat

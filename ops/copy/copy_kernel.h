@@ -1,6 +1,6 @@
 #pragma once
 
-#include <remat/runtime/op.h>
+#include <remat/runtime/tensor/op.h>
 
 namespace remat::internal {
 

@@ -1,7 +1,7 @@
 #include <remat/ops/common.h>
 #include <remat/ops/copy/copy_kernel.h>
 #include <remat/ops/kernel/launch.h>
-#include <remat/runtime/transfer.h>
+#include <remat/runtime/tensor/transfer.h>
 
 namespace remat {
 namespace internal {

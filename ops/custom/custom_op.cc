@@ -1,7 +1,7 @@
 #include <remat/ops/custom_op.h>
 
 #include <remat/ops/common.h>
-#include <remat/runtime/device_lock.h>
+#include <remat/runtime/tensor/device_lock.h>
 
 #include <set>
 

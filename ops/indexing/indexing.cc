@@ -1,5 +1,6 @@
 #include <remat/allocator/arena.h>
 #include <remat/ops/common.h>
+#include <remat/ops/gpu_libraries.h>
 #include <remat/ops/indexing/kernels.h>
 #include <remat/ops/indexing/sort.h>
 
@@ -59,10 +60,8 @@ class SortIndices final : public Op {
 
   Preparation prepare(const Problem& problem) const override {
     size_t bytes = 2 * align_up(problem.outputs[0].bytes());
-    if (problem.on_cuda && problem.is_dry) return {2 * bytes};  // CUB double-buffers both arrays
-    if constexpr (kWithCuda) {
-      if (problem.on_cuda) bytes += cuda_sort_workspace_bytes(problem.inputs[0].numel(), bits());
-    }
+    if (problem.on_cuda)
+      bytes += gpu_libraries(problem.context).sort_workspace_bytes(problem.inputs[0].numel(), bits());
     return {bytes};
   }
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include <remat/ops/kernel/numeric.h>
-#include <remat/runtime/op.h>
+#include <remat/runtime/tensor/op.h>
 
 #ifdef __CUDACC__
 #include <remat/device/cuda/stream.h>

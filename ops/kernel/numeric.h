@@ -1,7 +1,7 @@
 // Element types, for kernels that compile for both the CPU and CUDA.
 #pragma once
 
-#include <remat/runtime/dtype.h>
+#include <remat/runtime/tensor/dtype.h>
 
 #include <cmath>
 #include <cstdint>

@@ -1,10 +1,10 @@
 // cuBLASLt is column-major, so it is asked for the transpose: c' = b' x a'.
 #include <remat/ops/matmul/gemm_cuda.h>
 
-#include <remat/device/check.h>
+#include <remat/base/check.h>
 #include <remat/device/cuda/cuda_backend.h>
-#include <remat/ops/plan_cache.h>
-#include <remat/runtime/context.h>
+#include <remat/ops/problem_cache.h>
+#include <remat/runtime/tensor/context.h>
 
 #include <bit>
 
@@ -60,22 +60,22 @@ uint32_t alignment_of(const Spec& spec) {
   return uint32_t{1} << static_cast<unsigned>(std::countr_zero(offset | kAlignment));
 }
 
-class GemmPlan final : public LibraryPlan {
+class GemmCall final : public LibraryCall {
  public:
-  GemmPlan(const GemmProblem& problem, const cublasLtMatmulHeuristicResult_t& choice)
+  GemmCall(const GemmProblem& problem, const cublasLtMatmulHeuristicResult_t& choice)
       : problem_(problem), choice_(choice) {}
 
   void run(CudaBackend& backend, const Pointers& pointers) const override {
     Descriptors descriptors(problem_);
-    if (problem_.options.has_bias) descriptors.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, pointers[ProductEngine::kBias]);
+    if (problem_.options.has_bias) descriptors.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, pointers[Algorithm::kBias]);
     const float one = 1;
     const float beta = problem_.options.has_addend ? 1 : 0;
-    std::byte* result = pointers[ProductEngine::kResult];
-    check(cublasLtMatmul(backend.cublas(), &descriptors.operation, &one, pointers[ProductEngine::kB], &descriptors.b,
-                         pointers[ProductEngine::kA], &descriptors.a, &beta,
-                         problem_.options.has_addend ? pointers[ProductEngine::kAddend] : result, &descriptors.c,
-                         result, &descriptors.c, &choice_.algo, pointers[ProductEngine::kWorkspace],
-                         choice_.workspaceSize, backend.stream()),
+    std::byte* result = pointers[Algorithm::kResult];
+    check(cublasLtMatmul(backend.cublas(), &descriptors.operation, &one, pointers[Algorithm::kB], &descriptors.b,
+                         pointers[Algorithm::kA], &descriptors.a, &beta,
+                         problem_.options.has_addend ? pointers[Algorithm::kAddend] : result, &descriptors.c, result,
+                         &descriptors.c, &choice_.algo, pointers[Algorithm::kWorkspace], choice_.workspaceSize,
+                         backend.stream()),
           "cublasLtMatmul");
   }
 
@@ -102,8 +102,8 @@ std::string name_of(const cublasLtMatmulAlgo_t& algorithm) {
 
 }  // namespace
 
-std::vector<ProductEngine> suggest_gemms(CudaBackend& backend, const GemmProblem& problem, size_t workspace_limit,
-                                         int count) {
+std::vector<Algorithm> suggest_gemms(CudaBackend& backend, const GemmProblem& problem, size_t workspace_limit,
+                                     int count) {
   cublasLtMatmulPreferenceOpaque_t preference{};
   check(cublasLtMatmulPreferenceInit(&preference), "cublasLtMatmulPreferenceInit");
   const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -125,15 +125,15 @@ std::vector<ProductEngine> suggest_gemms(CudaBackend& backend, const GemmProblem
                                      &descriptors.c, &descriptors.c, &preference, count, choices.data(), &found);
   if (status == CUBLAS_STATUS_NOT_SUPPORTED) return {};
   check(status, "cublasLtMatmulAlgoGetHeuristic");
-  std::vector<ProductEngine> engines;
+  std::vector<Algorithm> algorithms;
   for (const cublasLtMatmulHeuristicResult_t& choice : std::span(choices).first(static_cast<size_t>(found))) {
-    engines.push_back({name_of(choice.algo), choice.workspaceSize, std::make_shared<GemmPlan>(problem, choice)});
+    algorithms.push_back({name_of(choice.algo), choice.workspaceSize, std::make_shared<GemmCall>(problem, choice)});
   }
-  return engines;
+  return algorithms;
 }
 
 Preparation prepare_cuda_matmul(const Problem& problem, const GemmShape& shape, const GemmOptions& options) {
-  static auto* const cache = new PlanCache<const ProductEngine>;
+  static auto* const cache = new ProblemCache<const Algorithm>;
   const DType dtype = problem.inputs[0].dtype;
   if (dtype == kBFloat16) card_at(problem.context.device().index()).require_bf16("matmul");
   const std::vector<int64_t> key{problem.context.device().index(),
@@ -154,23 +154,23 @@ Preparation prepare_cuda_matmul(const Problem& problem, const GemmShape& shape, 
                                  options.has_bias ? 1 : 0,
                                  options.has_addend ? 1 : 0,
                                  options.tf32 ? 1 : 0};
-  std::shared_ptr<const ProductEngine> engine = cache->find(key);
-  if (!engine) {
+  std::shared_ptr<const Algorithm> algorithm = cache->find(key);
+  if (!algorithm) {
     // The limit follows from the problem, never from the budget, which must not change the bits.
     const size_t limit = problem.inputs[0].bytes() + problem.inputs[1].bytes() + problem.outputs[0].bytes();
     const GemmProblem gemm{shape, dtype, options, alignment_of(problem.inputs[0]), alignment_of(problem.inputs[1])};
-    const std::vector<ProductEngine> engines = suggest_gemms(as_cuda(problem.context.backend()), gemm, limit, 1);
-    require(!engines.empty(), "matmul: cuBLASLt has no algorithm for ", problem.inputs[0].sizes, " x ",
+    const std::vector<Algorithm> algorithms = suggest_gemms(as_cuda(problem.context.backend()), gemm, limit, 1);
+    require(!algorithms.empty(), "matmul: cuBLASLt has no algorithm for ", problem.inputs[0].sizes, " x ",
             problem.inputs[1].sizes);
-    engine = cache->insert(key, std::make_shared<ProductEngine>(engines[0]));
+    algorithm = cache->insert(key, std::make_shared<Algorithm>(algorithms[0]));
   }
-  return {engine->workspace_bytes, engine->plan};
+  return {algorithm->workspace_bytes, algorithm->call};
 }
 
 void run_cuda_matmul(const Launch& launch) {
   as_cuda(launch.backend)
       .held()
-      .add(std::static_pointer_cast<const LibraryPlan>(launch.preparation.plan),
+      .add(std::static_pointer_cast<const LibraryCall>(launch.preparation.settled),
            {launch.inputs[0].data, launch.inputs[1].data, launch.outputs[0].data,
             launch.preparation.workspace_bytes > 0 ? launch.workspace : nullptr, launch.inputs[3].data,
             launch.inputs[2].data});

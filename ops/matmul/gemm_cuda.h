@@ -8,13 +8,13 @@
 namespace remat::internal {
 
 // One way to compute result = a x b, be it a matrix product or a convolution.
-struct ProductEngine {
-  // Where each pointer goes in LibraryPlan::Pointers.
+struct Algorithm {
+  // Where each pointer goes in LibraryCall::Pointers.
   enum Slot { kA, kB, kResult, kWorkspace, kAddend, kBias };
 
   std::string name;
   size_t workspace_bytes = 0;
-  std::shared_ptr<const LibraryPlan> plan;
+  std::shared_ptr<const LibraryCall> call;
 };
 
 struct GemmProblem {
@@ -26,7 +26,7 @@ struct GemmProblem {
 };
 
 // Up to `count` of cuBLASLt's deterministic algorithms, best first.
-std::vector<ProductEngine> suggest_gemms(CudaBackend& backend, const GemmProblem& problem, size_t workspace_limit,
-                                         int count);
+std::vector<Algorithm> suggest_gemms(CudaBackend& backend, const GemmProblem& problem, size_t workspace_limit,
+                                     int count);
 
 }  // namespace remat::internal

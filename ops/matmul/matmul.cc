@@ -1,8 +1,9 @@
 #include <remat/ops/common.h>
 #include <remat/ops/copy/copy_kernel.h>
+#include <remat/ops/gpu_libraries.h>
 #include <remat/ops/matmul/gemm.h>
 #include <remat/ops/matmul/multiply.h>
-#include <remat/runtime/context.h>
+#include <remat/runtime/tensor/context.h>
 
 #include <climits>
 
@@ -53,11 +54,9 @@ class Matmul final : public Op {
   }
 
   Preparation prepare(const Problem& problem) const override {
-    if (problem.on_cuda) note_unaligned_rows(problem);
-    if constexpr (kWithCuda) {
-      if (problem.on_cuda && !problem.is_dry && shape_.k > 0) return prepare_cuda_matmul(problem, shape_, options_);
-    }
-    return {};
+    if (!problem.on_cuda || shape_.k == 0) return {};
+    note_unaligned_rows(problem);
+    return gpu_libraries(problem.context).matmul(problem, shape_, options_);
   }
 
   void run(const Launch& launch) const override {

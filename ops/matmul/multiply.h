@@ -1,6 +1,6 @@
 #pragma once
 
-#include <remat/runtime/tensor.h>
+#include <remat/runtime/tensor/tensor.h>
 
 namespace remat::internal {
 

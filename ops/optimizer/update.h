@@ -1,7 +1,7 @@
 // Fused optimizer updates. One call is one op, so it changes all its tensors or, if memory runs out, none.
 #pragma once
 
-#include <remat/runtime/tensor.h>
+#include <remat/runtime/tensor/tensor.h>
 
 #include <span>
 

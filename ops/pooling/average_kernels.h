@@ -41,17 +41,13 @@ struct AvgPoolBackwardKernel {
 
   REMAT_KERNEL void operator()(int64_t pack) const {
     const Pixel place = shape.input_pixel(pack * N);
-    const Range high = shape.rows.covering(place.y);
-    const Range wide = shape.columns.covering(place.x);
     Array<float, N> total{};
-    for (int y = high.begin; y < high.end; ++y) {
-      for (int x = wide.begin; x < wide.end; ++x) {
-        const Pack<T, N> grads = load_pack<N>(grad + shape.output_at(place, y, x));
-        const float share = 1 / shape.divisor(y, x);
-        REMAT_UNROLL
-        for (int i = 0; i < N; ++i) total[i] += widen(grads[i]) * share;
-      }
-    }
+    shape.for_each_window_over(place, [&](int y, int x) {
+      const Pack<T, N> grads = load_pack<N>(grad + shape.output_at(place, y, x));
+      const float share = 1 / shape.divisor(y, x);
+      REMAT_UNROLL
+      for (int i = 0; i < N; ++i) total[i] += widen(grads[i]) * share;
+    });
     store_floats(out + pack * N, total);
   }
 };

@@ -96,20 +96,16 @@ struct MaxPoolBackwardKernel {
 
   REMAT_KERNEL void operator()(int64_t pack) const {
     const Pixel place = shape.input_pixel(pack * N);
-    const Range high = shape.rows.covering(place.y);
-    const Range wide = shape.columns.covering(place.x);
     Array<float, N> total{};
-    for (int y = high.begin; y < high.end; ++y) {
-      for (int x = wide.begin; x < wide.end; ++x) {
-        const int r = tap(shape.rows, y, place.y);
-        const int s = tap(shape.columns, x, place.x);
-        if (r < 0 || s < 0) continue;
-        const Pack<Winner, N> places = load_pack<N>(winners + shape.output_at(place, y, x));
-        const Pack<T, N> grads = load_pack<N>(grad + shape.output_at(place, y, x));
-        REMAT_UNROLL
-        for (int i = 0; i < N; ++i) total[i] += places[i] == r * shape.columns.kernel + s ? widen(grads[i]) : 0.F;
-      }
-    }
+    shape.for_each_window_over(place, [&](int y, int x) {
+      const int r = tap(shape.rows, y, place.y);
+      const int s = tap(shape.columns, x, place.x);
+      if (r < 0 || s < 0) return;
+      const Pack<Winner, N> places = load_pack<N>(winners + shape.output_at(place, y, x));
+      const Pack<T, N> grads = load_pack<N>(grad + shape.output_at(place, y, x));
+      REMAT_UNROLL
+      for (int i = 0; i < N; ++i) total[i] += places[i] == r * shape.columns.kernel + s ? widen(grads[i]) : 0.F;
+    });
     store_floats(out + pack * N, total);
   }
 };

@@ -1,7 +1,7 @@
+#include <remat/base/hash.h>
 #include <remat/ops/common.h>
 #include <remat/ops/pooling/average_kernels.h>
 #include <remat/ops/pooling/max_kernels.h>
-#include <remat/runtime/hash.h>
 
 namespace remat {
 namespace internal {

@@ -56,6 +56,16 @@ struct PoolShape {
     return ((place.image * rows.output + y) * columns.output + x) * channels + place.channel;
   }
 
+  // Calls visit(y, x) for each window that reaches an input pixel.
+  template <class Visit>
+  REMAT_KERNEL void for_each_window_over(const Pixel& place, Visit visit) const {
+    const Range high = rows.covering(place.y);
+    const Range wide = columns.covering(place.x);
+    for (int y = high.begin; y < high.end; ++y) {
+      for (int x = wide.begin; x < wide.end; ++x) visit(y, x);
+    }
+  }
+
   REMAT_KERNEL float divisor(int y, int x) const {
     const Range high = counts_padding ? rows.span(y) : rows.clipped(rows.span(y));
     const Range wide = counts_padding ? columns.span(x) : columns.clipped(columns.span(x));

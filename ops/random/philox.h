@@ -3,7 +3,7 @@
 #pragma once
 
 #include <remat/ops/kernel/numeric.h>
-#include <remat/runtime/modes.h>
+#include <remat/runtime/tensor/modes.h>
 
 namespace remat::internal {
 

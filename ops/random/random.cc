@@ -3,7 +3,7 @@
 #include <remat/ops/kernel/launch.h>
 #include <remat/ops/random/dropout.h>
 #include <remat/ops/random/philox.h>
-#include <remat/runtime/random_draw.h>
+#include <remat/runtime/tensor/random_draw.h>
 
 namespace remat {
 namespace internal {

@@ -1,9 +1,8 @@
-#include <remat/runtime/autograd/graph.h>
+#include <remat/runtime/autograd/node.h>
 
-#include <remat/device/check.h>
-#include <remat/runtime/dry_scope.h>
-#include <remat/runtime/modes.h>
-#include <remat/runtime/profile/module_call.h>
+#include <remat/base/check.h>
+#include <remat/runtime/recording/module_call.h>
+#include <remat/runtime/tensor/modes.h>
 
 #include <absl/container/flat_hash_map.h>
 #include <absl/container/flat_hash_set.h>
@@ -11,8 +10,7 @@
 #include <algorithm>
 #include <utility>
 
-namespace remat {
-namespace internal {
+namespace remat::internal {
 namespace {
 
 // Nobody else can see the tensor's bytes, so they may be kept or written.
@@ -22,26 +20,26 @@ bool is_sole_owner(const Tensor& tensor) {
   return impl.use_count() == 1 && impl->storage.use_count() == (through_base ? 2 : 1) && covers_storage(tensor);
 }
 
-void add_to(Tensor& total, Tensor part) {
+void add_to(Tensor& total, Tensor part, const Arithmetic& arithmetic) {
   if (!total.defined()) {
     total = std::move(part);
   } else if (is_sole_owner(total)) {
-    total.add_(part);
+    arithmetic.add_into(total, part);
   } else {
-    total = total.add(part);
+    total = arithmetic.add(total, part);
   }
 }
 
 // A finished gradient has its parameter's layout, and no lineage.
-void accumulate(TensorImpl& leaf, const Tensor& grad) {
+void accumulate(TensorImpl& leaf, const Tensor& grad, const Arithmetic& arithmetic) {
   require_changeable("backward", *leaf.storage);
   const std::lock_guard lock(leaf.grad_mutex);
   if (leaf.grad.defined()) {
-    leaf.grad.add_(grad);
+    arithmetic.add_into(leaf.grad, grad);
   } else {
     const Spec layout = dense_like(leaf.spec, grad.dtype());
     const bool can_keep = is_sole_owner(grad) && same_layout(spec_of(grad), layout);
-    const Tensor finished = can_keep ? alias(grad, layout) : copy_with_spec(grad, layout);
+    const Tensor finished = can_keep ? alias(grad, layout) : arithmetic.copy(grad, layout);
     end_lineage(finished, Role::kGradient, leaf.owner);
     leaf.grad = finished;
   }
@@ -84,8 +82,8 @@ class BackwardShapes {
 
 class BackwardPass {
  public:
-  // Finds the graph's faults before any gradient changes.
-  explicit BackwardPass(const Edge& root) {
+  // Finds the nodes' faults before any gradient changes.
+  BackwardPass(const Edge& root, const Arithmetic& arithmetic) : arithmetic_(arithmetic) {
     absl::flat_hash_set<const Node*> seen;
     const auto reach = [&](const Edge& edge) {
       if (edge.leaf) ++leaves_[edge.leaf.get()].missing;
@@ -124,12 +122,12 @@ class BackwardPass {
     const auto pending = pending_.extract(&node);
     if (pending.empty()) return Tensors(node.edges.size());
     if (const std::shared_ptr<TensorImpl> retainer = node.retains_grad.lock()) {
-      accumulate(*retainer, pending.mapped().clone());
+      accumulate(*retainer, arithmetic_.clone(pending.mapped()), arithmetic_);
     }
     require_saved_intact(node);
     if (shapes_) shapes_->enter(node, pending.mapped());
     const auto take_gathered = [&](size_t input) { return std::exchange(gathered(node.edges[input]), {}); };
-    return node.gradient({pending.mapped(), node.saved, node.edges, take_gathered});
+    return node.gradient({pending.mapped(), node.saved, node.edges, take_gathered, arithmetic_});
   }
 
   Tensor& gathered(const Edge& edge) { return edge.node ? pending_[edge.node.get()] : leaves_[edge.leaf.get()].grad; }
@@ -137,16 +135,18 @@ class BackwardPass {
   void send(const Edge& edge, Tensor grad) {
     if (!edge.is_connected()) return;
     if (grad.defined()) {
-      grad = sum_to(grad, edge.sizes).to(edge.dtype);
-      add_to(gathered(edge), std::move(grad));
+      grad = arithmetic_.sum_to(grad, edge.sizes);
+      if (grad.dtype() != edge.dtype) grad = arithmetic_.copy(grad, dense_like(spec_of(grad), edge.dtype));
+      add_to(gathered(edge), std::move(grad), arithmetic_);
     }
     if (!edge.leaf) return;
     Leaf& leaf = leaves_[edge.leaf.get()];
     if (--leaf.missing > 0 || !leaf.grad.defined()) return;
     const Tensor total = std::exchange(leaf.grad, {});
-    if (edge.leaf->is_trainable_leaf) accumulate(*edge.leaf, total);
+    if (edge.leaf->is_trainable_leaf) accumulate(*edge.leaf, total, arithmetic_);
   }
 
+  const Arithmetic& arithmetic_;
   std::optional<BackwardShapes> shapes_ = CallShapes::are_wanted() ? std::optional(BackwardShapes()) : std::nullopt;
   std::vector<Node*> nodes_;
   absl::flat_hash_map<const Node*, Tensor> pending_;
@@ -157,36 +157,33 @@ class BackwardPass {
 
 Tensor gathered_to_add_to(const Backward& b, size_t input, const Spec& layout) {
   Tensor gathered = b.take_gathered(input);
-  if (!gathered.defined()) return full_with_spec(layout, b.grad.device(), 0);
+  if (!gathered.defined()) return b.arithmetic.full(layout, b.grad.device(), 0);
   return is_sole_owner(gathered) && same_layout(spec_of(gathered), layout) ? gathered
-                                                                           : copy_with_spec(gathered, layout);
+                                                                           : b.arithmetic.copy(gathered, layout);
 }
 
-}  // namespace internal
-
-void Tensor::backward(const BackwardOptions& options) const { backward(Tensor(), options); }
-
-void Tensor::backward(const Tensor& gradient, const BackwardOptions& options) const {
-  using internal::require;
+void run_backward(const Tensor& root, const Tensor& gradient, const BackwardOptions& options,
+                  const Arithmetic& arithmetic) {
   require(!options.create_graph, "backward: create_graph is not supported: remat has no higher-order gradients");
-  require(requires_grad(), "backward: the tensor does not require grad: none of its inputs does, or it was made under ",
-          "NoGradGuard or detached");
+  require(root.requires_grad(), "backward: the tensor does not require grad: none of its inputs does, or it was made ",
+          "under NoGradGuard or detached");
+  const Dims& sizes = root.sizes();
   if (gradient.defined()) {
-    require(gradient.sizes() == sizes(), "backward: the gradient has shape ", gradient.sizes(), ", the tensor ",
-            sizes());
-    internal::require_same_device("backward", {*this, gradient});
+    require(gradient.sizes() == sizes, "backward: the gradient has shape ", gradient.sizes(), ", the tensor ", sizes);
+    require_same_device("backward", {root, gradient});
   } else {
-    require(numel() == 1, "backward: needs a gradient for a tensor of shape ", sizes(), "; only a scalar implies one");
+    require(root.numel() == 1, "backward: needs a gradient for a tensor of shape ", sizes,
+            "; only a scalar implies one");
   }
-  const internal::Edge root = internal::edge_to(*this);
-  internal::BackwardPass pass(root);
+  const Edge edge = edge_to(root);
+  BackwardPass pass(edge, arithmetic);
   const NoGradGuard no_grad;
   const AutocastGuard no_autocast(false);
-  const internal::OriginScope scope({internal::kNoModule, Pass::kBackward});
-  pass.run(root,
-           gradient.defined() ? gradient.detach()
-                              : internal::full_with_spec(internal::contiguous_spec(sizes(), dtype()), device(), 1),
-           options.retain_graph);
+  const OriginScope scope({kNoModule, Pass::kBackward});
+  pass.run(
+      edge,
+      gradient.defined() ? gradient.detach() : arithmetic.full(contiguous_spec(sizes, root.dtype()), root.device(), 1),
+      options.retain_graph);
 }
 
-}  // namespace remat
+}  // namespace remat::internal

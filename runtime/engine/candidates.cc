@@ -16,24 +16,24 @@ constexpr uint64_t kChoicesAsLastResort = 256;
 
 size_t size_class(const Value* value) { return static_cast<size_t>(std::bit_width(value->bytes)) - 1; }
 
-bool is_needed(const Value& value) { return value.live || value.urgency > 0; }
-
 }  // namespace
 
 void Candidates::add(Value* value) {
   std::vector<Value*>& peers = by_size_[size_class(value)];
-  value->candidate_slot = static_cast<uint32_t>(peers.size());
+  Memo& memo = memos_[*value];
+  memo.position = static_cast<uint32_t>(peers.size());
   peers.push_back(value);
-  value->least_cost_ns = 0;
-  value->last_resort_until = 0;
+  memo.least_cost_ns = 0;
+  memo.last_resort_until = 0;
   ++count_;
   bytes_ += value->bytes;
 }
 
 void Candidates::remove(Value* value) {
   std::vector<Value*>& peers = by_size_[size_class(value)];
-  peers.back()->candidate_slot = value->candidate_slot;
-  peers[value->candidate_slot] = peers.back();
+  const uint32_t position = memos_[*value].position;
+  memos_[*peers.back()].position = position;
+  peers[position] = peers.back();
   peers.pop_back();
   --count_;
   bytes_ -= value->bytes;
@@ -53,7 +53,7 @@ Value* Candidates::choose(double now_ns, size_t needed_bytes, size_t room) {
     Value* best = best_of_sample(among(Among::kAll));
     if (best != nullptr && is_last_resort(*best, room)) best = best_of_sample(among(Among::kOrdinary));
     if (best == nullptr) best = best_of_sample(among(Among::kReplaceable));
-    if (best != nullptr && best->urgency == 0) return best;
+    if (best != nullptr && claims_[*best].urgency == 0) return best;
   }
   Value* best = best_of_all(among(Among::kOrdinary));
   return best != nullptr ? best : best_of_all(among(Among::kReplaceable));
@@ -69,21 +69,22 @@ double Candidates::price_in_a_window(Value& value, double ceiling) {
 // a round, and the walk goes on past the ceiling, which the next choices may raise.
 double Candidates::remembered_cost(Value& value, double ceiling) {
   const auto round = static_cast<uint32_t>(choices_ / kChoicesPerRound);
-  if (value.costed_in == round && value.least_cost_ns >= ceiling) return value.least_cost_ns;
+  Memo& memo = memos_[value];
+  if (memo.costed_in == round && memo.least_cost_ns >= ceiling) return memo.least_cost_ns;
   const double cost = lineage_.neighbourhood_cost(value, arena_.capacity(), 2 * ceiling);
-  value.costed_in = round;
-  value.least_cost_ns = static_cast<float>(cost);
+  memo.costed_in = round;
+  memo.least_cost_ns = static_cast<float>(cost);
   return cost;
 }
 
 bool Candidates::was_last_resort(const Value& value) const {
-  return is_needed(value) && choices_ < value.last_resort_until;
+  return is_needed(value) && choices_ < memos_[value].last_resort_until;
 }
 
 bool Candidates::is_last_resort(Value& value, size_t room) {
   if (was_last_resort(value)) return true;
   if (!is_needed(value) || !lineage_.has_lost_ancestry(value, room)) return false;
-  value.last_resort_until = choices_ + kChoicesAsLastResort;
+  memos_[value].last_resort_until = choices_ + kChoicesAsLastResort;
   return true;
 }
 
@@ -100,11 +101,12 @@ std::vector<Value*> Candidates::all() const {
 
 void Candidates::consider(Value* value, Search& search) {
   lineage_.count_work(1);
-  if (value->pins > 0 || (search.best != nullptr && value->urgency > search.best->urgency)) return;
-  if (value->irreplaceable_in == search.room && is_needed(*value)) return;
+  const Claim& claim = claims_[*value];
+  if (claim.pins > 0 || (search.best != nullptr && claim.urgency > search.best_urgency)) return;
+  if (memos_[*value].irreplaceable_in == search.room && is_needed(*value)) return;
   if ((search.among == Among::kOrdinary && was_last_resort(*value)) || patience_.searched_too_long()) return;
-  const bool contested = search.best != nullptr && value->urgency == search.best->urgency;
-  const double staleness_ns = search.now_ns - value->last_use_ns + 1;
+  const bool contested = search.best != nullptr && claim.urgency == search.best_urgency;
+  const double staleness_ns = search.now_ns - claim.last_use_ns + 1;
   const double weight = value->live ? 1 : kReleasedWeight;
   double score = 0;
   if (score_) {
@@ -121,11 +123,12 @@ void Candidates::consider(Value* value, Search& search) {
   }
   if (search.among == Among::kOrdinary && is_last_resort(*value, search.room)) return;
   if (search.among == Among::kReplaceable && is_irreplaceable(*value, search.room)) {
-    value->irreplaceable_in = search.room;
+    memos_[*value].irreplaceable_in = search.room;
     return;
   }
   search.best = value;
   search.best_score = score;
+  search.best_urgency = claim.urgency;
 }
 
 // Large values first: they tend to win, and a low score to beat cuts the others' neighbourhood walks short.
@@ -156,6 +159,8 @@ Value* Candidates::best_of_sample(Search search) {
   for (const Value* value : sample) {
     __builtin_prefetch(value->producer);
     __builtin_prefetch(value->readers);
+    __builtin_prefetch(&claims_[*value]);
+    __builtin_prefetch(&memos_[*value]);
   }
   search.is_sample = true;
   for (Value* value : sample) consider(value, search);

@@ -10,11 +10,18 @@
 
 namespace remat::internal {
 
-// The resident values that have lineage, and the choice of which to evict.
+// How much the running program needs a value.
+struct Claim {
+  double last_use_ns = 0;
+  uint32_t pins = 0;     // while there is any, it is not evicted
+  uint32_t urgency = 0;  // 0 unless a pending recipe wants it; the sooner that runs, the higher
+};
+
+// The resident values that are evictable, and the choice of which to evict.
 class Candidates {
  public:
-  Candidates(Lineage& lineage, const Arena& arena, const Patience& patience)
-      : lineage_(lineage), arena_(arena), patience_(patience) {}
+  Candidates(Lineage& lineage, const Arena& arena, const Patience& patience, const PerValue<Claim>& claims)
+      : lineage_(lineage), arena_(arena), patience_(patience), claims_(claims), memos_(lineage.values()) {}
 
   // An empty function stands for dtr_score.
   void set_score(EvictionScore score) { score_ = std::move(score); }
@@ -43,6 +50,14 @@ class Candidates {
 
  private:
   enum class Among { kAll, kOrdinary, kReplaceable };
+  // What earlier choices found out about a value, at the price of a walk.
+  struct Memo {
+    uint64_t last_resort_until = 0;      // the choice before which it is taken to stay one
+    size_t irreplaceable_in = SIZE_MAX;  // the room in which it was last found to be so
+    float least_cost_ns = 0;             // of evicting it,
+    uint32_t costed_in = 0;              // as this round of choices found
+    uint32_t position = 0;               // in by_size_
+  };
   struct Search {
     double now_ns;
     size_t room;
@@ -51,8 +66,10 @@ class Candidates {
     bool is_sample = false;
     Value* best = nullptr;
     double best_score = 0;
+    uint32_t best_urgency = 0;
   };
 
+  bool is_needed(const Value& value) const { return value.live || claims_[value].urgency > 0; }
   // Whether the value is needed, and rebuilding it would repeat much of the program. A yes is taken to hold for a
   // while.
   bool is_last_resort(Value& value, size_t room);
@@ -66,6 +83,8 @@ class Candidates {
   Lineage& lineage_;
   const Arena& arena_;
   const Patience& patience_;
+  const PerValue<Claim>& claims_;
+  PerValue<Memo> memos_;
   EvictionScore score_;
   std::array<std::vector<Value*>, 63> by_size_;  // by the bit width of their bytes
   uint64_t choices_ = 0;

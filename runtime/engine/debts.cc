@@ -79,7 +79,7 @@ Debts::Survey Debts::survey(Lineage& lineage, Backing backing, MustGo must_go) c
       group.absent_bytes += dependent->resident ? 0 : dependent->bytes;
     }
     if (!must_go(group)) continue;
-    survey.to_fix.insert(survey.to_fix.end(), group.dependents.begin(), group.dependents.end());
+    survey.to_cut.insert(survey.to_cut.end(), group.dependents.begin(), group.dependents.end());
     group = {};
   }
   survey.kept = std::move(groups).best_backed_first();

@@ -2,7 +2,7 @@
 //
 // A *debt* is a value without lineage, such as an upload or the old version of a weight, that the program has let go
 // but that some recipe still reads. A plain device would have freed it. Its *dependents* are the nearest live values
-// that are recomputed from it. Fixing them cuts the lineage, which frees the debt and makes them unevictable instead:
+// that are recomputed from it. Cutting their lineage frees the debt, and makes them unevictable instead:
 //
 //     upload (released) --> a (released) --> b (live) --> c (live)        the debt is the upload; its dependent is b
 //
@@ -28,7 +28,7 @@ struct DebtGroup {
   std::vector<Value*> dependents;
   size_t debt_bytes = 0;
   size_t backing_bytes = 0;  // what evicting the dependents could gain
-  size_t absent_bytes = 0;   // of the dependents, which must be recomputed to be fixed
+  size_t absent_bytes = 0;   // of the dependents, which must be recomputed before the cut
 };
 
 class Debts {
@@ -37,7 +37,7 @@ class Debts {
   using MustGo = absl::FunctionRef<bool(const DebtGroup&)>;
 
   struct Survey {
-    std::vector<Value*> to_fix;   // the dependents of the groups that must go
+    std::vector<Value*> to_cut;   // the dependents of the groups that must go
     std::vector<DebtGroup> kept;  // the best backed first
   };
 

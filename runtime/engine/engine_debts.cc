@@ -1,7 +1,7 @@
 // Keeps the invariants that debts.h states, and bounds the lineage itself.
 #include <remat/runtime/engine/engine.h>
 
-#include <remat/device/error.h>
+#include <remat/base/error.h>
 
 #include <algorithm>
 
@@ -23,8 +23,8 @@ constexpr double kCopyAllowance = 1.0 / 16;
 
 size_t all_its_bytes(const Value& value) { return value.bytes; }
 
-// Fixing a dependent that is absent costs a recomputation, so it must gain more.
-size_t price_of_fixing(const DebtGroup& group) { return group.backing_bytes + group.absent_bytes; }
+// Cutting the lineage of a dependent that is absent costs a recomputation, so it must gain more.
+size_t price_of_cutting(const DebtGroup& group) { return group.backing_bytes + group.absent_bytes; }
 
 // The recipe of a debt that was set aside: its bytes.
 class HostCopy final : public Task {
@@ -57,7 +57,7 @@ void Engine::make_way(size_t bytes, size_t capacity) {
   review_credit_ = std::min(review_credit_ + kReviewWorkPerOp, kLargestReviewCredit);
   if (debts_.count() == 0) return;
   if (needs_review_ && review_credit_ > 0) review_debts();
-  const size_t wanted = live_bytes_ + debts_.bytes() + bytes;
+  const size_t wanted = held_bytes() + bytes;
   if (!residency_.is_short() && wanted > capacity) free_debts(wanted - capacity);
 }
 
@@ -68,10 +68,10 @@ void Engine::review_debts() {
   const uint64_t work_before = lineage_.work();
   const auto must_go = [&](const DebtGroup& group) {
     // A tie frees memory now at no loss later, but with memory to spare the user may still want to evict.
-    return group.debt_bytes + (is_short ? 1 : 0) > price_of_fixing(group) ||
+    return group.debt_bytes + (is_short ? 1 : 0) > price_of_cutting(group) ||
            (group.absent_bytes == 0 && group.debts.size() >= kMostDebtsPerDependent * group.dependents.size());
   };
-  try_to_fix(debts_.survey(lineage_, all_its_bytes, must_go).to_fix);
+  try_to_end_lineage(debts_.survey(lineage_, all_its_bytes, must_go).to_cut);
   review_credit_ -= static_cast<int64_t>(lineage_.work() - work_before);
 }
 
@@ -82,15 +82,15 @@ void Engine::free_debts(size_t bytes) {
   // More than is needed, or a program that creeps up to its budget would pay for a survey at each op.
   const size_t allowed = debts_.bytes() - std::max(bytes, debts_.bytes() / 8);
   const Debts::Survey survey = debts_.survey(
-      lineage_, all_its_bytes, [](const DebtGroup& group) { return group.debt_bytes >= price_of_fixing(group); });
-  try_to_fix(survey.to_fix);
+      lineage_, all_its_bytes, [](const DebtGroup& group) { return group.debt_bytes >= price_of_cutting(group); });
+  try_to_end_lineage(survey.to_cut);
   for (const DebtGroup& group : survey.kept) {
     for (auto debt = group.debts.rbegin(); debt != group.debts.rend() && debts_.bytes() > allowed; ++debt) {
       if (debts_.contains(*debt)) try_to_set_aside(*debt);
     }
   }
   for (auto group = survey.kept.rbegin(); group != survey.kept.rend() && debts_.bytes() > allowed; ++group) {
-    try_to_fix(group->dependents);
+    try_to_end_lineage(group->dependents);
   }
 }
 
@@ -102,16 +102,16 @@ bool Engine::free_debts_after_failure(std::span<Value* const> operands) {
     return is_operand || (value.resident && residency_.is_irreplaceable(value)) ? 0 : value.bytes;
   };
   const auto must_go = [](const DebtGroup& group) { return group.debt_bytes > group.backing_bytes; };
-  try_to_fix(debts_.survey(lineage_, backing, must_go).to_fix);
+  try_to_end_lineage(debts_.survey(lineage_, backing, must_go).to_cut);
   return debts_.bytes() < before;
 }
 
-bool Engine::try_to_fix(std::vector<Value*> values) {
+bool Engine::try_to_end_lineage(std::vector<Value*> values) {
   std::sort(values.begin(), values.end(), [](const Value* a, const Value* b) {
     return std::pair(!a->resident, a->id) < std::pair(!b->resident, b->id);  // before a recomputation evicts them
   });
   try {
-    for (Value* value : values) end_lineage(value);
+    for (Value* value : values) lose_lineage(value);
   } catch (const OutOfMemory&) {
     if (residency_.failure_was_planted()) throw;
     return false;
@@ -133,7 +133,7 @@ bool Engine::try_to_set_aside(Value* value) {
   auto task = std::make_unique<HostCopy>(memory_, *value->block, bytes_set_aside_);
   Recipe* recipe = lineage_.add_recipe({});
   recipe->task = std::move(task);
-  recipe->label = "upload";
+  recipe->name = "upload";
   recipe->cost_ns = cost_ns;
   Value* stand_in = lineage_.add_twin(*value);
   // A rebuild runs recipes in the order of their outputs' ids, and this one must come before its readers.
@@ -152,7 +152,7 @@ void Engine::trim_lineage() {
   const size_t twice = 2 * std::max<size_t>(lineage_.recipe_count(), depth_limit_);
   trim_at_ = std::min(trim_at_, twice);
   if (lineage_.recipe_count() < trim_at_) return;
-  try_to_fix(lineage_.with_long_history(residency_.evictable_values(), depth_limit_));
+  try_to_end_lineage(lineage_.with_long_history(residency_.evictable_values(), depth_limit_));
   trim_at_ = lineage_.recipe_count() + std::max<size_t>(lineage_.recipe_count() / 2, depth_limit_);
 }
 

@@ -1,8 +1,8 @@
 // What happens when a value without lineage is overwritten while recipes still read it. Either its old bytes are kept
-// for them as a debt, or the nearest live dependents are fixed, whichever holds fewer bytes.
+// for them as a debt, or the nearest live dependents lose their lineage, whichever holds fewer bytes.
 #include <remat/runtime/engine/engine.h>
 
-#include <remat/device/error.h>
+#include <remat/base/error.h>
 
 #include <absl/cleanup/cleanup.h>
 
@@ -18,7 +18,7 @@ size_t negligible_bytes(const Arena& arena) { return std::min(arena.capacity() /
 
 void Engine::detach_from_recipes(std::span<Value* const> values) {
   for (Value* value : values) {
-    end_lineage(value);
+    lose_lineage(value);
     // Recomputing a sibling writes all the op's outputs, which would undo the caller's write.
     Lineage::leave_producer(value);
   }
@@ -32,7 +32,7 @@ void Engine::detach_from_recipes(std::span<Value* const> values) {
   if (read.empty()) return;
   const size_t byte_limit = std::max(read_bytes + debts_.bytes(), negligible_bytes(arena()));
   const std::optional<std::vector<Value*>> dependents = lineage_.nearest_live_dependents(read, byte_limit);
-  if (dependents && try_to_fix(*dependents)) return;
+  if (dependents && try_to_end_lineage(*dependents)) return;
   for (Value* value : read) {
     if (value->readers != nullptr) part_from_readers(value);
   }
@@ -44,7 +44,7 @@ void Engine::part_from_readers(Value* value) {
   if (value->bytes <= room && (is_short || try_to_pay_for_copy(memory_.copy_ns(value->bytes)))) return preserve(value);
   if (!is_short && try_to_set_aside(value)) return;
   // A copy that is not worth its time is still better than a failure.
-  if (!try_to_fix(*lineage_.nearest_live_dependents({&value, 1}, SIZE_MAX))) preserve(value);
+  if (!try_to_end_lineage(*lineage_.nearest_live_dependents({&value, 1}, SIZE_MAX))) preserve(value);
 }
 
 void Engine::preserve(Value* value) {

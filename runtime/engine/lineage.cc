@@ -18,30 +18,38 @@ void unlink_reader(Use& use) {
   if (use.next != nullptr) use.next->previous = use.previous;
 }
 
-bool has_lineage(const Recipe::Output& output) { return output.value != nullptr && !output.value->fixed; }
+bool has_lineage(const Recipe::Output& output) { return output.value != nullptr && output.value->has_lineage; }
 
 }  // namespace
 
-Value* Lineage::add_value(size_t bytes, const char* label) {
+Value* Lineage::new_value(size_t bytes, uint64_t id) {
   Value* value = values_.acquire();
   value->bytes = block_bytes(bytes);
-  value->id = next_id_++;
-  value->label = label;
-  value->origin = current_origin();
-  value->padding = static_cast<uint16_t>(value->bytes - bytes);
+  value->id = id;
   return value;
 }
 
-Value* Lineage::add_twin(const Value& other) {
-  Value* twin = add_value(other.bytes, other.label);
-  twin->origin = other.origin;
-  twin->kind = other.kind;
+Value* Lineage::add_value(size_t bytes, const char* name) {
+  Value* value = new_value(bytes, next_id_++);
+  observers_.tell<&Observer::on_create>(*value, name, bytes);
+  return value;
+}
+
+Value* Lineage::add_twin(const Value& original) {
+  Value* twin = new_value(original.bytes, next_id_++);
+  observers_.tell<&Observer::on_create_twin>(*twin, original);
   return twin;
+}
+
+Value* Lineage::add_scratch(const Recipe& recipe, size_t bytes, uint64_t id) {
+  Value* scratch = new_value(bytes, id);
+  observers_.tell<&Observer::on_create_scratch>(*scratch, recipe);
+  return scratch;
 }
 
 Recipe* Lineage::add_recipe(std::span<Value* const> inputs) {
   Recipe* recipe = recipes_.acquire();
-  recipe->origin = current_origin();
+  observers_.tell<&Observer::on_create_recipe>(*recipe);
   recipe->inputs.resize(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     recipe->inputs[i].recipe = recipe;
@@ -55,7 +63,7 @@ void Lineage::adopt_outputs(Recipe* recipe) {
   for (const Use& input : recipe->inputs) depth = std::max(depth, input.value->depth);
   for (const Recipe::Output& output : recipe->outputs) {
     output.value->producer = recipe;
-    output.value->fixed = false;
+    output.value->has_lineage = true;
     output.value->depth = depth + 1;
   }
 }

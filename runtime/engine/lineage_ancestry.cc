@@ -39,7 +39,7 @@ std::vector<Value*> Lineage::with_long_history(std::vector<Value*> values, size_
     walk_.assign(1, value);
     for (size_t next = 0; next < walk_.size(); ++next) {
       for (const Use& input : walk_[next]->producer->inputs) {
-        const bool is_released = !input.value->live && !input.value->fixed;
+        const bool is_released = !input.value->live && input.value->has_lineage;
         if (is_released && first_visit(input.value->producer)) walk_.push_back(input.value);
       }
     }
@@ -60,7 +60,7 @@ bool Lineage::has_lost_ancestry(const Value& value, size_t byte_limit) {
     for (; next < walk_.size(); ++next) {
       for (const Use& input : walk_[next]->producer->inputs) {
         const bool held = input.value->live || input.value->resident;
-        if (input.value->fixed || (held && behind_held) || !first_visit(input.value->producer)) continue;
+        if (!input.value->has_lineage || (held && behind_held) || !first_visit(input.value->producer)) continue;
         if (held) {
           nearest_held.push_back(input.value);
           continue;
@@ -81,7 +81,7 @@ bool Lineage::rebuild_fits(const Value& value, size_t room) {
   while (!held.empty()) {
     const Recipe& recipe = *held.rbegin()->second->producer;
     for (const Use& input : recipe.inputs) {
-      if (!input.value->fixed && held.emplace(input.value->id, input.value).second) bytes += input.value->bytes;
+      if (input.value->has_lineage && held.emplace(input.value->id, input.value).second) bytes += input.value->bytes;
     }
     work_ += 4 * recipe.inputs.size();
     if (bytes > room) return false;

@@ -1,6 +1,6 @@
 #include <remat/runtime/engine/patience.h>
 
-#include <remat/device/check.h>
+#include <remat/base/check.h>
 
 #include <algorithm>
 

@@ -1,8 +1,6 @@
 #include <remat/runtime/engine/residency.h>
 
 #include <remat/allocator/score.h>
-#include <remat/device/check.h>
-#include <remat/runtime/engine/holders.h>
 
 #include <absl/cleanup/cleanup.h>
 
@@ -14,14 +12,15 @@ namespace {
 
 Value* tenant(const Block* block) { return static_cast<Value*>(block->owner); }
 
-bool holds_unevictable(const Block* block) {
-  return !block->is_hole() && (tenant(block)->fixed || tenant(block)->pins > 0);
-}
-
 }  // namespace
 
-Residency::Residency(Lineage& lineage, Memory& memory, size_t capacity)
-    : memory_(memory), arena_(capacity), patience_(lineage), candidates_(lineage, arena_, patience_) {}
+Residency::Residency(Lineage& lineage, const Observers& observers, Memory& memory, size_t capacity)
+    : observers_(observers),
+      memory_(memory),
+      arena_(capacity),
+      patience_(lineage),
+      claims_(lineage.values()),
+      candidates_(lineage, arena_, patience_, claims_) {}
 
 void Residency::make_room(size_t bytes, const Value& purpose) {
   failure_was_planted_ = false;
@@ -30,8 +29,7 @@ void Residency::make_room(size_t bytes, const Value& purpose) {
     if (evict_at_least(bytes - arena_.free_bytes())) return;
     if (patience_.searched_too_long()) throw_out_of_memory(patience_.complaint(), bytes, arena_.capacity());
   }
-  throw_out_of_memory(concat("a request of ", exact_bytes(bytes), " for ", describe(purpose), " does not fit"), bytes,
-                      arena_.capacity());
+  throw_does_not_fit(bytes, purpose);
 }
 
 // Victims are chosen one by one, each seeing the earlier ones as absent. A late, large victim can make early ones
@@ -86,21 +84,20 @@ void Residency::place(Value* value, size_t hint) {
     throw;
   }
   counters_.peak_bytes = std::max(counters_.peak_bytes, arena_.used_bytes());
-  watermark_ = std::max(watermark_, arena_.used_bytes());
-  if (observer_ != nullptr) observer_->on_place(*value);
+  observers_.tell<&Observer::on_place>(*value);
 }
 
 void Residency::mark_filled(Value* value) {
   touch(value);
-  value->was_filled = true;
+  value->was_computed = true;
   if (std::exchange(value->resident, true)) return;
-  if (!value->fixed) candidates_.add(value);
+  if (value->is_evictable()) candidates_.add(value);
 }
 
 void Residency::drop(Value* value) {
   if (value->block == nullptr) return;
-  if (observer_ != nullptr) observer_->on_drop(*value);
-  if (std::exchange(value->resident, false) && !value->fixed) candidates_.remove(value);
+  observers_.tell<&Observer::on_drop>(*value);
+  if (std::exchange(value->resident, false) && value->is_evictable()) candidates_.remove(value);
   memory_.discard(value->block->offset, value->bytes);
   arena_.release(std::exchange(value->block, nullptr));
 }
@@ -109,8 +106,7 @@ void Residency::evict(Value* value) {
   if (value->live) {
     ++counters_.evictions;
     counters_.evicted_bytes += value->bytes;
-    value->producer->task->on_output_evicted(value->bytes);
-    if (observer_ != nullptr) observer_->on_evict(*value);
+    observers_.tell<&Observer::on_evict>(*value);
   }
   drop(value);
 }
@@ -120,7 +116,7 @@ void Residency::hand_over(Value* from, Value* to) {
   from->resident = false;
   to->block = std::exchange(from->block, nullptr);
   to->block->owner = to;
-  if (observer_ != nullptr) observer_->on_hand_over(*from, *to);
+  observers_.tell<&Observer::on_hand_over>(*from, *to);
 }
 
 void Residency::resize(size_t capacity) {
@@ -128,7 +124,7 @@ void Residency::resize(size_t capacity) {
   patience_.begin_op(now_ns_);
   if (arena_.used_bytes() > capacity &&
       (unevictable_bytes() > capacity || !evict_at_least(arena_.used_bytes() - capacity))) {
-    throw_out_of_memory("the tensors that are alive do not fit", Holders(arena_, candidates_).bytes(), capacity);
+    throw_over_capacity(capacity);
   }
   if (capacity != arena_.capacity()) {
     compact(arena_, *this);
@@ -145,20 +141,24 @@ void Residency::vacate_below(size_t offset) {
 size_t Residency::unevictable_bytes() const {
   size_t bytes = 0;
   for (const Block* block = arena_.lowest(); block != nullptr; block = block->above) {
-    if (holds_unevictable(block)) bytes += block->bytes;
+    const Value* value = tenant(block);
+    if (value != nullptr && (!value->is_evictable() || claims_[*value].pins > 0)) bytes += block->bytes;
   }
   return bytes;
 }
 
-void Residency::throw_out_of_memory(const std::string& problem, size_t requested, size_t budget) const {
-  const Holders holders(arena_, candidates_);
-  throw OutOfMemory(concat(problem, " in the budget of ", exact_bytes(budget), "; ", holders.account()), requested,
-                    budget, holders.bytes());
+std::vector<const Value*> Residency::placed_values() const {
+  std::vector<const Value*> values;
+  for (const Block* block = arena_.lowest(); block != nullptr; block = block->above) {
+    if (!block->is_hole()) values.push_back(tenant(block));
+  }
+  return values;
 }
 
 double Residency::eviction_price(const Block& block, double ceiling) {
   Value& value = *tenant(&block);
-  if (!is_short_ || on_plan_ || value.fixed || value.pins > 0 || value.urgency > 0) return kInfinity;
+  const Claim& claim = claims_[value];
+  if (!is_short_ || on_plan_ || !value.is_evictable() || claim.pins > 0 || claim.urgency > 0) return kInfinity;
   return candidates_.price_in_a_window(value, ceiling);
 }
 
@@ -183,7 +183,7 @@ void Residency::move(Block* block, Block* hole, size_t offset) {
     value->block = arena_.carve(hole, offset, bytes, value);
     arena_.release(block);
   }
-  if (observer_ != nullptr) observer_->on_move(*value);
+  observers_.tell<&Observer::on_move>(*value);
 }
 
 }  // namespace remat::internal

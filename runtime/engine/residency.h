@@ -1,57 +1,17 @@
 #pragma once
 
 #include <remat/allocator/arena.h>
-#include <remat/allocator/score.h>
 #include <remat/allocator/window.h>
+#include <remat/runtime/engine/advisor.h>
 #include <remat/runtime/engine/candidates.h>
 #include <remat/runtime/engine/lineage.h>
+#include <remat/runtime/engine/memory.h>
 #include <remat/runtime/engine/patience.h>
 
 #include <cstdint>
 #include <string>
 
 namespace remat::internal {
-
-// The bytes behind an arena. The defaults stand for a device with no bytes at all.
-class Memory {
- public:
-  virtual ~Memory() = default;
-  // The range is about to be written. May throw.
-  virtual void commit(size_t /*offset*/, size_t /*bytes*/) {}
-  // The ranges may overlap.
-  virtual void copy(size_t /*to*/, size_t /*from*/, size_t /*bytes*/) {}
-  // Nothing will read the range before it is written again. Must not throw.
-  virtual void discard(size_t /*offset*/, size_t /*bytes*/) {}
-  virtual void download(std::byte* /*host*/, size_t /*from*/, size_t /*bytes*/) {}
-  virtual void upload(size_t /*to*/, const std::byte* /*host*/, size_t /*bytes*/) {}
-
-  virtual double copy_ns(size_t bytes) const { return move_cost_ns(bytes); }
-  virtual double download_ns(size_t bytes) const { return download_cost_ns(bytes); }
-  // The copies that a program may cause before its ops have earned any. On a GPU each costs as much as many small ops.
-  virtual double free_copies_ns() const { return 1e6; }
-};
-
-// Sees each change to the arena, after a placement or a move and before a drop.
-class PlacementObserver {
- public:
-  virtual ~PlacementObserver() = default;
-  virtual void on_place(const Value& value) = 0;
-  virtual void on_drop(const Value& value) = 0;
-  virtual void on_move(const Value& value) = 0;
-  // Before the drop of a live value.
-  virtual void on_evict(const Value& /*value*/) {}
-  virtual void on_hand_over(const Value& /*from*/, const Value& /*to*/) {}
-  virtual void on_run(const Recipe& /*recipe*/, bool /*first_run*/) {}
-};
-
-// Where a block should go: an offset, or one of these. An offset that is taken counts as kAnywhere.
-struct PlacementHint {
-  static constexpr size_t kAnywhere = SIZE_MAX;
-  static constexpr size_t kWithLasting = SIZE_MAX - 1;
-  static constexpr size_t kInPlace = SIZE_MAX - 2;  // over the input that the op overwrites
-};
-// For each output, then the workspace; or empty.
-using PlacementHints = std::span<const size_t>;
 
 struct Counters {
   size_t peak_bytes = 0;
@@ -68,7 +28,7 @@ struct Counters {
 // Decides which values hold bytes, and where.
 class Residency final : private Tenants {
  public:
-  Residency(Lineage& lineage, Memory& memory, size_t capacity);
+  Residency(Lineage& lineage, const Observers& observers, Memory& memory, size_t capacity);
 
   // Evicts until `bytes` are free in total. Throws OutOfMemory, naming the value that they are for.
   void make_room(size_t bytes, const Value& purpose);
@@ -94,14 +54,11 @@ class Residency final : private Tenants {
   // On a plan, what is resident is there for a reason: a hole is opened by moves alone.
   void set_on_plan(bool on_plan) { on_plan_ = on_plan; }
   void set_score(EvictionScore score) { candidates_.set_score(std::move(score)); }
-  void set_observer(PlacementObserver* observer) { observer_ = observer; }
-  PlacementObserver* observer() const { return observer_; }
-  // The most bytes in use since the last call. Unlike the peak, nothing else restarts it.
-  size_t take_watermark() { return std::exchange(watermark_, arena_.used_bytes()); }
 
   double now_ns() const { return now_ns_; }
   void advance_clock(double ns) { now_ns_ += ns; }
-  void touch(Value* value) const { value->last_use_ns = now_ns_; }
+  void touch(const Value* value) { claims_[*value].last_use_ns = now_ns_; }
+  Claim& claim(const Value& value) { return claims_[value]; }
 
   // Makes the n-th placement from now throw OutOfMemory; 0 for none.
   void fail_placement(uint64_t n) { placements_until_failure_ = n; }
@@ -113,6 +70,8 @@ class Residency final : private Tenants {
   size_t unevictable_bytes() const;
   bool is_irreplaceable(const Value& value) const { return candidates_.is_irreplaceable(value, room()); }
   std::vector<Value*> evictable_values() const { return candidates_.all(); }
+  // Those that have a block, from the lowest address up.
+  std::vector<const Value*> placed_values() const;
   const Arena& arena() const { return arena_; }
   Patience& patience() { return patience_; }
   Counters& counters() { return counters_; }
@@ -122,17 +81,22 @@ class Residency final : private Tenants {
 
  private:
   bool evict_at_least(size_t bytes);
+  // residency_shortage.cc
+  Shortage find_holders(const Value* purpose) const;
+  [[noreturn]] void throw_does_not_fit(size_t bytes, const Value& purpose) const;
+  [[noreturn]] void throw_over_capacity(size_t capacity) const;
+
   double eviction_price(const Block& block, double ceiling) override;
   void evict(Block* block) override;
   void move(Block* block, Block* hole, size_t offset) override;
 
+  const Observers& observers_;
   Memory& memory_;
   Arena arena_;
   Patience patience_;
+  PerValue<Claim> claims_;
   Candidates candidates_;
   Counters counters_;
-  PlacementObserver* observer_ = nullptr;
-  size_t watermark_ = 0;
   bool is_short_ = false;
   bool on_plan_ = false;
   double now_ns_ = 0;

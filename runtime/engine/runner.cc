@@ -26,10 +26,6 @@ bool feeds_evicted_value(const Value& value) {
   return false;
 }
 
-Value scratch_for(const Recipe& recipe, size_t bytes, uint64_t id) {
-  return {.bytes = bytes, .id = id, .label = recipe.label, .origin = recipe.origin, .kind = MemoryKind::kWorkspace};
-}
-
 }  // namespace
 
 class Runner::Cleanup {
@@ -74,21 +70,22 @@ void Runner::push_frame(Recipe* recipe) {
 }
 
 void Runner::want(Value* value) {
-  wanted_.push_back({value, std::exchange(value->urgency, static_cast<uint32_t>(frames_.size()))});
+  wanted_.push_back({value, std::exchange(residency_.claim(*value).urgency, static_cast<uint32_t>(frames_.size()))});
 }
 
 void Runner::pin_resident_inputs() {
   for (Wanted& input : std::span(wanted_).subspan(frames_.back().begin)) {
     if (input.pinned || !input.value->resident) continue;
     input.pinned = true;
-    ++input.value->pins;
+    ++residency_.claim(*input.value).pins;
   }
 }
 
 void Runner::pop_frame() {
   for (; wanted_.size() > frames_.back().begin; wanted_.pop_back()) {
-    wanted_.back().value->urgency = wanted_.back().former_urgency;
-    if (wanted_.back().pinned) --wanted_.back().value->pins;
+    Claim& claim = residency_.claim(*wanted_.back().value);
+    claim.urgency = wanted_.back().former_urgency;
+    if (wanted_.back().pinned) --claim.pins;
   }
   frames_.pop_back();
 }
@@ -137,7 +134,7 @@ bool Runner::can_overwrite(const Recipe& recipe, bool first_run) const {
   const bool is_last_use = std::any_of(inputs.begin(), inputs.end(), [&](const Wanted& input) {
     return input.value == old && input.former_urgency == 0;
   });
-  return !old->fixed && (first_run || !old->live) && is_last_use;
+  return old->is_evictable() && (first_run || !old->live) && is_last_use;
 }
 
 // The recipe is the top frame's, and its inputs are resident.
@@ -146,25 +143,21 @@ void Runner::run(Recipe* recipe, std::span<Value* const> state, PlacementHints h
   const bool in_place = can_overwrite(*recipe, first_run) && (hints.empty() || hints[0] >= PlacementHint::kInPlace);
 
   // A kernel writes all its outputs, so one that no longer exists gets a scratch block, like the workspace.
-  absl::InlinedVector<Value, 2> scratch;
-  scratch.reserve(static_cast<size_t>(std::count_if(recipe->outputs.begin(), recipe->outputs.end(),
-                                                    [](const Recipe::Output& o) { return o.value == nullptr; })) +
-                  1);
+  absl::InlinedVector<Value*, 2> scratch;
   absl::InlinedVector<Value*, 4> written;
-  for (const Recipe::Output& output : recipe->outputs) {
-    if (output.value == nullptr) scratch.push_back(scratch_for(*recipe, output.bytes, output.id));
-    written.push_back(output.value != nullptr ? output.value : &scratch.back());
-  }
-  if (recipe->workspace_bytes > 0) {
-    written.push_back(&scratch.emplace_back(scratch_for(*recipe, align_up(recipe->workspace_bytes), 0)));
-  }
-  for (Value* value : written) ++value->pins;
   const absl::Cleanup unpin = [&] {
     for (Value* value : written) {
-      --value->pins;
+      --residency_.claim(*value).pins;
       if (!value->resident) residency_.drop(value);
     }
+    for (Value* value : scratch) lineage_.remove_scratch(value);
   };
+  const auto will_write = [&](Value* value, size_t bytes, uint64_t id) {
+    if (value == nullptr) value = scratch.emplace_back(lineage_.add_scratch(*recipe, bytes, id));
+    ++residency_.claim(*written.emplace_back(value)).pins;
+  };
+  for (const Recipe::Output& output : recipe->outputs) will_write(output.value, output.bytes, output.id);
+  if (recipe->workspace_bytes > 0) will_write(nullptr, recipe->workspace_bytes, 0);
 
   const std::span<Value*> to_place = std::span(written).subspan(in_place ? 1 : 0);
   size_t bytes = 0;
@@ -197,7 +190,7 @@ void Runner::run(Recipe* recipe, std::span<Value* const> state, PlacementHints h
                      .first_run = first_run});
 
   residency_.advance_clock(recipe->cost_ns);
-  if (PlacementObserver* observer = residency_.observer()) observer->on_run(*recipe, first_run);
+  observers_.tell<&Observer::on_run>(*recipe, first_run);
   if (!first_run) {
     ++residency_.counters().recomputations;
     residency_.counters().overhead_ns += recipe->cost_ns;
@@ -215,7 +208,7 @@ void Runner::run(Recipe* recipe, std::span<Value* const> state, PlacementHints h
 
 void Runner::drop_revived() {
   for (Value* value : revived_) {
-    if (!value->fixed && !feeds_evicted_value(*value)) residency_.drop(value);
+    if (value->is_evictable() && !feeds_evicted_value(*value)) residency_.drop(value);
   }
   revived_.clear();
 }

@@ -31,8 +31,8 @@ namespace remat::internal {
 // An exception leaves no pin and no block behind.
 class Runner {
  public:
-  Runner(Lineage& lineage, Residency& residency, Memory& memory)
-      : lineage_(lineage), residency_(residency), memory_(memory) {}
+  Runner(Lineage& lineage, Residency& residency, const Observers& observers, Memory& memory)
+      : lineage_(lineage), residency_(residency), observers_(observers), memory_(memory) {}
 
   // Makes all of `values` resident at once.
   void materialize(std::span<Value* const> values);
@@ -68,6 +68,7 @@ class Runner {
 
   Lineage& lineage_;
   Residency& residency_;
+  const Observers& observers_;
   Memory& memory_;
   std::vector<Frame> frames_;
   std::vector<Wanted> wanted_;

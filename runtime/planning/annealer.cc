@@ -1,6 +1,6 @@
 #include <remat/runtime/planning/annealer.h>
 
-#include <remat/runtime/hash.h>
+#include <remat/base/hash.h>
 
 #include <algorithm>
 #include <cmath>
@@ -20,20 +20,20 @@ constexpr int kMostRoundsOutside = 60;
 
 }  // namespace
 
-Annealer::Annealer(const StepGraph& graph, const std::vector<Recomputation>& start, uint64_t seed)
-    : graph_(graph), schedule_(graph), random_(mix(0, seed)) {
+Annealer::Annealer(const Dataflow& flow, const std::vector<Recomputation>& start, uint64_t seed)
+    : flow_(flow), schedule_(flow), random_(mix(0, seed)) {
   double total_bytes = 1;
   double total_cost = 1;
   double count = 0;
-  for (const StepGraph::Op& op : graph.ops) {
+  for (const Dataflow::Op& op : flow.ops) {
     if (!op.recomputable) continue;
-    for (const uint32_t value : op.outputs) total_bytes += static_cast<double>(graph.values[value].bytes);
+    for (const uint32_t value : op.outputs) total_bytes += static_cast<double>(flow.values[value].bytes);
     count += static_cast<double>(op.outputs.size());
     total_cost += op.cost_ns;
   }
-  for (const StepGraph::Op& op : graph.ops) {
+  for (const Dataflow::Op& op : flow.ops) {
     for (const uint32_t value : op.outputs) {
-      const double share = static_cast<double>(graph.values[value].bytes) * count / total_bytes;
+      const double share = static_cast<double>(flow.values[value].bytes) * count / total_bytes;
       if (op.recomputable) cuttable_.insert(cuttable_.end(), 1 + static_cast<size_t>(4 * std::sqrt(share)), value);
     }
   }
@@ -112,9 +112,9 @@ void Annealer::propose() {
 
 // Drops the value between two of its uses.
 void Annealer::cut(uint32_t value) {
-  const uint32_t op = graph_.values[value].producer;
+  const uint32_t op = flow_.values[value].producer;
   const std::span<const Run> uses = schedule_.uses_of(value);
-  if (uses.empty() || !graph_.ops[op].recomputable) return;
+  if (uses.empty() || !flow_.ops[op].recomputable) return;
   const auto gap_before = [&](size_t i) {
     const Run made = schedule_.run_before(op, uses[i]).value_or(uses[i]);
     return uses[i].stage - std::max(made.stage, i == 0 ? 0 : uses[i - 1].stage);
@@ -135,9 +135,9 @@ void Annealer::recompute_with_ancestors(Run run) {
   pending_.assign(1, run.op);
   for (size_t next = 0; next < pending_.size(); ++next) {
     const Run added{run.stage, pending_[next]};
-    for (const uint32_t input : graph_.ops[added.op].inputs) {
-      const uint32_t producer = graph_.values[input].producer;
-      if (pending_.size() < most_runs && graph_.ops[producer].recomputable &&
+    for (const uint32_t input : flow_.ops[added.op].inputs) {
+      const uint32_t producer = flow_.values[input].producer;
+      if (pending_.size() < most_runs && flow_.ops[producer].recomputable &&
           schedule_.end_of_instance(input, added).stage < run.stage && uniform() < chance_to_recompute &&
           std::find(pending_.begin(), pending_.end(), producer) == pending_.end()) {
         pending_.push_back(producer);
@@ -154,17 +154,17 @@ void Annealer::recompute_with_ancestors(Run run) {
   }
 }
 
-// After keeping one value, drops one nearby in the graph: this moves a checkpoint.
+// After keeping one value, drops one nearby in the dataflow: this moves a checkpoint.
 void Annealer::cut_near(uint32_t op) {
   for (uint32_t hops = 1 + below(4), backwards = below(2); hops > 0; --hops) {
-    const std::vector<uint32_t>& values = backwards == 1 ? graph_.ops[op].inputs : graph_.ops[op].outputs;
+    const std::vector<uint32_t>& values = backwards == 1 ? flow_.ops[op].inputs : flow_.ops[op].outputs;
     if (values.empty()) return;
     const uint32_t value = values[below(values.size())];
     const std::span<const Run> uses = schedule_.uses_of(value);
     if (uses.empty()) return;
-    op = backwards == 1 ? graph_.values[value].producer : uses[below(uses.size())].op;
+    op = backwards == 1 ? flow_.values[value].producer : uses[below(uses.size())].op;
   }
-  const std::vector<uint32_t>& outputs = graph_.ops[op].outputs;
+  const std::vector<uint32_t>& outputs = flow_.ops[op].outputs;
   if (!outputs.empty()) cut(outputs[below(outputs.size())]);
 }
 
@@ -172,7 +172,7 @@ void Annealer::cut_near(uint32_t op) {
 void Annealer::shift(Run run) {
   remove(run);
   prune();
-  const std::vector<uint32_t>& inputs = graph_.ops[run.op].inputs;
+  const std::vector<uint32_t>& inputs = flow_.ops[run.op].inputs;
   const uint32_t back = std::min(run.stage, 1 + below(8));
   const uint32_t stage = inputs.empty() || below(2) == 0
                              ? run.stage - back
@@ -190,8 +190,8 @@ void Annealer::add(Run run) {
 void Annealer::remove(Run run) {
   schedule_.remove(run);
   edits_.push_back({run, false});
-  for (const uint32_t input : graph_.ops[run.op].inputs) {
-    suspects_.push_back(*schedule_.run_before(graph_.values[input].producer, run));
+  for (const uint32_t input : flow_.ops[run.op].inputs) {
+    suspects_.push_back(*schedule_.run_before(flow_.values[input].producer, run));
   }
 }
 

@@ -39,7 +39,7 @@ class Annealer {
   };
 
   // `start` has no run twice, and may be above any limit.
-  Annealer(const StepGraph& graph, const std::vector<Recomputation>& start, uint64_t seed);
+  Annealer(const Dataflow& flow, const std::vector<Recomputation>& start, uint64_t seed);
 
   // Goes on from the last result. `heat`, from 0 to 1, is how much of that it may undo. The same calls give the same
   // results. Nothing if no schedule within the limit was found.
@@ -66,7 +66,7 @@ class Annealer {
   void undo();
   void return_to(const Result& result);
 
-  const StepGraph& graph_;
+  const Dataflow& flow_;
   Schedule schedule_;
   std::vector<uint32_t> cuttable_;  // values to draw from; large ones appear more often
   double typical_cost_ns_ = 0;

@@ -1,13 +1,19 @@
 #include <remat/runtime/planning/autopilot.h>
 
-#include <remat/runtime/engine/engine.h>
-
 #include <algorithm>
 
 namespace remat::internal {
 
+Autopilot::Autopilot(Engine& engine)
+    : engine_(engine),
+      residency_(engine.residency()),
+      recorder_(engine.lineage()),
+      subscription_(engine.observers(), *this) {
+  engine.set_advisor(this);
+}
+
 void Autopilot::set_enabled(bool enabled) {
-  abandon_step();
+  abandon();
   library_.clear();
   enabled_ = enabled;
 }
@@ -18,7 +24,7 @@ void Autopilot::impose(std::shared_ptr<const Plan> plan) {
   take_plan(std::move(plan));
 }
 
-PlacementHints Autopilot::before_run(const Call& call) {
+PlacementHints Autopilot::before_call(const Call& call) {
   if (recorder_.is_open() && !imposed_ && recorder_.is_ended_by(call)) end_step();
   if (!recorder_.is_open()) {
     if (!enabled_ || !call.replayable || call.output_bytes.empty()) return {};
@@ -39,22 +45,22 @@ PlacementHints Autopilot::before_allocation(size_t bytes) {
 void Autopilot::before_read(std::span<Value* const> values) {
   if (!recorder_.is_open() || !recorder_.add_read(values)) return;
   follow();
-  after_stage({});
+  end_stage({});
 }
 
-void Autopilot::after_stage(std::span<Value* const> outputs) {
+void Autopilot::end_stage(std::span<Value* const> outputs) {
   if (!recorder_.is_open()) return;
   recorder_.adopt(outputs);
-  if (!imposed_ && recorder_.hashes().size() >= StepRecorder::kMostStages) abandon_step();
+  if (!imposed_ && recorder_.hashes().size() >= StepRecorder::kMostStages) abandon();
 }
 
-void Autopilot::abandon_step() {
+void Autopilot::abandon() {
   leave_plan();
   recorder_.close();
 }
 
-void Autopilot::on_fix(const Value& value) {
-  if (recorder_.made(value)) recorder_.on_fix(value);
+void Autopilot::on_end_lineage(const Value& value) {
+  if (value.has_lineage && recorder_.made(value)) recorder_.on_end_lineage(value);
 }
 
 void Autopilot::on_release(const Value& value) {
@@ -65,13 +71,13 @@ void Autopilot::on_destroy(const Value& value) {
   if (recorder_.made(value)) recorder_.on_destroy(value);
 }
 
-void Autopilot::check_for_end() {
+void Autopilot::after_letting_go() {
   if (recorder_.is_open() && !imposed_ && recorder_.has_run_down()) end_step();
 }
 
 void Autopilot::end_step() {
   const bool was_planned = plan_ && plan_->stages.size() == recorder_.hashes().size();
-  abandon_step();
+  abandon();
   if (!residency_.is_short()) return;  // a plan might evict, and a program that fits must lose nothing
   try {
     library_.observe({recorder_.step(), recorder_.hashes(), room_,
@@ -103,13 +109,13 @@ PlacementHints Autopilot::follow() {
   for (const Plan::Run& run : runs) {
     for (const uint32_t index : run.drops) {
       Value* value = values[index];
-      if (value != nullptr && value->resident && !value->fixed) residency_.evict(value);
+      if (value != nullptr && value->resident && value->is_evictable()) residency_.evict(value);
     }
     if (&run == &runs.back()) break;
     const auto outputs = values.subspan(run.first_output, run.output_count);
     const auto absent = std::find_if(outputs.begin(), outputs.end(),
                                      [](const Value* value) { return value != nullptr && !value->resident; });
-    if (absent != outputs.end()) runner_.recompute((*absent)->producer, run.offsets);
+    if (absent != outputs.end()) engine_.runner().recompute((*absent)->producer, run.offsets);
   }
   ++residency_.counters().planned_stages;
   return runs.back().offsets;
@@ -126,7 +132,7 @@ void Autopilot::leave_plan() {
   plan_ = nullptr;
   residency_.set_on_plan(false);
   for (Value* value : recorder_.values()) {
-    if (value != nullptr && !value->live && !value->fixed) residency_.drop(value);
+    if (value != nullptr && !value->live && value->is_evictable()) residency_.drop(value);
   }
 }
 

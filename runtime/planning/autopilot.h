@@ -1,6 +1,6 @@
 #pragma once
 
-#include <remat/runtime/engine/runner.h>
+#include <remat/runtime/engine/engine.h>
 #include <remat/runtime/planning/plan_library.h>
 #include <remat/runtime/planning/step_recorder.h>
 
@@ -8,42 +8,42 @@ namespace remat::internal {
 
 // The `auto` policy: it watches for steps that repeat, and follows their plans for as long as the ops match. Off a
 // plan, the engine evicts by score.
-class Autopilot {
+class Autopilot final : private Advisor, private Observer {
  public:
-  Autopilot(Residency& residency, Runner& runner) : residency_(residency), runner_(runner) {}
+  // It advises the engine for as long as it exists.
+  explicit Autopilot(Engine& engine);
+  ~Autopilot() override { engine_.set_advisor(nullptr); }
 
   // Also forgets all plans.
   void set_enabled(bool enabled);
   // Follows `plan` from the next stage on, whatever the stages are. The planner judges its plans so.
   void impose(std::shared_ptr<const Plan> plan);
-
-  // Each begins a stage, makes the plan's drops and recomputations, and returns the plan's placement, if any.
-  PlacementHints before_run(const Call& call);
-  PlacementHints before_allocation(size_t bytes);
-  void before_read(std::span<Value* const> values);
-  void after_stage(std::span<Value* const> outputs);
-  // The step is of no use any more: a stage failed, or the budget changed.
-  void abandon_step();
-
-  void on_fix(const Value& value);
-  void on_release(const Value& value);
-  void on_destroy(const Value& value);
-  // Call after a fix or a release.
-  void check_for_end();
-
-  // Whether the plan, not the release, decides when the value is dropped.
-  bool controls(const Value& value) const { return plan_ && recorder_.made(value); }
   PlanLibrary& library() { return library_; }
 
  private:
+  // Each begins a stage, makes the plan's drops and recomputations, and returns the plan's placement, if any.
+  PlacementHints before_call(const Call& call) override;
+  PlacementHints before_allocation(size_t bytes) override;
+  void before_read(std::span<Value* const> values) override;
+  void after_letting_go() override;
+  void abandon() override;
+  bool controls(const Value& value) const override { return plan_ && recorder_.made(value); }
+
+  void on_call(const Call& /*call*/, std::span<Value* const> outputs) override { end_stage(outputs); }
+  void on_allocate(Value* value) override { end_stage({&value, 1}); }
+  void on_end_lineage(const Value& value) override;
+  void on_release(const Value& value) override;
+  void on_destroy(const Value& value) override;
+
+  void end_stage(std::span<Value* const> outputs);
   void end_step();
   PlacementHints follow();
   void choose_plan();
   void take_plan(std::shared_ptr<const Plan> plan);
   void leave_plan();
 
+  Engine& engine_;
   Residency& residency_;
-  Runner& runner_;
   bool enabled_ = true;
   bool imposed_ = false;
   StepRecorder recorder_;
@@ -52,6 +52,7 @@ class Autopilot {
   std::shared_ptr<const Plan> plan_;
   const std::vector<uint64_t>* expected_hashes_ = nullptr;
   PlanLibrary library_;
+  Subscription subscription_;
 };
 
 }  // namespace remat::internal

@@ -1,6 +1,6 @@
 #include <remat/runtime/planning/online_schedule.h>
 
-#include <remat/device/error.h>
+#include <remat/base/error.h>
 #include <remat/runtime/planning/player.h>
 
 #include <algorithm>
@@ -28,14 +28,13 @@ class LoggedOp final : public Task {
 
 }  // namespace
 
-std::vector<Recomputation> online_schedule(const Step& step, const StepGraph& graph, size_t room,
+std::vector<Recomputation> online_schedule(const Step& step, const Dataflow& flow, size_t room,
                                            const std::stop_token& stop) {
   RunLog log;
   Memory memory;
   Engine engine(memory, room);
-  engine.set_policy("dtr");
   engine.residency().set_short(true);
-  engine.set_depth_limit(UINT32_MAX);  // the step has its own fixes
+  engine.set_depth_limit(UINT32_MAX);  // the step says where lineage ends
   Player player(engine, step, [&](size_t /*event*/) { return std::make_unique<LoggedOp>(log); });
   try {
     for (size_t event = 0; event < step.events.size() && !stop.stop_requested(); ++event) {
@@ -47,7 +46,7 @@ std::vector<Recomputation> online_schedule(const Step& step, const StepGraph& gr
 
   std::vector<Recomputation> runs = std::move(log.recomputations);
   std::erase_if(runs,
-                [&](Recomputation run) { return run.stage == graph.ops.size() || !graph.ops[run.op].recomputable; });
+                [&](Recomputation run) { return run.stage == flow.ops.size() || !flow.ops[run.op].recomputable; });
   std::sort(runs.begin(), runs.end());
   runs.erase(std::unique(runs.begin(), runs.end()), runs.end());
   return runs;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <remat/runtime/planning/graph.h>
+#include <remat/runtime/planning/dataflow.h>
 
 #include <stop_token>
 
@@ -8,7 +8,7 @@ namespace remat::internal {
 
 // What the engine recomputes when it plays `step` in `room` bytes by score alone, up to any failure. In order, and each
 // once: a stage that repeated an op may need more than `room` when it runs as listed.
-std::vector<Recomputation> online_schedule(const Step& step, const StepGraph& graph, size_t room,
+std::vector<Recomputation> online_schedule(const Step& step, const Dataflow& flow, size_t room,
                                            const std::stop_token& stop);
 
 }  // namespace remat::internal

@@ -2,8 +2,9 @@
 // a lower limit can be the faster one: several are tried.
 #include <remat/runtime/planning/planner.h>
 
-#include <remat/device/error.h>
+#include <remat/base/error.h>
 #include <remat/runtime/planning/annealer.h>
+#include <remat/runtime/planning/autopilot.h>
 #include <remat/runtime/planning/online_schedule.h>
 #include <remat/runtime/planning/packer.h>
 #include <remat/runtime/planning/player.h>
@@ -23,10 +24,10 @@ constexpr double kRungRatio = 1.025;
 // A schedule's runs in order, with the blocks that they need.
 class Layout {
  public:
-  Layout(const StepGraph& graph, const std::vector<Recomputation>& recomputations)
-      : graph_(graph), schedule_(graph), runs_(recomputations), interval_of_(graph.values.size()) {
+  Layout(const Dataflow& flow, const std::vector<Recomputation>& recomputations)
+      : flow_(flow), schedule_(flow), runs_(recomputations), interval_of_(flow.values.size()) {
     for (const Recomputation& run : recomputations) schedule_.add(run);
-    for (uint32_t op = 0; op < graph.ops.size(); ++op) runs_.push_back({op, op});
+    for (uint32_t op = 0; op < flow.ops.size(); ++op) runs_.push_back({op, op});
     std::sort(runs_.begin(), runs_.end());
     planned_.resize(runs_.size() + 1);
     for (uint32_t index = 0; index < runs_.size(); ++index) describe(index);
@@ -41,9 +42,9 @@ class Layout {
       planned[request.run].offsets[request.slot] =
           offset == Packing::kUnplaced ? PlacementHint::kAnywhere : static_cast<size_t>(offset);
     }
-    Plan plan{.stages = std::vector<std::vector<Plan::Run>>(graph_.ops.size()),
+    Plan plan{.stages = std::vector<std::vector<Plan::Run>>(flow_.ops.size()),
               .room = room,
-              .height = room - graph_.reserve_bytes};
+              .height = room - flow_.reserve_bytes};
     for (size_t index = 0; index < runs_.size(); ++index)
       plan.stages[runs_[index].stage].push_back(std::move(planned[index]));
     return plan;
@@ -64,7 +65,7 @@ class Layout {
 
   void describe(uint32_t index) {
     const Recomputation run = runs_[index];
-    const StepGraph::Op& op = graph_.ops[run.op];
+    const Dataflow::Op& op = flow_.ops[run.op];
     Plan::Run& planned = planned_[index];
     planned.first_output = op.event->first_output;
     planned.output_count = op.event->output_count;
@@ -73,7 +74,7 @@ class Layout {
       const size_t slot = value - planned.first_output;
       const bool in_place = slot == 0 && schedule_.is_in_place(run);
       if (in_place) planned.offsets[0] = PlacementHint::kInPlace;
-      interval_of_[value] = in_place ? interval_of_[op.overwritten] : request(index, slot, graph_.values[value].bytes);
+      interval_of_[value] = in_place ? interval_of_[op.overwritten] : request(index, slot, flow_.values[value].bytes);
       const auto end = std::lower_bound(runs_.begin(), runs_.end(), schedule_.end_of_instance(value, run));
       intervals_[interval_of_[value]].last = static_cast<uint32_t>(end - runs_.begin());
       planned_[intervals_[interval_of_[value]].last + 1].drops.push_back(value);
@@ -81,7 +82,7 @@ class Layout {
     if (op.workspace_bytes > 0) request(index, planned.output_count, op.workspace_bytes);
   }
 
-  const StepGraph& graph_;
+  const Dataflow& flow_;
   Schedule schedule_;
   std::vector<Recomputation> runs_;
   std::vector<Plan::Run> planned_;
@@ -93,8 +94,9 @@ class Layout {
 std::optional<double> overhead_when_followed(const Step& step, const Plan& plan) {
   Memory memory;
   Engine engine(memory, plan.room);
-  engine.set_depth_limit(UINT32_MAX);  // the step has its own fixes
-  engine.autopilot().impose(std::make_shared<Plan>(plan));
+  engine.set_depth_limit(UINT32_MAX);  // the step says where lineage ends
+  Autopilot autopilot(engine);
+  autopilot.impose(std::make_shared<Plan>(plan));
   Player player(engine, step);
   try {
     for (size_t event = 0; event < step.events.size(); ++event) player.play(event);
@@ -107,14 +109,14 @@ std::optional<double> overhead_when_followed(const Step& step, const Plan& plan)
 // Near the smallest budget, searches end far apart, so several short ones compete. One starts from what the score does,
 // and finds a schedule where the others may not. The rest start from nothing, on the rungs of a fixed ladder just under
 // `space`: a slightly larger budget then repeats the same searches, and shares their luck.
-std::vector<Recomputation> best_start(const StepGraph& graph, std::vector<Recomputation> online, int64_t space,
+std::vector<Recomputation> best_start(const Dataflow& flow, std::vector<Recomputation> online, int64_t space,
                                       uint64_t work, const std::stop_token& stop) {
-  std::optional<Annealer::Result> best = Annealer(graph, online, 0).search(space, work, 1, stop);
+  std::optional<Annealer::Result> best = Annealer(flow, online, 0).search(space, work, 1, stop);
   if (best && best->recomputations.empty()) return {};
   const auto top = static_cast<int>(std::log(static_cast<double>(space)) / std::log(kRungRatio));
   for (int rung = top; rung > top - kRungs; --rung) {
     const auto limit = static_cast<int64_t>(std::pow(kRungRatio, rung));
-    Annealer annealer(graph, {}, static_cast<uint64_t>(rung));
+    Annealer annealer(flow, {}, static_cast<uint64_t>(rung));
     if (!annealer.search(limit, work, 1, stop)) continue;
     // Rungs are compared only once each has used the bytes above it.
     std::optional<Annealer::Result> found = annealer.search(space, work / 3, 0.3, stop);
@@ -126,22 +128,22 @@ std::vector<Recomputation> best_start(const StepGraph& graph, std::vector<Recomp
 }  // namespace
 
 std::optional<Plan> make_plan(const Step& step, size_t room, double effort, const std::stop_token& stop) {
-  const StepGraph graph(step, room);
-  if (graph.reserve_bytes >= room) return std::nullopt;
-  const auto space = static_cast<int64_t>(room - graph.reserve_bytes);
-  const double work = effort * std::min(kMostWork, kWorkPerOp * static_cast<double>(graph.ops.size()));
+  const Dataflow flow(step, room);
+  if (flow.reserve_bytes >= room) return std::nullopt;
+  const auto space = static_cast<int64_t>(room - flow.reserve_bytes);
+  const double work = effort * std::min(kMostWork, kWorkPerOp * static_cast<double>(flow.ops.size()));
   const auto share = [&](double part) { return static_cast<uint64_t>(work * part); };
 
   const std::vector<Recomputation> start =
-      best_start(graph, online_schedule(step, graph, room, stop), space, share(0.055), stop);
-  Annealer annealer(graph, start, 0);
+      best_start(flow, online_schedule(step, flow, room, stop), space, share(0.055), stop);
+  Annealer annealer(flow, start, 0);
   std::optional<Plan> best;
   int64_t limit = space;
   for (int round = 0; round < kRounds && !stop.stop_requested(); ++round) {
     const std::optional<Annealer::Result> found =
         annealer.search(limit, share(round == 0 ? 0.15 : 0.06), round == 0 ? 1 : 0.5, stop);
     if (!found || (best && found->cost_ns >= best->overhead_ns)) break;
-    const Layout layout(graph, found->recomputations);
+    const Layout layout(flow, found->recomputations);
     const Packing packing = pack(layout.intervals(), space, share(0.04), stop);
     Plan plan = layout.to_plan(packing, room);
     const std::optional<double> overhead = overhead_when_followed(step, plan);

@@ -14,18 +14,18 @@ struct NoKernel final : Task {
 Player::Player(Engine& engine, const Step& step, MakeTask make_task)
     : engine_(engine), step_(step), make_task_(std::move(make_task)), values_(step.values.size()) {}
 
-void Player::play(size_t event_index, const char* label) {
+void Player::play(size_t event_index, const char* name) {
   const Step::Event& event = step_.events[event_index];
   inputs_.clear();
   for (const uint32_t input : step_.inputs_of(event)) inputs_.push_back(values_[input]);
   switch (event.kind) {
     case Step::Kind::kAllocate:
-      values_[event.first_output] = engine_.allocate(step_.values[event.first_output].bytes, label);
+      values_[event.first_output] = engine_.allocate(step_.values[event.first_output].bytes, name);
       return;
     case Step::Kind::kRead:
       return engine_.materialize(inputs_);
-    case Step::Kind::kFix:
-      return engine_.fix(inputs_[0]);
+    case Step::Kind::kEndLineage:
+      return engine_.end_lineage(inputs_[0]);
     case Step::Kind::kRelease:
       return engine_.release(std::exchange(values_[step_.inputs_of(event)[0]], nullptr));
     case Step::Kind::kRun:
@@ -34,7 +34,7 @@ void Player::play(size_t event_index, const char* label) {
   output_bytes_.clear();
   for (uint32_t i = 0; i < event.output_count; ++i) output_bytes_.push_back(step_.values[event.first_output + i].bytes);
   const Values outputs = engine_.execute({.task = make_task_ ? make_task_(event_index) : std::make_unique<NoKernel>(),
-                                          .label = label,
+                                          .name = name,
                                           .inputs = inputs_,
                                           .output_bytes = output_bytes_,
                                           .workspace_bytes = event.workspace_bytes,

@@ -15,7 +15,7 @@ class Player {
 
   Player(Engine& engine, const Step& step, MakeTask make_task = {});
 
-  void play(size_t event_index, const char* label = "");
+  void play(size_t event_index, const char* name = "");
   // Null unless it is live.
   Value* value(uint32_t index) const { return values_[index]; }
 

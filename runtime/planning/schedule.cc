@@ -16,24 +16,24 @@ auto first_not_before(Runs& runs, Recomputation position) {
 
 }  // namespace
 
-Schedule::Schedule(const StepGraph& graph)
-    : graph_(graph),
-      output_bytes_(graph.ops.size()),
-      runs_(graph.ops.size()),
-      uses_(graph.values.size()),
-      slots_(graph.ops.size()),
-      block_size_(1 + static_cast<size_t>(std::sqrt(static_cast<double>(graph.ops.size())) / 2)),
-      stages_(graph.ops.size()),
-      blocks_(graph.ops.size() / block_size_ + 1) {
-  for (uint32_t op = 0; op < graph.ops.size(); ++op) {
+Schedule::Schedule(const Dataflow& flow)
+    : flow_(flow),
+      output_bytes_(flow.ops.size()),
+      runs_(flow.ops.size()),
+      uses_(flow.values.size()),
+      slots_(flow.ops.size()),
+      block_size_(1 + static_cast<size_t>(std::sqrt(static_cast<double>(flow.ops.size())) / 2)),
+      stages_(flow.ops.size()),
+      blocks_(flow.ops.size() / block_size_ + 1) {
+  for (uint32_t op = 0; op < flow.ops.size(); ++op) {
     runs_[op].push_back({op, op});
     slots_[op].push_back({op, 0});
     mark_stale(op);
-    for (const uint32_t input : graph.ops[op].inputs) uses_[input].push_back({op, op});
-    for (const uint32_t output : graph.ops[op].outputs) output_bytes_[op] += graph.values[output].bytes;
+    for (const uint32_t input : flow.ops[op].inputs) uses_[input].push_back({op, op});
+    for (const uint32_t output : flow.ops[op].outputs) output_bytes_[op] += flow.values[output].bytes;
   }
-  for (uint32_t value = 0; value < graph.values.size(); ++value) {
-    const StepGraph::Value& facts = graph.values[value];
+  for (uint32_t value = 0; value < flow.values.size(); ++value) {
+    const Dataflow::Value& facts = flow.values[value];
     if (facts.bytes == 0) continue;
     if (const Run needed{facts.needed_at, facts.needed_at}; facts.needed_at != Step::kNever) {
       uses_[value].insert(first_not_before(uses_[value], needed), needed);
@@ -55,7 +55,7 @@ std::optional<Schedule::Run> Schedule::run_after(uint32_t op, Run position) cons
 }
 
 Schedule::Run Schedule::end_of_instance(uint32_t value, Run position) const {
-  const Runs& runs = runs_[graph_.values[value].producer];
+  const Runs& runs = runs_[flow_.values[value].producer];
   const Runs& uses = uses_[value];
   const auto* next = std::upper_bound(runs.begin(), runs.end(), position);
   const auto* past = next == runs.end() ? uses.end() : first_not_before(uses, *next);
@@ -63,13 +63,12 @@ Schedule::Run Schedule::end_of_instance(uint32_t value, Run position) const {
 }
 
 bool Schedule::is_in_place(Run run) const {
-  const uint32_t old = graph_.ops[run.op].overwritten;
-  return old != Step::kNever && graph_.ops[graph_.values[old].producer].recomputable &&
-         end_of_instance(old, run) == run;
+  const uint32_t old = flow_.ops[run.op].overwritten;
+  return old != Step::kNever && flow_.ops[flow_.values[old].producer].recomputable && end_of_instance(old, run) == run;
 }
 
 bool Schedule::is_useful(Run run) const {
-  const std::vector<uint32_t>& outputs = graph_.ops[run.op].outputs;
+  const std::vector<uint32_t>& outputs = flow_.ops[run.op].outputs;
   return std::any_of(outputs.begin(), outputs.end(),
                      [&](uint32_t value) { return end_of_instance(value, run) != run; });
 }
@@ -79,16 +78,16 @@ void Schedule::edit_uses(uint32_t value, Run use, Edit edit) {
   const Run old_end = end_of_instance(value, use);
   edit(uses_[value], first_not_before(uses_[value], use));
   if (use < old_end) return;
-  free_after(old_end, -graph_.values[value].bytes);
-  free_after(end_of_instance(value, use), graph_.values[value].bytes);
+  free_after(old_end, -flow_.values[value].bytes);
+  free_after(end_of_instance(value, use), flow_.values[value].bytes);
 }
 
 // With the run in place, counts (or with sign -1, discounts) the one more end that each output has because of it.
 void Schedule::split_outputs(Run run, int sign) {
   const Run previous = *run_before(run.op, run);
-  for (const uint32_t value : graph_.ops[run.op].outputs) {
+  for (const uint32_t value : flow_.ops[run.op].outputs) {
     const bool is_read = end_of_instance(value, run) != run;
-    free_after(is_read ? end_of_instance(value, previous) : run, sign * graph_.values[value].bytes);
+    free_after(is_read ? end_of_instance(value, previous) : run, sign * flow_.values[value].bytes);
   }
 }
 
@@ -100,15 +99,15 @@ void Schedule::add(Run run) {
   runs_[run.op].insert(first_not_before(runs_[run.op], run), run);
   mark_stale(run.stage);
   split_outputs(run, 1);
-  for (const uint32_t input : graph_.ops[run.op].inputs) {
+  for (const uint32_t input : flow_.ops[run.op].inputs) {
     edit_uses(input, run, [&](Runs& uses, auto at) { uses.insert(at, run); });
   }
-  cost_ns_ += graph_.ops[run.op].cost_ns;
+  cost_ns_ += flow_.ops[run.op].cost_ns;
   work_ += kWorkPerEdit + slots.size();
 }
 
 void Schedule::remove(Run run) {
-  for (const uint32_t input : graph_.ops[run.op].inputs) {
+  for (const uint32_t input : flow_.ops[run.op].inputs) {
     edit_uses(input, run, [](Runs& uses, auto at) { uses.erase(at); });
   }
   split_outputs(run, -1);
@@ -119,7 +118,7 @@ void Schedule::remove(Run run) {
   recomputations_.pop_back();
   slots_[run.stage].erase(&removed);
   mark_stale(run.stage);
-  cost_ns_ -= graph_.ops[run.op].cost_ns;
+  cost_ns_ -= flow_.ops[run.op].cost_ns;
   work_ += kWorkPerEdit + slots_[run.stage].size();
 }
 
@@ -141,8 +140,8 @@ void Schedule::refresh() {
   for (const uint32_t stage : stale_stages_) {
     Profile profile;
     for (const Slot& run : slots_[stage]) {
-      const StepGraph::Op& op = graph_.ops[run.op];
-      const int64_t reused = is_in_place({stage, run.op}) ? graph_.values[op.overwritten].bytes : 0;
+      const Dataflow::Op& op = flow_.ops[run.op];
+      const int64_t reused = is_in_place({stage, run.op}) ? flow_.values[op.overwritten].bytes : 0;
       profile.append(output_bytes_[run.op] - run.freed, output_bytes_[run.op] - reused + op.workspace_bytes);
     }
     stages_[stage] = profile;

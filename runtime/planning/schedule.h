@@ -6,7 +6,7 @@
 
 #include <absl/container/inlined_vector.h>
 
-#include <remat/runtime/planning/graph.h>
+#include <remat/runtime/planning/dataflow.h>
 
 #include <optional>
 
@@ -17,7 +17,7 @@ class Schedule {
   // An op's first run is {op, op}. Runs are ordered as they execute.
   using Run = Recomputation;
 
-  explicit Schedule(const StepGraph& graph);
+  explicit Schedule(const Dataflow& flow);
 
   bool contains(Run run) const;
   void add(Run run);
@@ -70,7 +70,7 @@ class Schedule {
   void split_outputs(Run run, int sign);
   void refresh();
 
-  const StepGraph& graph_;
+  const Dataflow& flow_;
   std::vector<int64_t> output_bytes_;
   std::vector<Runs> runs_;
   std::vector<Runs> uses_;

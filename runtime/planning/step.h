@@ -12,7 +12,7 @@ struct Step {
   static constexpr uint32_t kNever = UINT32_MAX;
 
   // Runs, allocations and reads are stages: the points at which a plan acts.
-  enum class Kind : uint8_t { kRun, kAllocate, kRead, kFix, kRelease };
+  enum class Kind : uint8_t { kRun, kAllocate, kRead, kEndLineage, kRelease };
 
   struct Event {
     Kind kind = Kind::kRun;

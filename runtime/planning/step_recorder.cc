@@ -1,7 +1,6 @@
 #include <remat/runtime/planning/step_recorder.h>
 
-#include <remat/runtime/engine/engine.h>
-#include <remat/runtime/hash.h>
+#include <remat/base/hash.h>
 
 #include <algorithm>
 
@@ -27,12 +26,11 @@ void StepRecorder::add_run(const Call& call) {
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     if (!made(*call.inputs[i])) {
       if (call.output_bytes.empty()) continue;
-      call.inputs[i]->step = serial_;
-      call.inputs[i]->index_in_step = Step::kNever;
+      marks_[*call.inputs[i]] = {serial_, Step::kNever};
       continue;
     }
     if (static_cast<int>(i) == call.overwritten_input) event.overwritten_input = static_cast<int>(event.input_count);
-    step_.add_input(call.inputs[i]->index_in_step);
+    step_.add_input(index_of(*call.inputs[i]));
   }
   for (const size_t bytes : call.output_bytes) step_.add_output(block_bytes(bytes));
   finish_stage();
@@ -45,11 +43,13 @@ void StepRecorder::add_allocation(size_t bytes) {
 }
 
 bool StepRecorder::add_read(std::span<Value* const> values) {
-  const auto counts = [&](const Value* value) { return made(*value) && !value->fixed && value->bytes > kTinyBytes; };
+  const auto counts = [&](const Value* value) {
+    return made(*value) && value->has_lineage && value->bytes > kTinyBytes;
+  };
   if (std::none_of(values.begin(), values.end(), counts)) return false;
   step_.add_event(Step::Kind::kRead);
   for (const Value* value : values) {
-    if (counts(value)) step_.add_input(value->index_in_step);
+    if (counts(value)) step_.add_input(index_of(*value));
   }
   finish_stage();
   return true;
@@ -65,37 +65,36 @@ void StepRecorder::finish_stage() {
 
 void StepRecorder::adopt(std::span<Value* const> outputs) {
   for (Value* output : outputs) {
-    output->step = serial_;
-    output->index_in_step = static_cast<uint32_t>(values_.size());
+    marks_[*output] = {serial_, static_cast<uint32_t>(values_.size())};
     values_.push_back(output);
-    step_.values[output->index_in_step].loses_lineage = output->fixed;
-    if (!output->fixed) live_bytes_ += output->bytes;
+    step_.values[index_of(*output)].loses_lineage = !output->has_lineage;
+    if (output->has_lineage) live_bytes_ += output->bytes;
   }
   most_live_bytes_ = std::max(most_live_bytes_, live_bytes_);
 }
 
-void StepRecorder::on_fix(const Value& value) {
-  step_.add_event(Step::Kind::kFix);
-  step_.add_input(value.index_in_step);
-  step_.values[value.index_in_step].loses_lineage = true;
+void StepRecorder::on_end_lineage(const Value& value) {
+  step_.add_event(Step::Kind::kEndLineage);
+  step_.add_input(index_of(value));
+  step_.values[index_of(value)].loses_lineage = true;
   live_bytes_ -= value.bytes;
 }
 
 void StepRecorder::on_release(const Value& value) {
   step_.add_event(Step::Kind::kRelease);
-  step_.add_input(value.index_in_step);
-  step_.values[value.index_in_step].released_at = static_cast<uint32_t>(hashes_.size());
-  if (!value.fixed) live_bytes_ -= value.bytes;
+  step_.add_input(index_of(value));
+  step_.values[index_of(value)].released_at = static_cast<uint32_t>(hashes_.size());
+  if (value.has_lineage) live_bytes_ -= value.bytes;
 }
 
 void StepRecorder::on_destroy(const Value& value) {
-  values_[value.index_in_step] = nullptr;
-  step_.values[value.index_in_step].destroyed_at = static_cast<uint32_t>(hashes_.size());
+  values_[index_of(value)] = nullptr;
+  step_.values[index_of(value)].destroyed_at = static_cast<uint32_t>(hashes_.size());
 }
 
 bool StepRecorder::is_ended_by(const Call& call) const {
   return call.output_bytes.empty() && std::any_of(call.state.begin(), call.state.end(), [&](const Value* value) {
-           return value->step == serial_ && !made(*value);
+           return marks_[*value].step == serial_ && !made(*value);
          });
 }
 

@@ -9,13 +9,13 @@
 
 namespace remat::internal {
 
-struct Call;
-
 class StepRecorder {
  public:
   // Reading a value this small, such as the loss, is no part of a step: programs do it only now and then.
   static constexpr size_t kTinyBytes = 1024;
   static constexpr uint32_t kMostStages = 1 << 16;
+
+  explicit StepRecorder(Lineage& lineage) : marks_(lineage.values()) {}
 
   bool is_open() const { return open_; }
   void open();
@@ -29,7 +29,7 @@ class StepRecorder {
   // The values that the current stage made.
   void adopt(std::span<Value* const> outputs);
 
-  void on_fix(const Value& value);
+  void on_end_lineage(const Value& value);
   void on_release(const Value& value);
   void on_destroy(const Value& value);
   bool has_run_down() const { return live_bytes_ <= most_live_bytes_ / 256; }
@@ -38,13 +38,22 @@ class StepRecorder {
   const Step& step() const { return step_; }
   // Null once the value has ceased to exist.
   std::span<Value* const> values() const { return values_; }
-  bool made(const Value& value) const { return open_ && value.step == serial_ && value.index_in_step != Step::kNever; }
+  bool made(const Value& value) const {
+    return open_ && marks_[value].step == serial_ && index_of(value) != Step::kNever;
+  }
   // For each stage, a hash of it and of all before it.
   const std::vector<uint64_t>& hashes() const { return hashes_; }
 
  private:
+  struct Mark {
+    uint64_t step = 0;   // the last one that made or read the value
+    uint32_t index = 0;  // among that step's values; kNever if it outlives steps, as a weight does
+  };
+
+  uint32_t index_of(const Value& value) const { return marks_[value].index; }
   void finish_stage();
 
+  PerValue<Mark> marks_;
   bool open_ = false;
   uint64_t serial_ = 0;
   Step step_;

@@ -1,8 +1,9 @@
 #include <remat/runtime/trace/replay.h>
 
-#include <remat/device/check.h>
+#include <remat/base/check.h>
+#include <remat/runtime/account/summary.h>
 #include <remat/runtime/planning/player.h>
-#include <remat/runtime/profile/profiler.h>
+#include <remat/runtime/planning/policy.h>
 
 #include <chrono>
 #include <ostream>
@@ -10,33 +11,34 @@
 namespace remat::internal {
 namespace {
 
-class Replay final : private PlacementObserver {
+class Replay final : private Observer {
  public:
   Replay(const Trace& trace, const ReplayOptions& options)
       : trace_(trace),
         options_(options),
         engine_(memory_, options.budget),
         player_(engine_, trace.events, [this](size_t event) { return make_task(event); }) {
-    engine_.set_policy(options.policy);
-    engine_.autopilot().library().set_effort(options.planning_effort);
+    policy_.set(options.policy);
+    policy_.plans().set_effort(options.planning_effort);
     // A trace's steps end, so its lineage is bounded; and its format has no way to say that lineage was cut.
     engine_.set_depth_limit(UINT32_MAX);
     for (const std::string& name : trace.op_names) ops_.push_back({.name = name});
   }
 
-  ReplayResult run() {
+  ReplayResult run(const AroundLastStep& around_last_step) {
     ReplayResult result;
     for (size_t event = 0; event < trace_.constant_count; ++event) play(event);
     for (size_t step = 0; step < options_.steps; ++step) {
       const auto start = std::chrono::steady_clock::now();
-      if (const auto search = engine_.autopilot().library().search_in_progress(); search.valid()) search.wait();
+      if (const auto search = policy_.plans().search_in_progress(); search.valid()) search.wait();
       const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - start;
-      result.steps.push_back(play(trace_.steps[step % trace_.steps.size()], step + 1 == options_.steps));
+      const bool is_last = step + 1 == options_.steps;
+      const auto play_step = [&] { result.steps.push_back(play(trace_.steps[step % trace_.steps.size()], is_last)); };
+      is_last&& around_last_step ? around_last_step(engine_, labels_, play_step) : play_step();
       result.steps.back().planning_seconds = waited.count();
     }
-    if (profiler_) result.profile = profiler_->finish();
     std::erase_if(ops_, [](const OpStats& op) { return op.runs == 0; });
-    result.stats = summarize(engine_, ops_);
+    result.stats = summarize(engine_, policy_.name(), ops_);
     result.stats.device = "replay";
     result.stats.budget_bytes = options_.budget;
     return result;
@@ -56,14 +58,9 @@ class Replay final : private PlacementObserver {
       *replay_.schedule_ << R"({"do":"run","op":)" << replay_.trace_.ops[event_].index << "}\n";
     }
 
-    void on_output_evicted(size_t bytes) override {
-      ++stats().evictions;
-      stats().evicted_bytes += bytes;
-    }
-
-   private:
     OpStats& stats() { return replay_.ops_[replay_.trace_.ops[event_].name]; }
 
+   private:
     Replay& replay_;
     size_t event_;
   };
@@ -81,10 +78,10 @@ class Replay final : private PlacementObserver {
     const OriginScope scope(trace_.ops[index].origin);
     player_.play(index, trace_.op_names[trace_.ops[index].name].c_str());
     for (uint32_t output = event.first_output; output < event.first_output + event.output_count; ++output) {
-      Value& value = *player_.value(output);
-      value.origin = trace_.tensors[output].origin;
-      value.kind = trace_.tensors[output].kind;
-      if (value.kind < MemoryKind::kActivations) value.label = kind_name(value.kind);
+      Label& label = labels_[*player_.value(output)];
+      label.origin = trace_.tensors[output].origin;
+      label.kind = trace_.tensors[output].kind;
+      if (label.kind < MemoryKind::kActivations) label.name = kind_name(label.kind);
     }
   }
 
@@ -93,11 +90,10 @@ class Replay final : private PlacementObserver {
     double compute_ns = 0;
     recomputations_in_step_ = 0;
     if (is_last && options_.schedule != nullptr) begin_schedule(step);
-    if (is_last && options_.profile) profiler_.emplace(engine_);
     for (size_t event = step.begin; event < step.end; ++event) {
       play(event);
       compute_ns += trace_.events.events[event].cost_ns;
-      if (event == step.last_stage && schedule_ != nullptr) engine_.residency().set_observer(nullptr);
+      if (event == step.last_stage) schedule_ = nullptr;
     }
     return {compute_ns, engine_.counters().overhead_ns - overhead_before, 0};
   }
@@ -107,7 +103,6 @@ class Replay final : private PlacementObserver {
     first_engine_id_ = engine_.lineage().next_id();
     first_value_ = trace_.events.events[step.begin].first_output;
     for (uint32_t constant = 0; constant < trace_.constant_count; ++constant) on_place(*player_.value(constant));
-    engine_.residency().set_observer(this);
   }
 
   // The engine numbers values as the trace does: the constants, then each step's in order.
@@ -116,9 +111,16 @@ class Replay final : private PlacementObserver {
   }
 
   void write(const char* action, const Value& value, bool with_offset) const {
+    if (schedule_ == nullptr) return;
     *schedule_ << R"({"do":")" << action << R"(","id":)" << id_of(value);
     if (with_offset) *schedule_ << R"(,"offset":)" << value.block->offset;
     *schedule_ << "}\n";
+  }
+
+  void on_evict(const Value& value) override {
+    OpStats& stats = static_cast<TracedOp&>(*value.producer->task).stats();  // no live value has another task
+    ++stats.evictions;
+    stats.evicted_bytes += value.bytes;
   }
   void on_place(const Value& value) override { write("place", value, true); }
   void on_drop(const Value& value) override { write("drop", value, false); }
@@ -133,8 +135,10 @@ class Replay final : private PlacementObserver {
   std::vector<OpStats> ops_;
   Memory memory_;
   Engine engine_;
+  Policy policy_{engine_};
+  Labels labels_{engine_};
+  Subscription subscription_{engine_.observers(), *this};
   Player player_;
-  std::optional<Profiler> profiler_;
   std::ostream* schedule_ = nullptr;
   uint64_t recomputations_in_step_ = 0;
   uint64_t first_engine_id_ = 0;
@@ -143,7 +147,9 @@ class Replay final : private PlacementObserver {
 
 }  // namespace
 
-ReplayResult replay(const Trace& trace, const ReplayOptions& options) { return Replay(trace, options).run(); }
+ReplayResult replay(const Trace& trace, const ReplayOptions& options, const AroundLastStep& around_last_step) {
+  return Replay(trace, options).run(around_last_step);
+}
 
 size_t unconstrained_peak(const Trace& trace) {
   return replay(trace, {.policy = "dtr", .steps = trace.steps.size()}).stats.peak_bytes;

@@ -1,7 +1,7 @@
 #include <remat/runtime/trace/sweep.h>
 
-#include <remat/device/bytes.h>
-#include <remat/device/check.h>
+#include <remat/base/bytes.h>
+#include <remat/base/check.h>
 
 #include <absl/strings/str_format.h>
 

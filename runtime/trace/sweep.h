@@ -1,7 +1,7 @@
 // A trace at many budgets.
 #pragma once
 
-#include <remat/runtime/forecast.h>
+#include <remat/runtime/trace/forecast.h>
 #include <remat/runtime/trace/replay.h>
 
 namespace remat::internal {

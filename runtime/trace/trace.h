@@ -1,8 +1,9 @@
 #pragma once
 
-#include <remat/runtime/origin.h>
+#include <remat/runtime/account/origin.h>
 #include <remat/runtime/planning/step.h>
 
+#include <algorithm>
 #include <deque>
 #include <string>
 
@@ -38,6 +39,11 @@ struct Trace {
   std::vector<std::string> op_names;
   std::deque<ModuleTag> modules;  // keep the names that the origins refer to
   std::string workload;
+
+  size_t op_count() const {
+    const auto is_op = [](const Step::Event& event) { return event.kind == Step::Kind::kRun; };
+    return static_cast<size_t>(std::count_if(events.events.begin(), events.events.end(), is_op));
+  }
 };
 
 // A fault is an Error that names the file and the line. A line may be up to 4 MiB, a file up to 20 million lines, and

@@ -1,7 +1,8 @@
 #include <remat/runtime/trace/trace.h>
 
-#include <remat/device/check.h>
-#include <remat/runtime/hash.h>
+#include <remat/base/check.h>
+#include <remat/base/hash.h>
+#include <remat/base/interner.h>
 
 #include <absl/container/flat_hash_map.h>
 #include <nlohmann/json.hpp>
@@ -82,8 +83,9 @@ class TraceBuilder {
     all.values.insert(all.values.end(), body_.values.begin(), body_.values.end());
     trace_.tensors.insert(trace_.tensors.end(), body_tensors_.begin(), body_tensors_.end());
     trace_.ops.resize(body_.events.size());
-    trace_.ops.insert(trace_.ops.begin(), shift, {0, name_index(kFoundLabel)});
+    trace_.ops.insert(trace_.ops.begin(), shift, {0, names_.index_of(kFoundLabel)});
     for (Trace::StepRange& step : trace_.steps) step = {step.begin + shift, step.last_stage + shift, step.end + shift};
+    trace_.op_names = names_.texts();
     return std::move(trace_);
   }
 
@@ -109,12 +111,6 @@ class TraceBuilder {
     const auto [entry, is_new] = module_ids_.try_emplace(line["module"].get<std::string>());
     if (is_new) entry->second = trace_.modules.emplace_back("", entry->first).id();
     return {entry->second, pass};
-  }
-
-  size_t name_index(const std::string& name) {
-    const auto [entry, is_new] = name_indices_.emplace(name, trace_.op_names.size());
-    if (is_new) trace_.op_names.push_back(name);
-    return entry->second;
   }
 
   void define(const json& tensor, bool constant, Origin origin) {
@@ -155,7 +151,7 @@ class TraceBuilder {
     event.cost_ns = ns;
     event.signature = hash_text(name);
     trace_.ops.resize(body_.events.size());
-    trace_.ops.back() = {op_count_++, name_index(name), origin};
+    trace_.ops.back() = {op_count_++, names_.index_of(name), origin};
   }
 
   // A constant stays, whatever the program does with its handle.
@@ -184,7 +180,7 @@ class TraceBuilder {
   std::vector<Trace::TensorFacts> body_tensors_;
   absl::flat_hash_map<std::string, ModuleId> module_ids_;
   absl::flat_hash_map<int64_t, Known> known_;
-  absl::flat_hash_map<std::string, size_t> name_indices_;
+  Interner names_;
   size_t op_count_ = 0;
   size_t first_of_step_ = 0;
   size_t last_stage_ = 0;

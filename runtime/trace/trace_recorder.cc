@@ -1,26 +1,23 @@
 #include <remat/runtime/trace/trace_recorder.h>
 
-#include <remat/device/check.h>
+#include <remat/base/check.h>
+#include <remat/base/interner.h>
 
 #include <absl/container/flat_hash_map.h>
 
 namespace remat::internal {
 
 // What cannot be evicted takes room whether the step reads it or not.
-TraceRecorder::TraceRecorder(Engine& engine, bool has_lineage, size_t most_events)
-    : engine_(engine), has_lineage_(has_lineage), most_events_(most_events) {
-  for (const Block* block = engine.arena().lowest(); block != nullptr; block = block->above) {
-    const auto* value = static_cast<const Value*>(block->owner);
-    if (value != nullptr && value->fixed) note(*value, Tensor::Source::kFound);
+TraceRecorder::TraceRecorder(Engine& engine, const Labels& labels, bool has_lineage, size_t most_events)
+    : labels_(labels), has_lineage_(has_lineage), most_events_(most_events), subscription_(engine.observers(), *this) {
+  for (const Value* value : engine.residency().placed_values()) {
+    if (!value->is_evictable()) note(*value, Tensor::Source::kFound);
   }
-  engine_.add_observer(this);
 }
 
-TraceRecorder::~TraceRecorder() { engine_.remove_observer(this); }
-
 uint64_t TraceRecorder::note(const Value& value, Tensor::Source source) {
-  tensors_.emplace(
-      value.id, Tensor{source, value.bytes - value.padding, value.kind, value.origin, value.live ? &value : nullptr});
+  const Label& label = labels_[value];
+  tensors_.emplace(value.id, Tensor{source, value.bytes - label.padding, label, value.live ? &value : nullptr});
   return value.id;
 }
 
@@ -29,7 +26,7 @@ bool TraceRecorder::op_made(const Value& value) const {
   return found != tensors_.end() && found->second.source == Tensor::Source::kOp;
 }
 
-void TraceRecorder::on_run(const Call& call, std::span<Value* const> outputs) {
+void TraceRecorder::on_call(const Call& call, std::span<Value* const> outputs) {
   if (!is_whole()) return;
   Event& event = events_.emplace_back(Event{{.kind = Step::Kind::kRun,
                                              .replayable = call.replayable || !has_lineage_,
@@ -37,18 +34,18 @@ void TraceRecorder::on_run(const Call& call, std::span<Value* const> outputs) {
                                              .workspace_bytes = call.workspace_bytes,
                                              .cost_ns = call.cost_ns,
                                              .signature = call.signature},
-                                            call.label});
+                                            call.name});
   for (const std::span<Value* const> values : {call.inputs, call.state}) {
     for (const Value* value : values) event.inputs.push_back(note(*value, Tensor::Source::kFound));
   }
   for (const Value* output : outputs) event.outputs.push_back(note(*output, Tensor::Source::kOp));
 }
 
-void TraceRecorder::on_allocate(const Value& value) {
+void TraceRecorder::on_allocate(Value* value) {
   if (!is_whole()) return;
   events_.push_back({.facts = {.kind = Step::Kind::kAllocate},
-                     .name = value.label,
-                     .outputs = {note(value, Tensor::Source::kAllocated)}});
+                     .name = labels_[*value].name,
+                     .outputs = {note(*value, Tensor::Source::kAllocated)}});
 }
 
 void TraceRecorder::on_read(std::span<Value* const> values) {
@@ -59,14 +56,15 @@ void TraceRecorder::on_read(std::span<Value* const> values) {
   if (is_whole() && !event.inputs.empty()) events_.push_back(std::move(event));
 }
 
-void TraceRecorder::on_fix(const Value& value) {
-  if (is_whole() && op_made(value)) events_.push_back({.facts = {.kind = Step::Kind::kFix}, .inputs = {value.id}});
+void TraceRecorder::on_end_lineage(const Value& value) {
+  if (is_whole() && op_made(value))
+    events_.push_back({.facts = {.kind = Step::Kind::kEndLineage}, .inputs = {value.id}});
 }
 
 void TraceRecorder::on_release(const Value& value) {
   const auto found = tensors_.find(value.id);
   if (found == tensors_.end()) return;
-  found->second = {found->second.source, found->second.bytes, value.kind, value.origin, nullptr, true};
+  found->second = {found->second.source, found->second.bytes, labels_[value], nullptr, true};
   if (is_whole()) events_.push_back({.facts = {.kind = Step::Kind::kRelease}, .inputs = {value.id}});
 }
 
@@ -86,7 +84,7 @@ Trace TraceRecorder::trace(const CostOf& cost_of) const {
     }
     return Origin{entry->second, origin.pass};
   };
-  absl::flat_hash_map<std::string, size_t> names;
+  Interner names;
   absl::flat_hash_map<uint64_t, uint32_t> values;
   const auto add = [&](const Event& event) {
     Step::Event& added = trace.events.add_event(event.facts.kind);
@@ -99,11 +97,9 @@ Trace TraceRecorder::trace(const CostOf& cost_of) const {
     for (const uint64_t id : event.outputs) {
       const Tensor& tensor = tensors_.at(id);
       values[id] = trace.events.add_output(tensor.bytes);
-      trace.tensors.push_back({static_cast<int64_t>(id), tensor.last_kind(), lasting(tensor.last_origin())});
+      trace.tensors.push_back({static_cast<int64_t>(id), label_of(tensor).kind, lasting(label_of(tensor).origin)});
     }
-    const auto [name, is_new] = names.try_emplace(event.name, names.size());
-    if (is_new) trace.op_names.emplace_back(event.name);
-    trace.ops.push_back({trace.ops.size(), name->second, lasting(event.origin)});
+    trace.ops.push_back({trace.ops.size(), names.index_of(event.name), lasting(event.origin)});
   };
 
   for (const bool released : {false, true}) {
@@ -121,6 +117,7 @@ Trace TraceRecorder::trace(const CostOf& cost_of) const {
     add({.facts = {.kind = Step::Kind::kRelease}, .inputs = {entry->first}});
   }
   trace.steps.push_back({trace.constant_count, last_stage, trace.ops.size()});
+  trace.op_names = names.texts();
   return trace;
 }
 

@@ -2,7 +2,7 @@
 
 #include <absl/container/btree_map.h>
 
-#include <remat/runtime/engine/engine.h>
+#include <remat/runtime/account/labels.h>
 #include <remat/runtime/trace/trace.h>
 
 #include <functional>
@@ -11,16 +11,13 @@
 namespace remat::internal {
 
 // For as long as it exists, it writes down what an engine is asked to do, as one step of a trace.
-class TraceRecorder final : private CallObserver {
+class TraceRecorder final : private Observer {
  public:
   // The latest timing for a signature, if there is one.
   using CostOf = std::function<std::optional<double>(uint64_t)>;
 
   // The ops of a device that keeps no lineage are recorded as if it did.
-  TraceRecorder(Engine& engine, bool has_lineage, size_t most_events = 5'000'000);
-  TraceRecorder(const TraceRecorder&) = delete;
-  TraceRecorder& operator=(const TraceRecorder&) = delete;
-  ~TraceRecorder() override;
+  TraceRecorder(Engine& engine, const Labels& labels, bool has_lineage, size_t most_events = 5'000'000);
 
   bool is_whole() const { return events_.size() <= most_events_; }
   // The step as it was. What it found and released, it now begins by allocating, so that it can be repeated.
@@ -33,13 +30,9 @@ class TraceRecorder final : private CallObserver {
     enum class Source : uint8_t { kFound, kAllocated, kOp };
     Source source;
     size_t bytes;
-    MemoryKind kind;
-    Origin origin;
-    const Value* live;  // its kind and origin may still change
+    Label label;
+    const Value* live;  // its label may still change
     bool was_released = false;
-
-    MemoryKind last_kind() const { return live != nullptr ? live->kind : kind; }
-    Origin last_origin() const { return live != nullptr ? live->origin : origin; }
   };
   struct Event {
     Step::Event facts;
@@ -49,21 +42,23 @@ class TraceRecorder final : private CallObserver {
     std::vector<uint64_t> outputs{};
   };
 
-  void on_run(const Call& call, std::span<Value* const> outputs) override;
-  void on_allocate(const Value& value) override;
+  void on_call(const Call& call, std::span<Value* const> outputs) override;
+  void on_allocate(Value* value) override;
   void on_read(std::span<Value* const> values) override;
-  void on_fix(const Value& value) override;
+  void on_end_lineage(const Value& value) override;
   void on_release(const Value& value) override;
 
   uint64_t note(const Value& value, Tensor::Source source);
+  Label label_of(const Tensor& tensor) const { return tensor.live != nullptr ? labels_[*tensor.live] : tensor.label; }
   bool op_made(const Value& value) const;
   void require_whole() const;
 
-  Engine& engine_;
+  const Labels& labels_;
   bool has_lineage_;
   size_t most_events_;
   absl::btree_map<uint64_t, Tensor> tensors_;
   std::vector<Event> events_;
+  Subscription subscription_;
 };
 
 }  // namespace remat::internal

@@ -1,6 +1,6 @@
 #include <remat/runtime/trace/trace_recorder.h>
 
-#include <remat/runtime/profile/profile_json.h>
+#include <remat/base/json_text.h>
 
 #include <cmath>
 
@@ -28,8 +28,8 @@ std::string TraceRecorder::text(const std::string& workload, const std::string& 
       continue;
     }
     OrderedJson constant{
-        {"event", "constant"}, {"id", id}, {"bytes", tensor.bytes}, {"kind", kind_name(tensor.last_kind())}};
-    add_origin(constant, tensor.last_origin());
+        {"event", "constant"}, {"id", id}, {"bytes", tensor.bytes}, {"kind", kind_name(label_of(tensor).kind)}};
+    add_origin(constant, label_of(tensor).origin);
     line(constant);
   }
 
@@ -46,7 +46,7 @@ std::string TraceRecorder::text(const std::string& workload, const std::string& 
       outputs.push_back({{"id", id}, {"bytes", bytes}});
       if (kind != MemoryKind::kActivations) outputs.back()["kind"] = kind_name(kind);
     };
-    for (const uint64_t id : event.outputs) add_output(id, tensors_.at(id).bytes, tensors_.at(id).last_kind());
+    for (const uint64_t id : event.outputs) add_output(id, tensors_.at(id).bytes, label_of(tensors_.at(id)).kind);
     // A workspace is an output that nothing reads.
     if (facts.workspace_bytes > 0) add_output(++last_id, facts.workspace_bytes, MemoryKind::kWorkspace);
     OrderedJson op{{"event", "op"},

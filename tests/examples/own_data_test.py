@@ -1,8 +1,7 @@
-"""Runs the examples on a user's own files. Their folder is in PROGRAMS, and the device type to test in DEVICE_TYPE."""
+"""Runs the examples on a user's own files."""
 
 import gzip
 import json
-import os
 import re
 import shutil
 import struct
@@ -10,11 +9,9 @@ import unittest
 import zlib
 from pathlib import Path
 
-from program_test import ProgramTest
+from program_test import PLAIN, REMAT, ProgramTest
 
-PROGRAMS = Path(os.environ["PROGRAMS"]).absolute()
-IMAGES = Path(__file__).with_name("images")
-PLAIN = os.environ.get("DEVICE_TYPE", "cpu")
+IMAGES = Path(__file__).resolve().parents[1] / "loaders" / "images"
 
 TINY_GPT = "train_gpt --model gpt2-tiny --context 8 --batch 2"
 TINY_UNET = "train_unet --model unet-small --image-size 16 --data scans"
@@ -34,10 +31,7 @@ def grey_png(level, bits=8):
 
 
 class Examples(ProgramTest):
-    def run_program(self, command, status=0):
-        program, *flags = command.split()
-        arguments = [PROGRAMS / program, "--device", f"{PLAIN}+remat", "--plan-cache", "plans", *flags]
-        return self.run_command(*arguments, status=status)
+    common_flags = f"--device {REMAT} --plan-cache plans"
 
     def put(self, name, content):
         path = self.folder / name

@@ -1,15 +1,11 @@
-"""Sizes the examples by dry runs. Their folder is in PROGRAMS, and the device type to test in DEVICE_TYPE."""
+"""Sizes the examples by dry runs."""
 
 import json
-import os
 import re
 import unittest
-from pathlib import Path
 
-from program_test import ProgramTest
+from program_test import PLAIN, PROGRAMS, REMAT, ProgramTest
 
-PROGRAMS = Path(os.environ["PROGRAMS"]).absolute()
-PLAIN = os.environ.get("DEVICE_TYPE", "cpu")
 RESNET = "train_resnet --data synthetic --image-size 16"
 EXAMPLES = (
     f"{RESNET} --batch 32",
@@ -20,14 +16,11 @@ EXAMPLES = (
 
 
 class Sizing(ProgramTest):
+    common_flags = f"--device {REMAT} --plan-cache plans --steps 2"
+
     def setUp(self):
         super().setUp()
         (self.folder / "text").write_text("All work and no play. " * 100)
-
-    def run_program(self, command, status=0):
-        program, *flags = command.split()
-        arguments = [PROGRAMS / program, "--device", f"{PLAIN}+remat", "--plan-cache", "plans", "--steps", "2", *flags]
-        return self.run_command(*arguments, status=status)
 
     def test_a_share_of_the_predicted_peak_gives_the_same_bits(self):
         for example in EXAMPLES:

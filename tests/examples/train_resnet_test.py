@@ -1,4 +1,4 @@
-"""Runs train_resnet as a user would. Its path is in TRAIN_RESNET, and the device type to test in DEVICE_TYPE."""
+"""Runs train_resnet as a user would."""
 
 import gzip
 import json
@@ -12,11 +12,7 @@ import subprocess
 import time
 import unittest
 
-from program_test import ProgramTest
-
-PROGRAM = os.path.abspath(os.environ["TRAIN_RESNET"])
-PLAIN = os.environ.get("DEVICE_TYPE", "cpu")
-REMAT = PLAIN + "+remat"
+from program_test import PLAIN, REMAT, ProgramTest
 
 
 def write_data(folder):
@@ -33,15 +29,12 @@ def write_data(folder):
 
 
 class TrainResNet(ProgramTest):
+    program = "train_resnet"
+    common_flags = f"--data data --batch 32 --device {REMAT}"
+
     def setUp(self):
         super().setUp()
         write_data(self.folder / "data")
-
-    def command(self, flags):
-        return [PROGRAM, "--data", "data", "--batch", "32", "--device", REMAT, *flags.split()]
-
-    def run_program(self, flags, status=0, **options):
-        return self.run_command(*self.command(flags), status=status, **options)
 
     def start(self, flags):
         process = subprocess.Popen(self.command(flags), cwd=self.folder, stdout=subprocess.PIPE, text=True)

@@ -1,4 +1,4 @@
-#include <remat/nn/bounded_json.h>
+#include <remat/nn/files/bounded_json.h>
 #include <sys/resource.h>
 #include <zlib.h>
 

@@ -143,7 +143,7 @@ TEST_P(FusedAttentionLimits, ARefusalByTheLibraryKeepsItsReason) {
 
 constexpr FusionRequest kUsualBackward{8, 12, 1024, 1024, 64, 64, kBFloat16, false, false, true};
 
-std::string refusal_of(const FusionRequest& request, const FusionPlatform& platform = internal::kDryRunPlatform) {
+std::string refusal_of(const FusionRequest& request, const FusionPlatform& platform = internal::kH100Platform) {
   return why_not_fused(request, platform).value_or("fused");
 }
 

@@ -1,5 +1,5 @@
 // What the table of cases cannot say: errors, dtypes, layouts and distributions.
-#include <remat/ops/plan_cache.h>
+#include <remat/ops/problem_cache.h>
 #include <remat/ops/random/philox.h>
 
 #include <cmath>
@@ -158,8 +158,8 @@ TEST(Philox, MatchesItsPublishedVectors) {
             (std::vector<uint32_t>{0xd16cfe09, 0x94fdcceb, 0x5001e420, 0x24126ea1}));
 }
 
-TEST(PlanCache, StaysBoundedAndKeepsWhatIsInUse) {
-  internal::PlanCache<int> cache;
+TEST(ProblemCache, StaysBoundedAndKeepsWhatIsInUse) {
+  internal::ProblemCache<int> cache;
   for (int key = 0; key < 10'000; ++key) {
     ASSERT_EQ(*cache.insert({key}, std::make_shared<int>(key)), key);
     ASSERT_NE(cache.find({0}), nullptr);

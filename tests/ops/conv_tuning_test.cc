@@ -1,4 +1,4 @@
-#include <remat/ops/convolution/plan_file.h>
+#include <remat/ops/convolution/tuning_file.h>
 
 #include <absl/strings/str_join.h>
 
@@ -9,38 +9,39 @@
 namespace remat::testing {
 namespace {
 
-using internal::EngineReport;
-using internal::EngineSearch;
-using internal::PlanFile;
-using internal::PlanKey;
+using internal::AlgorithmReport;
+using internal::AlgorithmSearch;
+using internal::TuningFile;
+using internal::TuningKey;
 
-const std::vector<EngineReport> kEngines{{4, "hungry", 4 * kMiB, 100'000},
-                                         {5, "slow", 0, 250'000},
-                                         {6, "fair", 2 * kMiB, 150'000},
-                                         {7, "lean", kMiB, 151'000}};
+const std::vector<AlgorithmReport> kAlgorithms{{4, "hungry", 4 * kMiB, 100'000},
+                                               {5, "slow", 0, 250'000},
+                                               {6, "fair", 2 * kMiB, 150'000},
+                                               {7, "lean", kMiB, 151'000}};
 
-TEST(EngineChoice, TakesTheFastestWithinTheLimitOrOneAsFastAndLeaner) {
-  EXPECT_EQ(internal::choose_engine(kEngines, 4 * kMiB), 0U);
-  EXPECT_EQ(internal::choose_engine(kEngines, 3 * kMiB), 3U);
-  EXPECT_EQ(internal::choose_engine(kEngines, kKiB), 1U);
+TEST(AlgorithmChoice, TakesTheFastestWithinTheLimitOrOneAsFastAndLeaner) {
+  EXPECT_EQ(internal::choose_algorithm(kAlgorithms, 4 * kMiB), 0U);
+  EXPECT_EQ(internal::choose_algorithm(kAlgorithms, 3 * kMiB), 3U);
+  EXPECT_EQ(internal::choose_algorithm(kAlgorithms, kKiB), 1U);
 }
 
-TEST(EngineChoice, WithoutTimingsTakesTheFirstThatFitsOrElseTheSmallest) {
-  const std::vector<EngineReport> engines{{0, "a", 900, {}}, {1, "b", 500, {}}, {2, "c", 300, {}}};
-  EXPECT_EQ(internal::choose_engine(engines, 600), 1U);
-  EXPECT_EQ(internal::choose_engine(engines, 0), 2U);
+TEST(AlgorithmChoice, WithoutTimingsTakesTheFirstThatFitsOrElseTheSmallest) {
+  const std::vector<AlgorithmReport> algorithms{{0, "a", 900, {}}, {1, "b", 500, {}}, {2, "c", 300, {}}};
+  EXPECT_EQ(internal::choose_algorithm(algorithms, 600), 1U);
+  EXPECT_EQ(internal::choose_algorithm(algorithms, 0), 2U);
 }
 
-TEST(EngineChoice, SaysWhatTheLimitCosts) {
-  EXPECT_FALSE(internal::describe_lost_speed({kEngines, 0}));
-  EXPECT_TRUE(has_parts(internal::describe_lost_speed({kEngines, 3}).value_or(""), {"4194304 bytes", "costs 51.0 us"}));
-  const EngineSearch untimed{{{0, "hungry", kMiB, {}}, {1, "lean", 0, 5}}, 1};
+TEST(AlgorithmChoice, SaysWhatTheLimitCosts) {
+  EXPECT_FALSE(internal::describe_lost_speed({kAlgorithms, 0}));
+  EXPECT_TRUE(
+      has_parts(internal::describe_lost_speed({kAlgorithms, 3}).value_or(""), {"4194304 bytes", "costs 51.0 us"}));
+  const AlgorithmSearch untimed{{{0, "hungry", kMiB, {}}, {1, "lean", 0, 5}}, 1};
   EXPECT_TRUE(has_parts(internal::describe_lost_speed(untimed).value_or(""), {"1048576 bytes", "not timed"}));
 }
 
-class PlanFileTest : public ::testing::Test {
+class TuningFileTest : public ::testing::Test {
  protected:
-  PlanFile open(const std::string& name = "plans") {
+  TuningFile open(const std::string& name = "plans") {
     return {folder.path(name), [this](const std::string& message) { warnings.push_back(message); }};
   }
 
@@ -50,23 +51,23 @@ class PlanFileTest : public ::testing::Test {
   }
 
   const TemporaryFolder folder;
-  const PlanKey key{"card \"A\"", "cuDNN 1", "conv2d of [1]"};
-  const PlanKey other_key{key.card, key.libraries, "conv2d of [2]"};
-  const EngineSearch search{kEngines, 3};
-  const EngineSearch rival{{{0, "untimed", 0, {}}}, 0};
+  const TuningKey key{"card \"A\"", "cuDNN 1", "conv2d of [1]"};
+  const TuningKey other_key{key.card, key.libraries, "conv2d of [2]"};
+  const AlgorithmSearch search{kAlgorithms, 3};
+  const AlgorithmSearch rival{{{0, "untimed", 0, {}}}, 0};
   std::vector<std::string> warnings;
 };
 
-TEST_F(PlanFileTest, KeepsSearchesApartByCardAndProblem) {
+TEST_F(TuningFileTest, KeepsSearchesApartByCardAndProblem) {
   open("new/folder/plans").store(key, search);
-  PlanFile later = open("new/folder/plans");
+  TuningFile later = open("new/folder/plans");
   EXPECT_EQ(later.find(key), search);
   EXPECT_FALSE(later.find(other_key));
   EXPECT_FALSE(later.find({"card B", key.libraries, key.problem}));
   expect_warnings({});
 }
 
-TEST_F(PlanFileTest, VersionOneStaysReadable) {
+TEST_F(TuningFileTest, VersionOneStaysReadable) {
   folder.write("plans", R"({"format":"remat-plans","version":1})"
                         "\r\n\n"
                         R"({"card":"c","libraries":"l","problem":"p","chosen":0,"later":1,)"
@@ -76,38 +77,38 @@ TEST_F(PlanFileTest, VersionOneStaysReadable) {
   expect_warnings({});
 }
 
-TEST_F(PlanFileTest, TheFirstToStoreDecides) {
-  PlanFile first = open();
-  PlanFile second = open();
+TEST_F(TuningFileTest, TheFirstToStoreDecides) {
+  TuningFile first = open();
+  TuningFile second = open();
   EXPECT_FALSE(second.find(key));
   EXPECT_EQ(first.store(key, search), search);
   EXPECT_EQ(second.store(key, rival), search);
 }
 
-TEST_F(PlanFileTest, ThreadsWithAFileEachAgreeAndLoseNothing) {
+TEST_F(TuningFileTest, ThreadsWithAFileEachAgreeAndLoseNothing) {
   constexpr int kProblems = 40;
-  std::array<std::vector<EngineSearch>, 3> standing;
+  std::array<std::vector<AlgorithmSearch>, 3> standing;
   {
     std::vector<std::jthread> writers;
     writers.reserve(standing.size());
     for (size_t writer = 0; writer < standing.size(); ++writer) {
       writers.emplace_back([&, writer] {
-        PlanFile file(folder.path("plans"), [](const std::string& message) { ADD_FAILURE() << message; });
+        TuningFile file(folder.path("plans"), [](const std::string& message) { ADD_FAILURE() << message; });
         for (int i = 0; i < kProblems; ++i)
-          standing[writer].push_back(file.store({"c", "l", std::to_string(i)}, {kEngines, writer}));
+          standing[writer].push_back(file.store({"c", "l", std::to_string(i)}, {kAlgorithms, writer}));
       });
     }
   }
   EXPECT_EQ(standing[0], standing[1]);
   EXPECT_EQ(standing[0], standing[2]);
-  PlanFile later = open();
+  TuningFile later = open();
   for (size_t i = 0; i < kProblems; ++i) EXPECT_EQ(later.find({"c", "l", std::to_string(i)}), standing[0][i]);
 }
 
-TEST_F(PlanFileTest, AnotherLibraryVersionIsStaleButKept) {
+TEST_F(TuningFileTest, AnotherLibraryVersionIsStaleButKept) {
   open().store(key, search);
-  const PlanKey upgraded{key.card, "cuDNN 2", key.problem};
-  PlanFile file = open();
+  const TuningKey upgraded{key.card, "cuDNN 2", key.problem};
+  TuningFile file = open();
   EXPECT_FALSE(file.find(upgraded));
   expect_warnings({"stale under cuDNN 2"});
   file.store(upgraded, rival);
@@ -115,9 +116,9 @@ TEST_F(PlanFileTest, AnotherLibraryVersionIsStaleButKept) {
   EXPECT_EQ(open().find(upgraded), rival);
 }
 
-TEST_F(PlanFileTest, ARejectedSearchIsReplaced) {
+TEST_F(TuningFileTest, ARejectedSearchIsReplaced) {
   open().store(key, search);
-  PlanFile file = open();
+  TuningFile file = open();
   ASSERT_TRUE(file.find(key));
   file.reject(key);
   EXPECT_EQ(file.store(key, rival), rival);
@@ -125,14 +126,14 @@ TEST_F(PlanFileTest, ARejectedSearchIsReplaced) {
   expect_warnings({"do not offer"});
 }
 
-TEST_F(PlanFileTest, ACutOffFileKeepsItsWholeLinesAndHeals) {
+TEST_F(TuningFileTest, ACutOffFileKeepsItsWholeLinesAndHeals) {
   open().store(key, search);
   const size_t first_end = folder.read("plans").size();
   open().store(other_key, search);
   const std::string whole = folder.read("plans");
   for (size_t length = 1; length < whole.size(); length += 13) {
     folder.write("plans", whole.substr(0, length));
-    PlanFile file = open();
+    TuningFile file = open();
     EXPECT_EQ(file.find(key).has_value(), length >= first_end);
     EXPECT_EQ(file.store(other_key, rival), rival);
     warnings.clear();
@@ -141,7 +142,7 @@ TEST_F(PlanFileTest, ACutOffFileKeepsItsWholeLinesAndHeals) {
   }
 }
 
-TEST_F(PlanFileTest, DamageIsIgnoredWithAWarningAndACopy) {
+TEST_F(TuningFileTest, DamageIsIgnoredWithAWarningAndACopy) {
   const std::string header = "{\"format\":\"remat-plans\",\"version\":1}\n";
   for (const std::string& text :
        {std::string("my notes\n"), std::string(999, '\0'), header + "[1]\n", header + std::string(99'999, '[') + "\n",
@@ -155,13 +156,13 @@ TEST_F(PlanFileTest, DamageIsIgnoredWithAWarningAndACopy) {
   }
 }
 
-TEST_F(PlanFileTest, AFileThatCannotServeIsLeftAlone) {
+TEST_F(TuningFileTest, AFileThatCannotServeIsLeftAlone) {
   for (const auto& [text, reason] :
        {std::pair<std::string, std::string>{"{\"format\":\"remat-plans\",\"version\":2}\n?", "version 2"},
-        {std::string(PlanFile::kLargestBytes + 1, '\n'), "limit"}}) {
+        {std::string(TuningFile::kLargestBytes + 1, '\n'), "limit"}}) {
     folder.write("plans", text);
     warnings.clear();
-    PlanFile file = open();
+    TuningFile file = open();
     EXPECT_FALSE(file.find(key));
     EXPECT_EQ(file.store(key, search), search);
     expect_warnings({reason});
@@ -207,7 +208,7 @@ TEST_P(ConvTuning, SearchesOnceForBothDevicesAndKeepsNoScratch) {
 TEST_P(ConvTuning, SaysWhatAWorkspaceLimitCosts) {
   set_conv_tuning(true);
   set_conv_workspace_limit(0);
-  // The second device takes the first one's engine, with no search of its own.
+  // The second device takes the first one's algorithm, with no search of its own.
   for (const Device device : {remat, plain}) {
     const Tensor x = randn({64, 64, 56, 56}, {.dtype = kBFloat16, .device = device});
     conv2d(x, randn({64, 64, 1, 1}).to(device, kBFloat16).requires_grad_()).backward(x);

@@ -1,5 +1,5 @@
 // What the loops of real programs do with the tensors that they carry from one iteration to the next.
-#include <remat/device/check.h>
+#include <remat/base/check.h>
 
 #include "programs/machine.h"
 

@@ -1,8 +1,8 @@
 #include "programs/machine.h"
 
-#include <remat/device/check.h>
-#include <remat/runtime/hash.h>
-#include <remat/runtime/tensor_impl.h>
+#include <remat/base/check.h>
+#include <remat/base/hash.h>
+#include <remat/runtime/tensor/tensor_impl.h>
 
 #include <algorithm>
 #include <map>

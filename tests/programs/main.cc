@@ -1,6 +1,6 @@
 #include <iostream>
 
-#include "command_line.h"
+#include "common.h"
 #include "programs/random_loop.h"
 
 ABSL_FLAG(std::string, device, "cpu", "cpu or cuda; each program also runs on its +remat device");

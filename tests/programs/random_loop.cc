@@ -1,6 +1,6 @@
 #include "programs/random_loop.h"
 
-#include <remat/device/check.h>
+#include <remat/base/check.h>
 
 #include <random>
 
@@ -79,7 +79,7 @@ double kernel_ns(const Stats& stats) {
 LoopChecker::LoopChecker(DeviceType type, size_t guard_bytes)
     : plain_(type), remat_(type, 0, true), plain_context_(plain_, guard_bytes), remat_context_(remat_, guard_bytes) {
   plain_context_->debug().modelled_costs = remat_context_->debug().modelled_costs = true;
-  remat_context_->engine().autopilot().library().set_effort(0.0005);
+  remat_context_->policy().plans().set_effort(0.0005);
 }
 
 std::optional<std::string> LoopChecker::find_broken_rule(const RandomProgram& loop, std::vector<std::string>& listing) {

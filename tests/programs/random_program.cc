@@ -1,6 +1,6 @@
 #include "programs/random_program.h"
 
-#include <remat/device/check.h>
+#include <remat/base/check.h>
 
 #include <random>
 #include <set>
@@ -100,7 +100,7 @@ std::optional<Finding> find_and_shrink(RandomProgram& program, const FindFault& 
 ProgramChecker::ProgramChecker(DeviceType type, size_t guard_bytes)
     : plain_(type), remat_(type, 0, true), plain_context_(plain_, guard_bytes), remat_context_(remat_, guard_bytes) {
   remat_context_->debug().modelled_costs = true;
-  remat_context_->engine().autopilot().library().set_effort(0.0005);
+  remat_context_->policy().plans().set_effort(0.0005);
 }
 
 std::optional<std::string> ProgramChecker::find_difference(const RandomProgram& program,

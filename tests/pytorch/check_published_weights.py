@@ -2,11 +2,10 @@
 """Checks that weights pass between PyTorch and remat in both directions, and give the same logits in float32.
 
 Needs torch, torchvision, transformers and safetensors; exits with 77 without them. The two published models come from
-Hugging Face's hub, and are skipped if it cannot be reached. The program is in RUN_PUBLISHED, the device in DEVICE.
+Hugging Face's hub, and are skipped if it cannot be reached.
 PYTHONPATH must name tests/support.
 """
 
-import os
 import subprocess
 import sys
 import unittest
@@ -23,7 +22,7 @@ except ImportError as error:
     sys.exit(77)
 
 from check_against_pytorch import relative_error
-from program_test import ProgramTest
+from program_test import PROGRAMS, REMAT, ProgramTest
 
 CONVERTER = Path(__file__).parents[2] / "tools" / "pth_to_safetensors.py"
 
@@ -41,8 +40,7 @@ class PublishedWeights(ProgramTest):
 
     def run_remat(self, kind, weights, data):
         save_file({"input": data}, self.folder / "input")
-        flags = ["--device", os.environ.get("DEVICE", "cpu+remat")]
-        subprocess.run([os.environ["RUN_PUBLISHED"], kind, weights, self.folder, *flags], check=True)
+        self.run_command(PROGRAMS / "run_published", kind, weights, self.folder, "--device", REMAT)
         return load_file(self.folder / "output")
 
     def assert_close(self, what, actual, expected):

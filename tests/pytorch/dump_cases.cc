@@ -1,7 +1,7 @@
 // Writes what check_against_pytorch.py compares: every op case, and training steps of whole ResNets.
-#include <remat/device/check.h>
+#include <remat/base/check.h>
 
-#include "command_line.h"
+#include "common.h"
 #include "support/models.h"
 #include "support/op_cases.h"
 

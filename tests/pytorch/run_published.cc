@@ -1,6 +1,6 @@
 // run_published KIND WEIGHTS FOLDER: loads a "resnet" or a "gpt", runs it on FOLDER/input, and writes FOLDER/output
 // and FOLDER/saved, for check_published_weights.py.
-#include "command_line.h"
+#include "common.h"
 #include "models/gpt.h"
 #include "models/resnet.h"
 

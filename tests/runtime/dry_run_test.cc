@@ -146,6 +146,34 @@ TEST(DryRun, LeavesTheProgramAsItWas) {
   EXPECT_EQ(floats(on_device + 1), Floats(4, 2));
 }
 
+TEST(DryRun, ValuesLastUntilTheyMeetATensorWithNone) {
+  const ScopedContext host(kCPU);
+  const Device device = "cpu+remat";
+  const Tensor outside = tensor({1.0, 2.0});
+  dry_run(device, [&] {
+    const Tensor written = outside * 2;
+    const Tensor view = written.narrow(0, 1, 1);
+    EXPECT_EQ(floats(outside + ones(2)), Floats(2, 0));
+    EXPECT_EQ(floats(view), Floats{4});
+    written.add_(ones(2));
+    EXPECT_EQ(floats(view), Floats{0});
+    EXPECT_EQ(floats(outside.to(device).cpu() + outside), Floats(2, 0));
+    return [&] { ones(2, {.device = device}); };
+  });
+  EXPECT_EQ(floats(outside), (Floats{1, 2}));
+  EXPECT_EQ(stats(kCPU).resident_bytes, internal::kAlignment);
+}
+
+TEST(DryRun, ARecordingThatItLeavesRunningIsForgotten) {
+  const Device device = "cpu+remat";
+  dry_run(device, [&] {
+    start_profile(device);
+    return [&] { ones(2, {.device = device}); };
+  });
+  EXPECT_ERROR(stop_profile(device), "no profile has been started");
+  EXPECT_FALSE(internal::CallShapes::are_wanted());
+}
+
 TEST(DryRun, OtherThreadsGoOnForReal) {
   const Device device = "cpu+remat";
   dry_run(device, [&] {

@@ -1,4 +1,5 @@
 // The engine on fake recipes: no tensors and no bytes.
+#include <remat/runtime/account/labels.h>
 #include <remat/runtime/engine/engine.h>
 
 #include <map>
@@ -14,7 +15,7 @@ using remat::testing::has_parts;
 constexpr size_t kSlot = size_t{1} << 20U;
 
 // Values have one-letter names. The logs list what was recomputed and what was evicted, in order.
-class FakeProgram {
+class FakeProgram : private Observer {
  public:
   explicit FakeProgram(size_t units) : engine(memory_, units * kSlot) {}
 
@@ -24,7 +25,7 @@ class FakeProgram {
     const std::vector<Value*> read = named(inputs);
     const size_t bytes = units * kSlot;
     call.task = std::make_unique<Logger>(*this, name);
-    call.label = "fake";
+    call.name = "fake";
     call.inputs = read;
     call.output_bytes = {&bytes, 1};
     call.cost_ns = cost;
@@ -52,10 +53,11 @@ class FakeProgram {
     void run(const Placement& placement) override {
       if (!placement.first_run) program.recomputed += name;
     }
-    void on_output_evicted(size_t /*bytes*/) override { program.evicted += name; }
     FakeProgram& program;
     char name;
   };
+
+  void on_evict(const Value& value) override { evicted += static_cast<Logger&>(*value.producer->task).name; }
 
   std::vector<Value*> named(const std::string& names) const {
     std::vector<Value*> values;
@@ -68,6 +70,8 @@ class FakeProgram {
 
  public:
   Engine engine;
+  Labels labels{engine};
+  Subscription subscription{engine.observers(), *this};
 };
 
 TEST(Engine, EvictsTheStalestOfEquals) {
@@ -227,7 +231,10 @@ TEST(Engine, InputsThatCannotBeResidentTogetherEndInAnError) {
     p.release({pair[0]});
   }
   EXPECT_THROW(p.read("ab"), OutOfMemory);
-  EXPECT_EQ(p['a'].pins + p['a'].urgency + p['b'].pins + p['b'].urgency, 0U);
+  for (const char name : {'a', 'b'}) {
+    const Claim& claim = p.engine.residency().claim(p[name]);
+    EXPECT_EQ(claim.pins + claim.urgency, 0U) << name;
+  }
   p.read("a");
   p.read("b");
 }
@@ -296,14 +303,14 @@ TEST(Engine, WorkspaceCountsAndIsGivenBack) {
   EXPECT_EQ(p.used_units(), 1U);
 }
 
-TEST(Engine, AWriteFixesSmallDependentsAndPreservesForLargeOnes) {
+TEST(Engine, AWriteCutsOffSmallDependentsAndPreservesForLargeOnes) {
   FakeProgram p(32);
   p.constant('w', 2);
   p.op('h', "w", 1e6, 8);  // long enough to pay for a copy
   p.op('l', "h");
   p.write("w");
   EXPECT_EQ(p.engine.counters().preserved_bytes, 2 * kSlot);
-  EXPECT_FALSE(p['h'].fixed);
+  EXPECT_TRUE(p['h'].has_lineage);
   p.release("hl");
   EXPECT_EQ(p.used_units(), 2U);
 
@@ -311,7 +318,7 @@ TEST(Engine, AWriteFixesSmallDependentsAndPreservesForLargeOnes) {
   p.op('l', "h");
   p.release("h");
   p.write("w");
-  EXPECT_TRUE(p['l'].fixed);
+  EXPECT_FALSE(p['l'].has_lineage);
   EXPECT_EQ(p.engine.counters().preserved_bytes, 2 * kSlot);
   EXPECT_EQ(p.engine.lineage().recipe_count(), 0U);
   EXPECT_EQ(p.recomputed, "");
@@ -327,6 +334,54 @@ TEST(Engine, ReleasedConstantsDoNotPileUpBehindARunningSum) {
     p.release({names[0], 'x'});
   }
   EXPECT_LE(p.engine.lineage().recipe_count(), 5U);
+}
+
+TEST(Engine, AnObserverHearsAnOpInTheDocumentedOrder) {
+  struct Listener : Observer {
+    void on_create(const Value& /*value*/, const char* /*name*/, size_t /*asked_bytes*/) override { log += "create "; }
+    void on_evict(const Value& /*value*/) override { log += "evict "; }
+    void on_drop(const Value& /*value*/) override { log += "drop "; }
+    void on_place(const Value& /*value*/) override { log += "place "; }
+    void on_run(const Recipe& /*recipe*/, bool first_run) override { log += first_run ? "run " : "recompute "; }
+    void on_call(const Call& /*call*/, std::span<Value* const> /*outputs*/) override { log += "call "; }
+    std::string log;
+  } listener;
+  FakeProgram p(2);
+  for (const char name : std::string("abc")) p.op(name, "");
+  {
+    const Subscription subscription(p.engine.observers(), listener);
+    p.op('d', "a");
+  }
+  p.op('e', "");
+  EXPECT_EQ(listener.log, "create evict drop place recompute evict drop place run call ");
+}
+
+TEST(Engine, AdviceIsFollowedWhereItCanBe) {
+  struct AlwaysThere : Advisor {
+    PlacementHints before_call(const Call& /*call*/) override { return offsets; }
+    std::array<size_t, 2> offsets{2 * kSlot, PlacementHint::kAnywhere};
+  } advisor;
+  FakeProgram p(4);
+  p.engine.set_advisor(&advisor);
+  p.op('a', "");
+  p.op('b', "a");
+  EXPECT_EQ(p['a'].block->offset, 2 * kSlot);
+  EXPECT_NE(p['b'].block->offset, 2 * kSlot);
+}
+
+TEST(Engine, ASideTableForgetsAValueWhoseSlotIsTakenAgain) {
+  FakeProgram p(4);
+  p.op('a', "");
+  PerValue<int> table(p.engine.lineage().values());
+  p.op('b', "");
+  table[p['a']] = 1;
+  table[p['b']] = 2;
+  const uint32_t slot = p['a'].slot;
+  p.release("a");
+  p.op('c', "");
+  ASSERT_EQ(p['c'].slot, slot);
+  EXPECT_EQ(table[p['c']], 0);
+  EXPECT_EQ(table[p['b']], 2);
 }
 
 TEST(Engine, ChoosesWellAmongManyValues) {

@@ -1,4 +1,4 @@
-#include <remat/device/check.h>
+#include <remat/base/check.h>
 #include <sys/mman.h>
 
 #include <cstring>

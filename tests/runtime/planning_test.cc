@@ -158,7 +158,7 @@ TEST_P(Planning, ARecordedStepReplaysWithTheSamePeak) {
 }
 
 TEST_P(Planning, TheSearchThreadRunsBesideTrainingAndStopsWithThePolicy) {
-  internal::PlanLibrary& library = (*remat_context)->engine().autopilot().library();
+  internal::PlanLibrary& library = (*remat_context)->policy().plans();
   library.set_effort(100);  // minutes
   set_budget(remat, 400 * kKiB);
   Training training(tiny_resnet(), remat);
@@ -195,18 +195,18 @@ internal::Step random_step(std::mt19937& random) {
 }
 
 // Walks the runs backwards, keeping what a later run reads.
-int64_t naive_peak(const internal::StepGraph& graph, std::vector<internal::Recomputation> runs) {
-  for (uint32_t op = 0; op < graph.ops.size(); ++op) runs.push_back({op, op});
+int64_t naive_peak(const internal::Dataflow& flow, std::vector<internal::Recomputation> runs) {
+  for (uint32_t op = 0; op < flow.ops.size(); ++op) runs.push_back({op, op});
   std::sort(runs.rbegin(), runs.rend());
   std::map<uint32_t, int64_t> resident;
   int64_t peak = 0;
   for (const internal::Recomputation& run : runs) {
-    const internal::StepGraph::Op& op = graph.ops[run.op];
+    const internal::Dataflow::Op& op = flow.ops[run.op];
     const bool in_place = op.overwritten != internal::Step::kNever && !resident.contains(op.overwritten);
     for (const auto* values : {&op.inputs, &op.outputs}) {
-      for (const uint32_t value : *values) resident[value] = graph.values[value].bytes;
+      for (const uint32_t value : *values) resident[value] = flow.values[value].bytes;
     }
-    int64_t bytes = op.workspace_bytes - (in_place ? graph.values[op.overwritten].bytes : 0);
+    int64_t bytes = op.workspace_bytes - (in_place ? flow.values[op.overwritten].bytes : 0);
     for (const auto& entry : resident) bytes += entry.second;
     peak = std::max(peak, bytes);
     for (const uint32_t value : op.outputs) resident.erase(value);
@@ -218,14 +218,14 @@ TEST(Schedule, ItsPeakAgreesWithANaiveCountAfterEveryEdit) {
   for (unsigned seed = 0; seed < 10; ++seed) {
     std::mt19937 random(seed);
     const internal::Step step = random_step(random);
-    const internal::StepGraph graph(step, 64 * kMiB);
-    internal::Schedule schedule(graph);
+    const internal::Dataflow flow(step, 64 * kMiB);
+    internal::Schedule schedule(flow);
     for (int edit = 0; edit < 150; ++edit) {
       const auto stage = static_cast<uint32_t>(1 + random() % 29);
       internal::Recomputation run{stage, static_cast<uint32_t>(random() % stage)};
       if (edit % 3 == 2 && !schedule.recomputations().empty()) run = schedule.recomputations().front();
       schedule.contains(run) ? schedule.remove(run) : schedule.add(run);
-      ASSERT_EQ(schedule.peak(), naive_peak(graph, schedule.recomputations())) << "seed " << seed << ", edit " << edit;
+      ASSERT_EQ(schedule.peak(), naive_peak(flow, schedule.recomputations())) << "seed " << seed << ", edit " << edit;
     }
   }
 }
@@ -261,13 +261,13 @@ internal::Step chain_step(uint32_t layers) {
 TEST(Planner, NearTheSmallestBudgetEvenAShortSearchMatchesTheScore) {
   const internal::Step step = chain_step(40);
   for (const size_t room : {3 * kMiB, 4 * kMiB, 5 * kMiB}) {
-    const internal::StepGraph graph(step, room);
-    const size_t online = internal::online_schedule(step, graph, room, {}).size();
+    const internal::Dataflow flow(step, room);
+    const size_t online = internal::online_schedule(step, flow, room, {}).size();
     const std::optional<internal::Plan> plan = internal::make_plan(step, room, 0.001);
     ASSERT_TRUE(plan.has_value()) << room;
     size_t runs = 0;
     for (const auto& stage : plan->stages) runs += stage.size();
-    EXPECT_LE(runs - graph.ops.size(), online) << room;
+    EXPECT_LE(runs - flow.ops.size(), online) << room;
   }
 }
 

@@ -1,5 +1,6 @@
-#include <remat/device/check.h>
-#include <remat/runtime/profile/timeline.h>
+#include <remat/base/check.h>
+#include <remat/runtime/inspect/profiler.h>
+#include <remat/runtime/inspect/timeline.h>
 
 #include <thread>
 
@@ -217,8 +218,8 @@ TEST(Profiler, ItsMemoryIsBounded) {
   };
   Memory memory;
   Engine engine(memory, kMiB);
-  engine.set_policy("dtr");
-  Profiler profiler(engine);
+  Labels labels(engine);
+  Profiler profiler(engine, labels);
   const size_t bytes = 1;
   const size_t runs = Timeline::kMostEntries + 10;
   for (size_t run = 0; run < runs; ++run) {

@@ -1,6 +1,10 @@
-"""The base of the tests that run programs as a user would."""
+"""The base of the tests that run programs as a user would.
+
+The environment names the programs' folder in PROGRAMS, and the type of device to test in DEVICE_TYPE.
+"""
 
 import json
+import os
 import re
 import struct
 import subprocess
@@ -8,9 +12,16 @@ import tempfile
 import unittest
 from pathlib import Path
 
+PROGRAMS = Path(os.environ.get("PROGRAMS", "build/bin")).absolute()
+PLAIN = os.environ.get("DEVICE_TYPE", "cpu")
+REMAT = f"{PLAIN}+remat"
+
 
 class ProgramTest(unittest.TestCase):
     """Each test has a scratch folder, in which its commands run."""
+
+    program = ""  # if empty, each command line starts with its program's name
+    common_flags = ""
 
     def setUp(self):
         scratch = tempfile.TemporaryDirectory()
@@ -25,6 +36,13 @@ class ProgramTest(unittest.TestCase):
             self.skipTest(f"NOT CHECKED: {done.stderr.strip()}")
         self.assertEqual(done.returncode, status, done.stdout + done.stderr)
         return done.stdout + done.stderr
+
+    def command(self, line):
+        program, *flags = f"{self.program} {line}".split()
+        return [PROGRAMS / program, *self.common_flags.split(), *flags]
+
+    def run_program(self, line, status=0, **options):
+        return self.run_command(*self.command(line), status=status, **options)
 
     def read(self, name):
         return (self.folder / name).read_bytes()

@@ -1,8 +1,8 @@
 #include "support/testing.h"
 
-#include <remat/device/check.h>
-#include <remat/runtime/hash.h>
-#include <remat/runtime/tensor_impl.h>
+#include <remat/base/check.h>
+#include <remat/base/hash.h>
+#include <remat/runtime/tensor/tensor_impl.h>
 
 #include <cmath>
 #include <fstream>
@@ -11,7 +11,7 @@ namespace remat::testing {
 
 ScopedContext::ScopedContext(Device device, size_t guard_bytes) : context_(std::make_shared<Context>(device)) {
   context_->debug() = {.poison = true, .guard_bytes = guard_bytes};
-  context_->engine().autopilot().library().set_effort(0.01);
+  context_->policy().plans().set_effort(0.01);
   set_conv_tuning(false);
   set_plan_cache("");
   previous_ = Context::exchange(device, context_);

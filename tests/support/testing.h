@@ -2,7 +2,7 @@
 #pragma once
 
 #include <remat/remat.h>
-#include <remat/runtime/context.h>
+#include <remat/runtime/tensor/context.h>
 
 #include <filesystem>
 #include <functional>

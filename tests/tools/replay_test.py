@@ -1,13 +1,12 @@
-"""Runs remat-replay as a user would. Its path is in REMAT_REPLAY, and train_resnet's in TRAIN_RESNET."""
+"""Runs remat-replay as a user would."""
 
 import json
-import os
 import re
 import sys
 import unittest
 from pathlib import Path
 
-from program_test import ProgramTest
+from program_test import PROGRAMS, ProgramTest
 
 BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
 UNET = BENCHMARKS / "traces" / "unet.jsonl"
@@ -20,7 +19,7 @@ OP = '{"event":"op","name":"f","inputs":[1],"outputs":[{"id":2,"bytes":300}],"ns
 
 class Replay(ProgramTest):
     def replay(self, trace, flags="", status=0):
-        return self.run_command(os.path.abspath(os.environ["REMAT_REPLAY"]), trace, *flags.split(), status=status)
+        return self.run_command(PROGRAMS / "remat-replay", trace, *flags.split(), status=status)
 
     def checked_slowdown(self, trace, flags):
         """The last step's slowdown, on which the program and the independent checker must agree."""
@@ -49,8 +48,7 @@ class Replay(ProgramTest):
             self.assertEqual("".join("abcdef"[each["op"]] for each in actions if each["do"] == "run"), expected)
 
     def test_a_trace_from_train_resnet_replays(self):
-        flags = "--device cpu+remat --data synthetic --batch 16 --steps 2 --trace trace"
-        self.run_command(os.path.abspath(os.environ["TRAIN_RESNET"]), *flags.split())
+        self.run_program("train_resnet --device cpu+remat --data synthetic --batch 16 --steps 2 --trace trace")
         self.assertGreater(self.checked_slowdown("trace", "--budget 60% --policy dtr"), 1)
 
     def test_sweep_finds_a_smallest_budget_that_works(self):
@@ -110,7 +108,7 @@ class Replay(ProgramTest):
 
     def test_a_budget_is_read_as_people_type_it(self):
         (self.folder / "trace").write_text("\n".join([HEADER, CONSTANT, OP]))
-        program = os.path.abspath(os.environ["REMAT_REPLAY"])
+        program = PROGRAMS / "remat-replay"
         self.assertEqual(self.run_command(program, "trace", "--budget", "100% "), self.replay("trace", "--budget 768"))
         self.assertIn("did you mean 8GiB?", self.replay("trace", "--budget 8", status=1))
         self.assertIn("did you mean 512MiB?", self.replay("trace", "--budget 512", status=1))

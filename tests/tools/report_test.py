@@ -1,4 +1,4 @@
-"""Writes reports with the programs in PROGRAMS, and opens them in headless Chromium."""
+"""Writes reports with the examples and remat-report, and opens them in headless Chromium."""
 
 import html
 import json
@@ -9,12 +9,10 @@ import subprocess
 import unittest
 from pathlib import Path
 
-from program_test import ProgramTest
+from program_test import PROGRAMS, REMAT, ProgramTest
 
-PROGRAMS = Path(os.environ["PROGRAMS"]).absolute()
-DEVICE = os.environ.get("DEVICE_TYPE", "cpu") + "+remat"
 UNET = Path(__file__).resolve().parents[2] / "benchmarks" / "traces" / "unet.jsonl"
-TRAIN = f"train_resnet --device {DEVICE} --data synthetic --batch 16 --image-size 16 --plan-cache plans --steps 2"
+TRAIN = f"train_resnet --device {REMAT} --data synthetic --batch 16 --image-size 16 --plan-cache plans --steps 2"
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 HOSTILE = (
     "</script><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\"><!-- /*script*/ &amp; é"
@@ -22,10 +20,6 @@ HOSTILE = (
 
 
 class Reports(ProgramTest):
-    def run_program(self, command, status=0, **environment):
-        program, *flags = command.split()
-        return self.run_command(PROGRAMS / program, *flags, status=status, env=os.environ | environment)
-
     def read_json(self, name):
         return json.loads((self.folder / name).read_text())
 
@@ -129,8 +123,9 @@ class Reports(ProgramTest):
         library = PROGRAMS / "libnvtx_listener.so"
         if not library.exists():
             self.skipTest("NOT CHECKED: this build has no CUDA")
-        self.assertNotIn("NVTX", self.run_program(TRAIN, NVTX_INJECTION64_PATH=str(library)))
-        text = self.run_program(f"{TRAIN} --budget 70%", NVTX_INJECTION64_PATH=str(library), REMAT_NVTX="1")
+        listening = os.environ | {"NVTX_INJECTION64_PATH": str(library)}
+        self.assertNotIn("NVTX", self.run_program(TRAIN, env=listening))
+        text = self.run_program(f"{TRAIN} --budget 70%", env=listening | {"REMAT_NVTX": "1"})
         self.assertIn("NVTX push conv2d in layer1.0.conv1\nNVTX pop\n", text)
         self.assertRegex(text, r"NVTX push recompute \w+ in layer")
         self.assertEqual(text.count("NVTX push"), text.count("NVTX pop"))

@@ -1,0 +1,223 @@
+// Both libraries report errors by longjmp, so the functions that call setjmp own nothing that needs destroying.
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/ascii.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <csetjmp>
+#include <cstdio>
+#include <cstring>
+
+#include <remat/base/check.h>
+#include <remat/loaders/image.h>
+
+#if REMAT_WITH_JPEG
+#include <jpeglib.h>
+// After jpeglib.h.
+#include <jerror.h>
+#endif
+#if REMAT_WITH_PNG
+#include <png.h>
+#endif
+
+namespace remat::data {
+
+using internal::require;
+
+namespace {
+
+struct Request {
+  bool levels;
+  int64_t least_side = INT32_MAX;
+  bool only_16_bits = false;
+};
+
+[[maybe_unused]] constexpr std::string_view kExifMark("Exif\0\0", 6);
+
+[[maybe_unused]] void require_modest_size(int64_t height, int64_t width) {
+  require(height <= (int64_t{1} << 27U) / width, "it has ", width, " x ", height, " pixels, above the limit of 2^27");
+}
+
+#if REMAT_WITH_JPEG
+struct JpegErrors : jpeg_error_mgr {
+  std::jmp_buf exit;
+  std::array<char, JMSG_LENGTH_MAX> message;
+};
+
+[[noreturn]] void leave_jpeg(j_common_ptr decoder) {
+  auto* errors = static_cast<JpegErrors*>(decoder->err);
+  errors->format_message(decoder, errors->message.data());
+  std::longjmp(errors->exit, 1);
+}
+
+// Stray bytes and the like are common and harmless; missing data is not.
+void on_jpeg_message(j_common_ptr decoder, int level) {
+  if (level < 0 && decoder->err->msg_code == JWRN_JPEG_EOF) leave_jpeg(decoder);
+}
+
+bool decode_jpeg(jpeg_decompress_struct& decoder, JpegErrors& errors, FILE* file, const Request& request,
+                 Image& image) {
+  if (setjmp(errors.exit) != 0) return false;
+  jpeg_create_decompress(&decoder);
+  jpeg_stdio_src(&decoder, file);
+  jpeg_save_markers(&decoder, JPEG_APP0 + 1, 0xFFFF);
+  jpeg_read_header(&decoder, TRUE);
+  require_modest_size(decoder.image_height, decoder.image_width);
+  decoder.out_color_space = request.levels ? JCS_GRAYSCALE : decoder.num_components == 4 ? JCS_CMYK : JCS_RGB;
+  while (decoder.scale_denom < 8 &&
+         std::min(decoder.image_height, decoder.image_width) / (2 * decoder.scale_denom) >= request.least_side) {
+    decoder.scale_denom *= 2;
+  }
+  jpeg_start_decompress(&decoder);
+  image = {decoder.output_height, decoder.output_width, decoder.output_components};
+  image.file = {decoder.image_height, decoder.image_width, true};
+  for (jpeg_saved_marker_ptr marker = decoder.marker_list; marker != nullptr; marker = marker->next) {
+    const std::string_view data(reinterpret_cast<const char*>(marker->data), marker->data_length);
+    if (image.file.exif.empty() && data.starts_with(kExifMark)) image.file.exif = data;
+  }
+  image.bytes.resize(static_cast<size_t>(image.height * image.width * image.channels));
+  while (decoder.output_scanline < decoder.output_height) {
+    JSAMPROW row = image.bytes.data() + decoder.output_scanline * image.width * image.channels;
+    jpeg_read_scanlines(&decoder, &row, 1);
+  }
+  return true;
+}
+
+// Adobe's files, which are nearly all, store each ink inverted.
+void inks_to_rgb(Image& image, bool inverted) {
+  const auto light = [&](size_t at) { return inverted ? image.bytes[at] : 255 - image.bytes[at]; };
+  for (size_t pixel = 0; 4 * pixel < image.bytes.size(); ++pixel) {
+    const int white = light(4 * pixel + 3);
+    for (size_t i = 0; i < 3; ++i)
+      image.bytes[3 * pixel + i] = static_cast<uint8_t>((light(4 * pixel + i) * white + 127) / 255);
+  }
+  image.channels = 3;
+  image.bytes.resize(image.bytes.size() / 4 * 3);
+}
+
+Image read_jpeg(FILE* file, const Request& request) {
+  JpegErrors errors{};
+  jpeg_decompress_struct decoder{};
+  decoder.err = jpeg_std_error(&errors);
+  errors.error_exit = leave_jpeg;
+  errors.emit_message = on_jpeg_message;
+  const absl::Cleanup destroy = [&] { jpeg_destroy_decompress(&decoder); };
+  Image image;
+  if (!decode_jpeg(decoder, errors, file, request, image)) throw Error(errors.message.data());
+  if (image.channels == 4) inks_to_rgb(image, decoder.saw_Adobe_marker != 0);
+  return image;
+}
+#else
+Image read_jpeg(FILE* /*file*/, const Request& /*request*/) { throw Error("this program was built without libjpeg"); }
+#endif
+
+#if REMAT_WITH_PNG
+bool decode_png(png_structp decoder, png_infop info, FILE* file, const Request& request, Image& image) {
+  if (setjmp(png_jmpbuf(decoder)) != 0) return false;
+  png_init_io(decoder, file);
+  png_read_info(decoder, info);
+  require_modest_size(png_get_image_height(decoder, info), png_get_image_width(decoder, info));
+  const int colours = png_get_color_type(decoder, info);
+  const bool has_words = png_get_bit_depth(decoder, info) == 16;
+  if (request.only_16_bits && !has_words) return true;
+  if (std::endian::native == std::endian::little) png_set_swap(decoder);
+  png_set_strip_alpha(decoder);
+  if (request.levels) {
+    png_set_packing(decoder);
+    if (colours == PNG_COLOR_TYPE_RGB || colours == PNG_COLOR_TYPE_RGB_ALPHA)
+      png_set_rgb_to_gray_fixed(decoder, PNG_ERROR_ACTION_ERROR, -1, -1);
+  } else {
+    png_set_expand(decoder);
+    png_set_gray_to_rgb(decoder);
+  }
+  const int passes = png_set_interlace_handling(decoder);
+  png_read_update_info(decoder, info);
+  image = {png_get_image_height(decoder, info), png_get_image_width(decoder, info), png_get_channels(decoder, info)};
+  image.file = {image.height, image.width};
+  png_bytep exif = nullptr;
+  if (png_uint_32 length = 0; png_get_eXIf_1(decoder, info, &length, &exif) != 0)
+    image.file.exif.append(kExifMark).append(exif, exif + length);
+  const auto values = static_cast<size_t>(image.height * image.width * image.channels);
+  has_words ? image.words.resize(values) : image.bytes.resize(values);
+  png_bytep first = has_words ? reinterpret_cast<png_bytep>(image.words.data()) : image.bytes.data();
+  const auto row_bytes = static_cast<int64_t>(png_get_rowbytes(decoder, info));
+  for (int64_t row = 0; row < passes * image.height; ++row)
+    png_read_row(decoder, first + row % image.height * row_bytes, nullptr);
+  return true;
+}
+
+Image read_png(FILE* file, const Request& request) {
+  std::string message;
+  const auto on_error = [](png_structp decoder, png_const_charp text) {
+    *static_cast<std::string*>(png_get_error_ptr(decoder)) = text;
+    png_longjmp(decoder, 1);
+  };
+  png_structp decoder =
+      png_create_read_struct(PNG_LIBPNG_VER_STRING, &message, on_error, [](png_structp, png_const_charp) {});
+  png_infop info = png_create_info_struct(decoder);
+  const absl::Cleanup destroy = [&] { png_destroy_read_struct(&decoder, &info, nullptr); };
+  require(info != nullptr, "libpng could not start");
+  Image image;
+  if (!decode_png(decoder, info, file, request, image))
+    throw Error(message == "Read Error" ? "it is cut off" : message);
+  return image;
+}
+#else
+Image read_png(FILE* /*file*/, const Request& /*request*/) { throw Error("this program was built without libpng"); }
+#endif
+
+Image read_image(const std::filesystem::path& path, const Request& request) {
+  FILE* file = std::fopen(path.c_str(), "rb");
+  if (file == nullptr) throw Error(std::generic_category().message(errno));
+  const absl::Cleanup close = [&] { std::fclose(file); };
+  std::string start(4, '\0');
+  start.resize(std::fread(start.data(), 1, start.size(), file));
+  std::rewind(file);
+  if (start.starts_with("\xFF\xD8")) return request.only_16_bits ? Image() : read_jpeg(file, request);
+  require(start == "\x89PNG", start.empty() ? "it is empty" : "it is neither JPEG nor PNG");
+  return read_png(file, request);
+}
+
+void make_bytes_of_words(Image& image, int bits) {
+  if (image.words.empty()) return;
+  const int white = image.white = (1 << bits) - 1;
+  image.bytes.resize(image.words.size());
+  std::transform(image.words.begin(), image.words.end(), image.bytes.begin(),
+                 [&](int word) { return static_cast<uint8_t>((255 * std::min(word, white) + white / 2) / white); });
+}
+
+}  // namespace
+
+bool is_image_name(const std::filesystem::path& path) {
+  const std::string extension = absl::AsciiStrToLower(path.extension().string());
+  return extension == ".jpg" || extension == ".jpeg" || extension == ".jpe" || extension == ".jfif" ||
+         extension == ".png";
+}
+
+Image read_colours(const std::filesystem::path& path, int64_t least_side, int bits) {
+  Image image = read_image(path, {false, least_side});
+  make_bytes_of_words(image, bits > 0 ? bits : bits_in_use(image));
+  return image;
+}
+
+Image read_levels(const std::filesystem::path& path) {
+  Image image = read_image(path, {.levels = true});
+  make_bytes_of_words(image, 8);
+  return image;
+}
+
+Image read_if_16_bits(const std::filesystem::path& path) {
+  return read_image(path, {.levels = false, .only_16_bits = true});
+}
+
+int highest_word(const Image& image) {
+  return image.words.empty() ? 0 : *std::max_element(image.words.begin(), image.words.end());
+}
+
+int bits_in_use(const Image& image) {
+  const auto bits = static_cast<int>(std::bit_width(static_cast<unsigned>(highest_word(image))));
+  return image.words.empty() ? 0 : std::max(8, bits + bits % 2);
+}
+
+}  // namespace remat::data

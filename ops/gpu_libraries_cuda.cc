@@ -1,0 +1,29 @@
+#include <remat/ops/gpu_libraries.h>
+#include <remat/ops/indexing/sort.h>
+
+namespace remat::internal {
+namespace {
+
+class RealLibraries final : public GpuLibraries {
+ public:
+  Preparation matmul(const Problem& problem, const GemmShape& shape, const GemmOptions& options) const override {
+    return prepare_cuda_matmul(problem, shape, options);
+  }
+  Preparation convolution(const Convolution& conv, TensorList inputs) const override {
+    return choose_cuda_convolution(conv, inputs);
+  }
+  FusionPlatform attention_platform(Device device) const override { return cudnn_platform(device); }
+  FusedKernel attention(const Tensor& query, const AttentionProblem& problem) const override {
+    return prepare_cudnn_attention(query, problem);
+  }
+  size_t sort_workspace_bytes(int64_t count, int bits) const override { return cuda_sort_workspace_bytes(count, bits); }
+};
+
+}  // namespace
+
+const GpuLibraries& real_gpu_libraries() {
+  static const auto* const libraries = new RealLibraries;
+  return *libraries;
+}
+
+}  // namespace remat::internal

@@ -1,0 +1,75 @@
+// What an OutOfMemory error says of the memory that cannot be evicted: the largest holders by reason and by module, and
+// what would shrink them.
+#include <remat/runtime/account/labels.h>
+
+#include <remat/base/bytes.h>
+#include <remat/base/check.h>
+
+#include <algorithm>
+#include <map>
+
+namespace remat::internal {
+namespace {
+
+struct Held {
+  size_t bytes = 0;
+  size_t tensors = 0;
+};
+
+const char* reason_text(Shortage::Reason reason, const Label& label) {
+  if (reason == Shortage::Reason::kNoLineage) return label.name;
+  if (reason == Shortage::Reason::kDebt) return "released inputs that live tensors are recomputed from";
+  return reason == Shortage::Reason::kInUse ? "operands in use" : "tensors whose recomputation would not fit";
+}
+
+template <class Key, class Name>
+std::string list_largest(const std::map<Key, Held>& all, Name name) {
+  constexpr size_t kNamed = 5;
+  std::vector<std::pair<Key, Held>> sorted(all.begin(), all.end());
+  std::stable_sort(sorted.begin(), sorted.end(), [](auto& a, auto& b) { return a.second.bytes > b.second.bytes; });
+  std::string text;
+  for (size_t i = 0; i < sorted.size() && i < kNamed; ++i) {
+    const Held& held = sorted[i].second;
+    text += concat(i == 0 ? "" : "; ", name(sorted[i].first), ", ", format_bytes(held.bytes), " in ", held.tensors,
+                   held.tensors == 1 ? " tensor" : " tensors");
+  }
+  return text;
+}
+
+// "conv2d in layer1.0.conv1 (forward)".
+std::string describe(const Label& label) {
+  const auto [module, pass] = label.origin;
+  if (module == kNoModule && pass == Pass::kForward) return label.name;
+  return concat(label.name, module == kNoModule ? "" : " in " + name_of(module).path, " (", pass_name(pass), ")");
+}
+
+}  // namespace
+
+// The explanation has no last full stop, since each driver adds advice of its own.
+void Labels::on_shortage(Shortage& shortage) {
+  if (shortage.purpose != nullptr) shortage.purpose_name = describe(labels_[*shortage.purpose]);
+  std::map<std::string, Held> by_reason;
+  std::map<ModuleId, Held> by_module;
+  size_t model_bytes = 0;  // weights, gradients and optimizer state
+  for (const auto& [value, reason] : shortage.holders) {
+    const Label& label = labels_[*value];
+    for (Held* held : {&by_reason[reason_text(reason, label)], &by_module[label.origin.module]}) {
+      held->bytes += value->bytes;
+      ++held->tensors;
+    }
+    if (label.kind < MemoryKind::kActivations) model_bytes += value->bytes;
+  }
+
+  std::string& text = shortage.explanation;
+  if (shortage.held_bytes > 0) text += ", held by: " + list_largest(by_reason, std::identity());
+  if (by_module.size() > by_module.count(kNoModule)) {
+    text += ".\nThe largest holders by module: " + list_largest(by_module, [](auto id) { return name_of(id).path; });
+  }
+  text += 2 * model_bytes <= shortage.held_bytes
+              ? ".\nRaise the budget, or use a smaller batch or smaller inputs"
+              : concat(".\nWeights, gradients and optimizer state take ", format_bytes(model_bytes),
+                       " so far, and at least that at any batch size. Raise the budget, freeze parameters, or use a ",
+                       "smaller model or an optimizer with less state");
+}
+
+}  // namespace remat::internal

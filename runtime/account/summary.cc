@@ -1,0 +1,35 @@
+#include <remat/runtime/account/summary.h>
+
+#include <algorithm>
+
+namespace remat::internal {
+
+Stats summarize(Engine& engine, const std::string& policy, std::vector<OpStats> ops) {
+  std::sort(ops.begin(), ops.end(), [](const OpStats& a, const OpStats& b) {
+    return std::tie(b.recompute_ns, b.compute_ns, a.name) < std::tie(a.recompute_ns, a.compute_ns, b.name);
+  });
+  const Counters& counters = engine.counters();
+  Stats stats;
+  stats.policy = policy;
+  stats.budget_bytes = engine.arena().capacity();
+  stats.peak_bytes = counters.peak_bytes;
+  stats.resident_bytes = engine.arena().used_bytes();
+  stats.unevictable_bytes = engine.residency().unevictable_bytes();
+  stats.evictions = counters.evictions;
+  stats.evicted_bytes = counters.evicted_bytes;
+  stats.recomputations = counters.recomputations;
+  stats.moves = counters.moves;
+  stats.moved_bytes = counters.moved_bytes;
+  stats.preserved_bytes = counters.preserved_bytes;
+  stats.set_aside_bytes = engine.bytes_set_aside();
+  stats.lineage_ops = engine.lineage().recipe_count();
+  stats.planned_ops = counters.planned_stages;
+  for (const OpStats& op : ops) {
+    stats.compute_ns += op.compute_ns;
+    stats.recompute_ns += op.recompute_ns;
+  }
+  stats.ops = std::move(ops);
+  return stats;
+}
+
+}  // namespace remat::internal

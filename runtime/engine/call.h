@@ -1,0 +1,49 @@
+// What a driver hands to the engine for one op.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+namespace remat::internal {
+
+struct Value;
+
+// Where a run's operands lie in the arena. The offsets hold only until Task::run returns.
+struct Placement {
+  std::span<const size_t> inputs;
+  std::span<const size_t> outputs;
+  std::span<const size_t> state;  // empty when recomputing
+  size_t workspace = 0;
+  bool first_run = true;
+};
+
+// The engine's whole view of an op.
+class Task {
+ public:
+  virtual ~Task() = default;
+  virtual void run(const Placement& placement) = 0;
+};
+
+struct Call {
+  std::unique_ptr<Task> task{};
+  const char* name = "";  // outlives the engine
+  std::span<Value* const> inputs{};
+  std::span<const size_t> output_bytes{};
+  // Written in place by the first run alone. A replayable call's outputs must not depend on them.
+  std::span<Value* const> state{};
+  size_t workspace_bytes = 0;
+  double cost_ns = 0;
+  // Equal for calls that do the same work.
+  uint64_t signature = 0;
+  // Output 0 is the next version of this input, which the caller releases afterwards.
+  int overwritten_input = -1;
+  // The same, whether or not it is read; if it is, it is also the last of the inputs. Should it have no lineage by the
+  // time that the call runs, it is written as state instead, and the call has no output.
+  Value* target = nullptr;
+  // False if a second run might give other bits: the outputs then get no lineage.
+  bool replayable = true;
+};
+
+}  // namespace remat::internal

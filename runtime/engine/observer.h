@@ -1,0 +1,99 @@
+// The one way to learn what an engine does. Names in messages, statistics, traces, profiles and plans all come from
+// these events. For one op on a full arena they are:
+//
+//     on_create_recipe, on_create ...      one for each output
+//     on_evict, on_drop, on_move ...       room is made
+//     on_place, on_run ...                 missing inputs are recomputed
+//     on_place, on_run                     the op itself
+//     on_call
+//
+// An observer that changes nothing has no effect on what is evicted, nor on where anything lies.
+#pragma once
+
+#include <remat/runtime/engine/value.h>
+
+#include <string>
+#include <vector>
+
+namespace remat::internal {
+
+// A request has failed, and OutOfMemory is about to be thrown.
+struct Shortage {
+  enum class Reason : uint8_t { kNoLineage, kDebt, kInUse, kIrreplaceable };
+  struct Holder {
+    const Value* value;
+    Reason reason;  // why it cannot be evicted
+  };
+
+  const Value* purpose;  // what the bytes were for, or null
+  std::vector<Holder> holders;
+  size_t held_bytes = 0;
+
+  // The engine knows no names. An observer that does may fill these in, for the message.
+  std::string purpose_name = "a value";
+  std::string explanation{};  // follows "N bytes cannot be evicted"
+};
+
+class Observer {
+ public:
+  virtual ~Observer() = default;
+
+  // What the program asked for. The first three come once it has succeeded, and the others just before the change.
+  virtual void on_call(const Call& /*call*/, std::span<Value* const> /*outputs*/) {}
+  virtual void on_allocate(Value* /*value*/) {}
+  virtual void on_read(std::span<Value* const> /*values*/) {}
+  // The value may have none.
+  virtual void on_end_lineage(const Value& /*value*/) {}
+  virtual void on_release(const Value& /*value*/) {}
+
+  // The life of values and recipes.
+  virtual void on_create_recipe(const Recipe& /*recipe*/) {}
+  virtual void on_create(const Value& /*value*/, const char* /*name*/, size_t /*asked_bytes*/) {}
+  // The twin keeps the original's bytes for the recipes that read them.
+  virtual void on_create_twin(const Value& /*twin*/, const Value& /*original*/) {}
+  // A workspace, or room for an output that nobody wants. It ends with the run, with no further word.
+  virtual void on_create_scratch(const Value& /*scratch*/, const Recipe& /*recipe*/) {}
+  virtual void on_destroy(const Value& /*value*/) {}
+
+  // The arena. The value has its block in each of these.
+  virtual void on_place(const Value& /*value*/) {}
+  virtual void on_move(const Value& /*value*/) {}
+  // Only for a live value; its drop follows.
+  virtual void on_evict(const Value& /*value*/) {}
+  virtual void on_drop(const Value& /*value*/) {}
+  // An op writes in place: `to` now has the block.
+  virtual void on_hand_over(const Value& /*from*/, const Value& /*to*/) {}
+
+  virtual void on_run(const Recipe& /*recipe*/, bool /*first_run*/) {}
+  virtual void on_shortage(Shortage& /*shortage*/) {}
+};
+
+class Observers {
+ public:
+  // Calls that member of each, in the order in which they came.
+  template <auto kEvent, class... Arguments>
+  void tell(Arguments&&... arguments) const {
+    for (Observer* observer : all_) (observer->*kEvent)(arguments...);
+  }
+
+ private:
+  friend class Subscription;
+  std::vector<Observer*> all_;
+};
+
+// The observer gets the events for as long as this exists. Neither make nor destroy one during an event.
+class Subscription {
+ public:
+  Subscription(Observers& observers, Observer& observer) : observers_(observers), observer_(observer) {
+    observers.all_.push_back(&observer);
+  }
+  Subscription(const Subscription&) = delete;
+  Subscription& operator=(const Subscription&) = delete;
+  ~Subscription() { std::erase(observers_.all_, &observer_); }
+
+ private:
+  Observers& observers_;
+  Observer& observer_;
+};
+
+}  // namespace remat::internal

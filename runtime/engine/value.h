@@ -1,0 +1,74 @@
+// Values, and the recipes that can make them again.
+//
+// - A value is one version of a storage. It exists while the program holds it or some recipe reads it.
+// - A recipe exists while one of its outputs has lineage.
+//
+// These structs hold only what the whole engine must know. Whoever needs more keeps it in a side table (slots.h).
+#pragma once
+
+#include <absl/container/inlined_vector.h>
+
+#include <remat/allocator/arena.h>
+#include <remat/runtime/engine/call.h>
+#include <remat/runtime/engine/slots.h>
+
+namespace remat::internal {
+
+// Even an empty value has a block.
+constexpr size_t block_bytes(size_t bytes) { return bytes == 0 ? kAlignment : align_up(bytes); }
+
+struct Recipe;
+
+// A recipe's reference to an input, linked into that value's list of readers.
+struct Use {
+  Value* value = nullptr;
+  Recipe* recipe = nullptr;
+  Use* previous = nullptr;
+  Use* next = nullptr;
+};
+
+struct Value {
+  uint64_t id = 0;  // rises in the order in which values are made
+  size_t bytes = 0;
+  Recipe* producer = nullptr;  // a value that lost its lineage keeps this while a sibling needs the recipe
+  Use* readers = nullptr;
+  Block* block = nullptr;
+  uint32_t slot = 0;
+  uint32_t depth = 0;  // the longest chain of recipes behind it
+
+  bool live = true;           // the program holds it
+  bool has_lineage = false;   // its producer can make it again; without that, a recomputation stops here
+  bool resident = false;      // it has a block, and the block holds its bytes
+  bool was_computed = false;  // it has been resident
+
+  // Whether its bytes may leave the arena. Lineage is the only way back.
+  bool is_evictable() const { return has_lineage; }
+  // It holds memory for the sake of recipes alone; see debts.h.
+  bool is_debt() const { return !live && !has_lineage; }
+};
+
+struct Recipe {
+  struct Output {
+    Value* value;  // null once it no longer exists
+    size_t bytes;
+    uint64_t id;
+  };
+
+  double cost_ns = 0;
+  uint64_t visit = 0;  // the last walk that came here
+  absl::InlinedVector<Use, 4> inputs;
+  absl::InlinedVector<Output, 2> outputs;
+  std::unique_ptr<Task> task;
+  size_t workspace_bytes = 0;
+  int overwritten_input = -1;  // output 0 starts as this input's bytes
+  uint32_t slot = 0;
+  const char* name = "";
+  uint64_t signature = 0;
+};
+
+template <class Facts>
+using PerValue = SideTable<Value, Facts>;
+template <class Facts>
+using PerRecipe = SideTable<Recipe, Facts>;
+
+}  // namespace remat::internal

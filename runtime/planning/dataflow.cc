@@ -1,0 +1,68 @@
+#include <remat/runtime/planning/dataflow.h>
+
+#include <remat/allocator/arena.h>
+#include <remat/runtime/planning/step_recorder.h>
+
+#include <algorithm>
+#include <map>
+
+namespace remat::internal {
+namespace {
+
+// The largest size such that all values up to it take a negligible share of the room.
+size_t small_limit(const Step& step, size_t room) {
+  std::map<size_t, size_t> bytes_by_size;
+  for (const Step::ValueFacts& value : step.values) bytes_by_size[value.bytes] += value.bytes;
+  size_t limit = StepRecorder::kTinyBytes;
+  size_t total = 0;
+  for (const auto& [size, bytes] : bytes_by_size) {
+    total += bytes;
+    if (total <= room / 1024) limit = std::max(limit, size);
+  }
+  return limit;
+}
+
+}  // namespace
+
+Dataflow::Dataflow(const Step& step, size_t room) : values(step.values.size()) {
+  const size_t limit = small_limit(step, room);
+  size_t small_workspace = 0;
+  for (const Step::Event& event : step.events) {
+    if (!event.is_stage()) continue;
+    Op op{.inputs = {}, .outputs = {}, .cost_ns = event.cost_ns, .recomputable = event.replayable, .event = &event};
+    for (const uint32_t input : step.inputs_of(event)) {
+      if (values[input].bytes > 0) op.inputs.push_back(input);
+    }
+    std::sort(op.inputs.begin(), op.inputs.end());
+    op.inputs.erase(std::unique(op.inputs.begin(), op.inputs.end()), op.inputs.end());
+    for (uint32_t output = event.first_output; output < event.first_output + event.output_count; ++output) {
+      const Step::ValueFacts& facts = step.values[output];
+      values[output].producer = static_cast<uint32_t>(ops.size());
+      if (facts.bytes <= limit) {
+        reserve_bytes += facts.bytes;
+        continue;
+      }
+      values[output].bytes = static_cast<int64_t>(facts.bytes);
+      op.outputs.push_back(output);
+      op.recomputable = op.recomputable && !facts.loses_lineage;
+    }
+    if (event.overwritten_input >= 0 && !op.outputs.empty()) {
+      op.overwritten = step.inputs_of(event)[static_cast<size_t>(event.overwritten_input)];
+    }
+    const size_t workspace = align_up(event.workspace_bytes);
+    if (workspace > limit) op.workspace_bytes = static_cast<int64_t>(workspace);
+    if (workspace <= limit) small_workspace = std::max(small_workspace, workspace);
+    ops.push_back(std::move(op));
+  }
+  reserve_bytes += 2 * small_workspace;
+
+  const auto last_stage = static_cast<uint32_t>(ops.size() - 1);
+  for (size_t i = 0; i < values.size(); ++i) {
+    const Step::ValueFacts& facts = step.values[i];
+    if (facts.loses_lineage || facts.released_at == Step::kNever) {
+      values[i].needed_at = std::min(facts.destroyed_at - 1, last_stage);
+    }
+  }
+}
+
+}  // namespace remat::internal

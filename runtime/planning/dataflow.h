@@ -1,0 +1,44 @@
+#pragma once
+
+#include <remat/runtime/planning/step.h>
+
+#include <vector>
+
+namespace remat::internal {
+
+// A step as the search sees it: one op for each stage, and only the values that are worth planning for. The small
+// ones are never dropped, and share a reserve beside the weights.
+struct Dataflow {
+  struct Op {
+    std::vector<uint32_t> inputs;  // each once
+    std::vector<uint32_t> outputs;
+    int64_t workspace_bytes = 0;
+    uint32_t overwritten = Step::kNever;  // the value that outputs[0] replaces
+    double cost_ns = 0;
+    bool recomputable = false;
+    const Step::Event* event = nullptr;
+  };
+
+  struct Value {
+    int64_t bytes = 0;  // 0 if it is small
+    uint32_t producer = 0;
+    uint32_t needed_at = Step::kNever;  // a stage at which it must be resident, though the op does not read it
+  };
+
+  // The step must outlive it.
+  Dataflow(const Step& step, size_t room);
+
+  std::vector<Op> ops;
+  std::vector<Value> values;  // numbered as in the step
+  size_t reserve_bytes = 0;
+};
+
+// A run of `op` just before that stage's own. A stage runs its recomputations in the order of the ops.
+struct Recomputation {
+  uint32_t stage;
+  uint32_t op;
+
+  friend auto operator<=>(const Recomputation&, const Recomputation&) = default;  // NOLINT(modernize-use-nullptr)
+};
+
+}  // namespace remat::internal

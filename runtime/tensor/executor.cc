@@ -1,0 +1,168 @@
+#include <remat/runtime/tensor/executor.h>
+
+#include <remat/base/check.h>
+#include <remat/runtime/tensor/dry_scope.h>
+#include <remat/runtime/tensor/op_task.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+namespace remat::internal {
+namespace {
+
+using ValueList = absl::InlinedVector<Value*, 8>;
+
+// A stand-in needs nothing of a real tensor but its shape.
+ValueList values_in(const Context& context, TensorList tensors) {
+  ValueList values;
+  for (const Tensor& tensor : tensors) {
+    if (tensor.defined() && storage_of(tensor).context.get() == &context) values.push_back(storage_of(tensor).value);
+  }
+  return values;
+}
+
+// Adds the tensors to a search for their one device.
+const Storage* common_storage(const char* op, TensorList tensors, const Storage* first) {
+  for (const Tensor& tensor : tensors) {
+    if (!tensor.defined()) continue;
+    const Storage& storage = storage_of(tensor);
+    if (first == nullptr) first = &storage;
+    require(storage.device == first->device, op, ": expected all tensors on one device, but got ", first->device,
+            " and ", storage.device, "; move one with .to()");
+  }
+  return first;
+}
+
+// The context is locked.
+Values submit(Context& context, std::unique_ptr<OpTask> task, Call call) {
+  return on_device(context.device(), [&] {
+    task->prepare(call.inputs);
+    call.name = task->op().name();
+    call.signature = task->record().signature();
+    call.cost_ns = task->record().cost_ns();
+    call.workspace_bytes = task->workspace_bytes() == 0 ? 0 : task->workspace_bytes() + context.debug().guard_bytes;
+    call.replayable = call.replayable && context.device().is_remat() && task->op().is_deterministic();
+    call.task = std::move(task);
+    Values outputs = context.engine().execute(std::move(call));
+    if (context.debug().evict_after_each_op) context.engine().evict_all();
+    return outputs;
+  });
+}
+
+void hold(Storage& storage, Value* value) {
+  storage.value = value;
+  storage.context->labels()[*value].holder = &storage;
+}
+
+Results execute_in(const std::shared_ptr<Context>& context, OpPtr op, TensorList inputs, TensorList state) {
+  auto task = std::make_unique<OpTask>(*context, std::move(op));
+  task->add_inputs(inputs);
+  const Specs specs = task->op().outputs(task->input_specs());
+  task->add_outputs(specs);
+  for (const Tensor& tensor : state) task->add(tensor);
+
+  Results results;
+  for (const Spec& spec : specs) {
+    results.push_back(make_tensor(std::make_shared<Storage>(context, spec), spec));
+  }
+
+  const auto lock = context->lock();
+  absl::InlinedVector<size_t, 4> output_bytes;
+  for (const Spec& spec : specs) output_bytes.push_back(spec.bytes() + context->debug().guard_bytes);
+  const ValueList read = values_in(*context, inputs);
+  const ValueList written = values_in(*context, state);
+  const bool reads_its_state =
+      !specs.empty() && std::find_first_of(read.begin(), read.end(), written.begin(), written.end()) != read.end();
+  const Values outputs =
+      submit(*context, std::move(task),
+             {.inputs = read, .output_bytes = output_bytes, .state = written, .replayable = !reads_its_state});
+  for (size_t i = 0; i < outputs.size(); ++i) hold(storage_of(results[i]), outputs[i]);
+  for (const Tensor& tensor : state) {
+    if (tensor.defined()) ++storage_of(tensor).version;
+  }
+  return results;
+}
+
+// What the budget leaves for a workspace beside these bytes and the problem's outputs.
+size_t room_beside(size_t bytes, const Problem& problem) {
+  const size_t guard_bytes = problem.context.debug().guard_bytes;
+  for (const Spec& output : problem.outputs) bytes += align_up(output.bytes() + guard_bytes);
+  const size_t capacity = problem.context.engine().arena().capacity();
+  return align_down(capacity - std::min(bytes + guard_bytes, capacity));
+}
+
+}  // namespace
+
+size_t Problem::luxury_bytes() const {
+  Engine& engine = context.engine();
+  return std::min(engine.arena().capacity() / 32,
+                  engine.residency().is_short() ? spare_bytes() : room_beside(engine.live_bytes(), *this));
+}
+
+size_t Problem::spare_bytes() const {
+  Engine& engine = context.engine();
+  // Debts would give way to all that a plain device has room for.
+  return room_beside(std::min(engine.residency().unevictable_bytes() + evictable_input_bytes, engine.live_bytes()),
+                     *this);
+}
+
+Results execute(OpPtr op, TensorList inputs, TensorList state) {
+  const Storage* storage = common_storage(op->name(), state, common_storage(op->name(), inputs, nullptr));
+  require(storage != nullptr, op->name(), ": the tensor is undefined");
+  const Storage& host = admit_operands(op->name(), *storage, inputs, state);
+  return execute_in(host.context, std::move(op), inputs, state);
+}
+
+Tensor execute_on(Device device, OpPtr op) { return execute_in(context_for_new(device), std::move(op), {}, {})[0]; }
+
+void execute_in_place(OpPtr op, TensorList inputs, const Tensor& target) {
+  Storage& storage = storage_of(target);
+  common_storage(op->name(), inputs, &storage);
+  Context& context = *admit_operands(op->name(), storage, inputs, {target}).context;
+  auto task = std::make_unique<OpTask>(context, std::move(op));
+  task->add_inputs(inputs);
+  task->add_target(target);
+
+  const auto lock = context.lock();
+  ValueList read = values_in(context, inputs);
+  // A write that replaces every element without reading any starts a new history.
+  const bool depends = !covers_storage(target) || std::find(read.begin(), read.end(), storage.value) != read.end();
+  if (depends) read.push_back(storage.value);
+  const size_t bytes = storage.bytes + context.debug().guard_bytes;
+  const Values next = submit(context, std::move(task),
+                             {.inputs = read,
+                              .output_bytes = {&bytes, 1},
+                              .overwritten_input = depends ? static_cast<int>(read.size()) - 1 : -1,
+                              .target = storage.value});
+  if (!next.empty()) {
+    Value* const previous = storage.value;
+    hold(storage, next[0]);
+    context.engine().release(previous);
+  }
+  ++storage.version;
+}
+
+void require_same_device(const char* op, TensorList tensors) { common_storage(op, tensors, nullptr); }
+
+void end_lineage(const Tensor& tensor, Role role, ModuleId owner) {
+  struct Facts {
+    const char* name;
+    MemoryKind kind;
+    Pass pass;
+  };
+  constexpr std::array kByRole{Facts{"parameters", MemoryKind::kWeights, Pass::kForward},
+                               Facts{"buffers", MemoryKind::kWeights, Pass::kForward},
+                               Facts{"gradients", MemoryKind::kGradients, Pass::kBackward},
+                               Facts{"optimizer state", MemoryKind::kOptimizerState, Pass::kUpdate}};
+  const Facts& facts = kByRole.at(static_cast<size_t>(role));
+  const Storage& storage = storage_of(tensor);
+  const auto lock = storage.context->lock();
+  on_device(storage.device, [&] { storage.context->engine().end_lineage(storage.value); });
+  Label& label = storage.context->labels()[*storage.value];
+  label.name = facts.name;
+  label.kind = facts.kind;
+  if (owner != kNoModule) label.origin = {owner, facts.pass};
+}
+
+}  // namespace remat::internal

@@ -1,0 +1,82 @@
+// An op is an immutable value that holds all that decides its result, so that running it again on the same inputs
+// gives the same bits. It never allocates: outputs and workspace come from the executor.
+#pragma once
+
+#include <absl/container/inlined_vector.h>
+
+#include <remat/device/backend.h>
+#include <remat/runtime/tensor/spec.h>
+
+#include <memory>
+#include <span>
+
+namespace remat::internal {
+
+class Context;
+
+using Specs = absl::InlinedVector<Spec, 2>;
+
+// A tensor as a kernel sees it. The pointer holds until the kernel has been launched.
+struct Operand {
+  const Spec* spec = nullptr;  // null for an optional input that was left out
+  std::byte* data = nullptr;   // the first element
+
+  explicit operator bool() const { return spec != nullptr; }
+  const Spec* operator->() const { return spec; }
+  template <class T>
+  T* as() const {
+    return reinterpret_cast<T*>(data);
+  }
+};
+
+// What an op settles once, before its first run, and keeps for every recomputation.
+struct Preparation {
+  size_t workspace_bytes = 0;
+  std::shared_ptr<const void> settled{};  // the op's own, such as a LibraryCall
+};
+
+struct Problem {
+  std::span<const Spec> inputs;
+  std::span<const Spec> outputs;
+  Context& context;  // locked
+  bool on_cuda;
+  size_t evictable_input_bytes;
+
+  // The workspace that an op may take for speed alone. It never makes a program that fits run short.
+  size_t luxury_bytes() const;
+  // The largest workspace that would fit beside the operands, were all else evicted.
+  size_t spare_bytes() const;
+};
+
+struct Launch {
+  std::span<const Operand> inputs;
+  std::span<const Operand> outputs;
+  std::span<const Operand> state;  // empty when recomputing
+  std::byte* workspace;
+  const Preparation& preparation;
+  Backend& backend;
+  bool on_cuda;
+};
+
+class Op {
+ public:
+  virtual ~Op() = default;
+
+  // A string literal.
+  virtual const char* name() const = 0;
+  // The shape rule: one dense spec for each output. An input that was left out has the default spec.
+  virtual Specs outputs(std::span<const Spec> inputs) const = 0;
+  virtual void run(const Launch& launch) const = 0;
+
+  virtual Preparation prepare(const Problem& /*problem*/) const { return {}; }
+  // Arithmetic, for ops that moving their operands does not bound.
+  virtual double flops(const Problem& /*problem*/) const { return 0; }
+  // Tells apart attributes that change the time taken on the same shapes.
+  virtual uint64_t variant() const { return 0; }
+  // False if two runs may differ. The outputs are then never evicted.
+  virtual bool is_deterministic() const { return true; }
+};
+
+using OpPtr = std::shared_ptr<const Op>;
+
+}  // namespace remat::internal

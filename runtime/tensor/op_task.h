@@ -1,0 +1,158 @@
+#pragma once
+
+#include <remat/base/check.h>
+#include <remat/base/hash.h>
+#include <remat/device/marks.h>
+#include <remat/runtime/tensor/context.h>
+#include <remat/runtime/tensor/executor.h>
+
+#include <algorithm>
+
+namespace remat::internal {
+
+// An op bound to its operands' specs: all that a recomputation needs.
+class OpTask final : public ShapedTask {
+ public:
+  OpTask(Context& context, OpPtr op) : context_(context), op_(std::move(op)) {}
+
+  void add_inputs(TensorList inputs) {
+    for (const Tensor& input : inputs) add(input);
+    input_count_ = specs_.size();
+  }
+  void add_outputs(const Specs& outputs) {
+    for (const Spec& output : outputs) add(output, output.bytes());
+    output_count_ = outputs.size();
+  }
+  void add_target(const Tensor& target) {
+    add(target);
+    output_count_ = 1;
+  }
+  void add(const Tensor& tensor) {
+    tensor.defined() ? add(spec_of(tensor), storage_of(tensor).bytes) : add(Spec{}, kLeftOut);
+  }
+
+  const Op& op() const { return *op_; }
+  std::span<const Spec> input_specs() const { return std::span(specs_).first(input_count_); }
+  std::span<const Spec> output_specs() const { return std::span(specs_).subspan(input_count_, output_count_); }
+  const OpRecord& record() const { return *record_; }
+  size_t workspace_bytes() const { return preparation_.workspace_bytes; }
+
+  void prepare(std::span<Value* const> inputs) {
+    size_t evictable_bytes = 0;
+    for (const Value* input : inputs) evictable_bytes += input->is_evictable() ? input->bytes : 0;
+    const Problem problem{input_specs(), output_specs(), context_, context_.device().is_cuda(), evictable_bytes};
+    if (has_work()) preparation_ = op_->prepare(problem);
+    const uint64_t signature = this->signature();
+    record_ = context_.ledger().find(signature);
+    if (!record_) record_ = context_.ledger().add(op_->name(), signature, modelled_ns(problem));
+  }
+
+  void run(const Placement& placement) override {
+    context_.backend().perform([&] { marks_are_on() ? launch_marked(placement) : launch(placement); });
+  }
+
+  std::string output_shape(size_t index) const override { return shape_text(output_specs()[index]); }
+
+ private:
+  static constexpr size_t kLeftOut = SIZE_MAX;
+  using Operands = absl::InlinedVector<Operand, 12>;
+
+  void launch_marked(const Placement& placement) {
+    const std::string module = origin_.module == kNoModule ? "" : " in " + name_of(origin_.module).path;
+    const Mark mark(concat(placement.first_run ? "" : "recompute ", op_->name(), module), !placement.first_run);
+    launch(placement);
+    context_.backend().flush();
+  }
+
+  void launch(const Placement& placement) {
+    const bool timed = context_.ledger().count_run(*record_, placement.first_run) && !context_.debug().modelled_costs;
+    if (!has_work()) return;
+    const Operands operands = bind(placement);
+    const std::span<const Operand> all(operands);
+    Backend& backend = context_.backend();
+    const Launch launch{.inputs = all.first(input_count_),
+                        .outputs = all.subspan(input_count_, output_count_),
+                        .state = all.subspan(input_count_ + output_count_),
+                        .workspace = context_.address(placement.workspace),
+                        .preparation = preparation_,
+                        .backend = backend,
+                        .on_cuda = context_.device().is_cuda()};
+    const bool guarded = context_.debug().guard_bytes > 0;
+    if (guarded) visit_written(launch, operands, &Context::write_guard);
+    if (timed) backend.start_timer();
+    op_->run(launch);
+    if (timed) {
+      backend.stop_timer(record_->signature());
+      context_.ledger().collect_timings(backend);
+    }
+    if (guarded) visit_written(launch, operands, &Context::check_guard);
+    // An update ends a step: the next step's batches begin alike, and nothing is held while the program loads data.
+    output_count_ == 0 ? backend.flush() : backend.end_op(record_->modelled_ns());
+    if (!launch.on_cuda) backend.raise_fault();
+  }
+
+  void add(const Spec& spec, size_t storage_bytes) {
+    specs_.push_back(spec);
+    storage_bytes_.push_back(storage_bytes);
+  }
+
+  bool has_work() const {
+    return std::any_of(specs_.begin() + input_count_, specs_.end(), [](const Spec& spec) { return spec.numel() > 0; });
+  }
+
+  uint64_t signature() const {
+    uint64_t hash = mix(hash_text(op_->name()), op_->variant());
+    for (const Spec& spec : specs_) {
+      hash = mix(hash, static_cast<uint64_t>(spec.dtype));
+      for (size_t dim = 0; dim < spec.rank(); ++dim) hash = mix(mix(hash, spec.sizes[dim]), spec.strides[dim]);
+    }
+    return mix(hash, preparation_.workspace_bytes);
+  }
+
+  double modelled_ns(const Problem& problem) const {
+    const Throughput rates = context_.backend().throughput();
+    double bytes = 0;
+    for (const Spec& spec : specs_) bytes += static_cast<double>(spec.bytes());
+    return rates.launch_ns + std::max(bytes / rates.bytes_per_ns, op_->flops(problem) / rates.flops_per_ns);
+  }
+
+  Operands bind(const Placement& placement) const {
+    Operands operands;
+    const auto bind_next = [&](std::span<const size_t>::iterator& offset) {
+      const size_t i = operands.size();
+      if (storage_bytes_[i] == kLeftOut) return operands.push_back({});
+      const size_t first = static_cast<size_t>(specs_[i].offset) * element_size(specs_[i].dtype);
+      operands.push_back({&specs_[i], context_.address(*offset++ + first)});
+    };
+    auto input = placement.inputs.begin();
+    auto output = placement.outputs.begin();
+    auto state = placement.state.begin();
+    while (operands.size() < input_count_) bind_next(input);
+    // The engine hands over a target without lineage as state.
+    while (operands.size() < input_count_ + output_count_) bind_next(placement.outputs.empty() ? state : output);
+    while (placement.first_run && operands.size() < specs_.size()) bind_next(state);
+    return operands;
+  }
+
+  template <class Visit>
+  void visit_written(const Launch& launch, const Operands& operands, Visit visit) const {
+    for (size_t i = input_count_; i < operands.size(); ++i) {
+      if (!operands[i]) continue;
+      const size_t first = static_cast<size_t>(specs_[i].offset) * element_size(specs_[i].dtype);
+      (context_.*visit)(operands[i].data - first, storage_bytes_[i]);
+    }
+    if (workspace_bytes() > 0) (context_.*visit)(launch.workspace, workspace_bytes());
+  }
+
+  Context& context_;
+  OpPtr op_;
+  Origin origin_ = current_origin();
+  Preparation preparation_;
+  std::shared_ptr<OpRecord> record_;
+  absl::InlinedVector<Spec, 3> specs_;  // inputs, outputs, state
+  absl::InlinedVector<size_t, 6> storage_bytes_;
+  size_t input_count_ = 0;
+  size_t output_count_ = 0;
+};
+
+}  // namespace remat::internal

@@ -1,0 +1,98 @@
+#include <remat/runtime/tensor/transfer.h>
+
+#include <remat/runtime/tensor/context.h>
+#include <remat/runtime/tensor/dry_scope.h>
+
+#include <map>
+
+namespace remat::internal {
+namespace {
+
+// The storage's context is locked.
+std::byte* first_element(const Tensor& tensor) {
+  const Storage& storage = storage_of(tensor);
+  const size_t block = on_device(storage.device, [&] { return storage.context->engine().locate(storage.value); });
+  return storage.context->address(block + static_cast<size_t>(spec_of(tensor).offset) * element_size(tensor.dtype()));
+}
+
+Tensor allocate(const std::shared_ptr<Context>& context, const Spec& layout) {
+  const Spec spec{layout.dtype, layout.sizes, layout.strides};
+  const auto storage = std::make_shared<Storage>(context, spec);
+  const auto lock = context->lock();
+  storage->value = on_device(storage->device, [&] { return context->allocate(storage->bytes, *storage); });
+  return make_tensor(storage, spec);
+}
+
+// Both are locked.
+void copy_between(Context& to, std::byte* written, Context& from, const std::byte* read, size_t bytes) {
+  if (to.device().is_cpu()) return from.backend().download(written, read, bytes);
+  from.backend().synchronize();
+  to.backend().activate();
+  if (from.device().is_cpu()) return to.backend().upload(written, read, bytes);
+  // Two streams: the source's block may be reused as soon as its lock is gone.
+  to.backend().copy_from_peer(written, from.device().index(), read, bytes);
+  to.backend().synchronize();
+}
+
+// The target has no lineage, and no recipe reads it.
+void copy_bytes(const Tensor& target, const Tensor& source) {
+  const size_t bytes = source.nbytes();
+  if (bytes == 0) return;
+  Context& to = *storage_of(target).context;
+  Context& from = *storage_of(source).context;
+  std::unique_lock to_lock(to.mutex(), std::defer_lock);
+  std::unique_lock from_lock(from.mutex(), std::defer_lock);
+  &to == &from ? to_lock.lock() : std::lock(to_lock, from_lock);
+
+  from.backend().activate();
+  const std::byte* read = first_element(source);
+  std::byte* written = first_element(target);
+  to.backend().perform([&] { copy_between(to, written, from, read, bytes); });
+}
+
+}  // namespace
+
+Tensor upload(Device device, const Spec& spec, const void* host) {
+  Tensor tensor = allocate(Context::of(device), spec);
+  if (spec.bytes() == 0) return tensor;
+  Context& context = *storage_of(tensor).context;
+  const auto lock = context.lock();
+  context.backend().upload(first_element(tensor), static_cast<const std::byte*>(host), spec.bytes());
+  return tensor;
+}
+
+void download(const Tensor& tensor, void* host) {
+  if (tensor.numel() == 0) return;
+  require_readable("reading a tensor", storage_of(tensor));
+  Context& context = *storage_of(tensor).context;
+  const auto lock = context.lock();
+  context.backend().download(static_cast<std::byte*>(host), first_element(tensor), tensor.nbytes());
+}
+
+Tensor transfer(const Tensor& source, Device device) {
+  require_readable("to", storage_of(source));
+  Tensor target = allocate(context_for_new(device, &storage_of(source)), spec_of(source));
+  copy_bytes(target, source);
+  return target;
+}
+
+void overwrite_all(TensorList targets, TensorList sources) {
+  for (const Tensor& source : sources) require_readable("loading weights", storage_of(source));
+  for (const Tensor& target : targets) require_changeable("loading weights", storage_of(target));
+  for (size_t i = 0; i < targets.size(); ++i) follow_source(storage_of(targets[i]), storage_of(sources[i]));
+  std::map<Context*, std::vector<const Storage*>> by_context;
+  for (const Tensor& target : targets) by_context[storage_of(target).context.get()].push_back(&storage_of(target));
+  for (const auto& group : by_context) {
+    Context& context = *group.first;
+    const auto lock = context.lock();
+    std::vector<Value*> values;
+    for (const Storage* storage : group.second) values.push_back(storage->value);
+    on_device(context.device(), [&] { context.engine().make_writable(values); });
+  }
+  for (size_t i = 0; i < targets.size(); ++i) {
+    copy_bytes(targets[i], sources[i]);
+    ++storage_of(targets[i]).version;
+  }
+}
+
+}  // namespace remat::internal

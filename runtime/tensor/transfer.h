@@ -1,0 +1,19 @@
+// Byte-for-byte copies between the host and devices. The tensors are dense, and nothing here records gradients.
+#pragma once
+
+#include <remat/runtime/tensor/executor.h>
+
+namespace remat::internal {
+
+// The result has no lineage. `host` holds spec.bytes(), in the spec's memory order.
+Tensor upload(Device device, const Spec& spec, const void* host);
+void download(const Tensor& tensor, void* host);
+
+// A copy on another device, with the same strides and no lineage.
+Tensor transfer(const Tensor& source, Device device);
+
+// Overwrites each target with its source, which is a CPU tensor of the same dtype and layout. If memory runs out, no
+// target has changed.
+void overwrite_all(TensorList targets, TensorList sources);
+
+}  // namespace remat::internal
