@@ -120,11 +120,19 @@ class Comparison:
 
     def small_batches(self) -> None:
         batches = [1, 2, 4, 8, 16]
-        self.table("ResNet-50 at small batches, bf16", "batch", "eager (ms)", "its kernels (ms)", "remat (ms)")
-        for batch, peer in zip(batches, pytorch_steps(model="resnet50", batch=batches, steps=30), strict=True):
-            own = self.remat.step(model="resnet50", batch=batch, steps=30)
-            self.row(batch, peer.ms, peer.kernel_ms, own.ms)
-            self.at_least(f"ResNet-50, batch {batch}, speed over eager's", peer.ms / own.ms, 2)
+        workload: dict[str, Any] = {"model": "resnet50", "steps": 30}
+        compiled_runs = [workload | {"batch": batch, "compile": True} for batch in batches]
+        fill_compile_caches(compiled_runs)
+        columns = ["eager (ms)", "eager, CUDA graph (ms)", "compiled, CUDA graph (ms)", "remat (ms)"]
+        self.table("ResNet-50 at small batches, bf16", "batch", *columns)
+        eager_steps = pytorch_steps(**workload, batch=batches)
+        graph_steps = pytorch_steps(**workload, batch=batches, cuda_graph=True)
+        for batch, eager, graph, run in zip(batches, eager_steps, graph_steps, compiled_runs, strict=True):
+            # In a process of its own, since a second batch size would be compiled for dynamic shapes.
+            compiled = pytorch_steps(**run, cuda_graph=True)[0]
+            own = self.remat.step(**workload, batch=batch)
+            self.row(batch, eager.ms, graph.ms, compiled.ms, own.ms)
+            self.at_least(f"ResNet-50, batch {batch}, speed over eager's", eager.ms / own.ms, 2)
 
     def largest_batch(self) -> None:
         budget = 16 * 1024 * MIB

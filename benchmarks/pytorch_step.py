@@ -7,6 +7,7 @@ import json
 import os
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any
 
 os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
@@ -25,15 +26,33 @@ class Stepper:
         for block in self.work.blocks if arguments.checkpoint else []:
             block.forward = functools.partial(torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False)
         self.loss = torch.compile(self.work.loss) if arguments.compile else self.work.loss
+        self.step: Callable[[], None] = self.captured_step() if arguments.cuda_graph else self.eager_step
+
+    def eager_step(self) -> None:
+        with torch.autocast(self.device, torch.bfloat16, enabled=self.bf16):
+            loss = self.loss()
+        loss.backward()
+        self.work.optimizer.step()
+        self.work.optimizer.zero_grad()
+
+    def captured_step(self) -> Callable[[], None]:
+        """The whole step, update included, as one CUDA graph. PyTorch wants the warm-up on a side stream."""
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(3):
+                self.eager_step()
+        torch.cuda.current_stream().wait_stream(side)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            self.eager_step()
+        replay: Callable[[], None] = graph.replay
+        return replay
 
     def time_ms(self, steps: int) -> float:
         start = time.perf_counter()
         for _ in range(steps):
-            with torch.autocast(self.device, torch.bfloat16, enabled=self.bf16):
-                loss = self.loss()
-            loss.backward()
-            self.work.optimizer.step()
-            self.work.optimizer.zero_grad()
+            self.step()
         if self.device == "cuda":
             torch.cuda.synchronize()
         return (time.perf_counter() - start) * 1000 / steps
@@ -79,6 +98,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=6, help="in each of three timed runs")
     parser.add_argument("--checkpoint", action="store_true", help="checkpoint every block")
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--cuda-graph", action="store_true", help="capture the whole step, and replay it")
     parser.add_argument("--activation-memory-budget", type=float, default=1.0)
     parser.add_argument("--fill-cache", action="store_true", help="compile and stop")
     parser.add_argument("--largest-batch-in", type=int, metavar="BYTES", help="find that, in place of timing")

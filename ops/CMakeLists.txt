@@ -15,6 +15,7 @@ remat_add_layer(ops
     custom/custom_op.cc
     gpu_libraries.cc
     indexing/pad.cc
+    kernel/cpu_threads.cc
     matmul/gemm_cpu.cc
     matmul/matmul.cc
     softmax/linear_cross_entropy.cc

@@ -47,7 +47,7 @@ Tensor avg_pool2d(const Tensor& input, const Dims& kernel_size, const Dims& stri
                   bool ceil_mode = false, bool count_include_pad = true);
 Tensor adaptive_avg_pool2d(const Tensor& input, const Dims& output_size);
 
-// These choose the engine of a convolution on a GPU. The choice is made once for each problem and setting, and all
+// These choose the algorithm of a convolution on a GPU. The choice is made once for each problem and setting, and all
 // devices of a card share it. With tuning, the default, it is the fastest by timing, and the plan cache keeps it for
 // later runs. Without, it is the libraries' first suggestion. The default limit on the workspace is twice the bytes of
 // the operands, and a quarter of what the budget can spare.

@@ -2,6 +2,7 @@
 // where there is CUDA, and the C++ compiler where there is none.
 #pragma once
 
+#include <remat/ops/kernel/cpu_threads.h>
 #include <remat/ops/kernel/numeric.h>
 #include <remat/runtime/tensor/op.h>
 
@@ -12,9 +13,6 @@
 #include <algorithm>
 
 namespace remat::internal {
-
-// Less work than this, in elements, is not worth waking the CPU's other threads for.
-inline constexpr int64_t kParallelWork = 1 << 15;
 
 // A team of one thread, for rows too short to share.
 struct Solo {
@@ -98,8 +96,7 @@ struct IndexedKernel : CudaKernel {
 #endif
 
 template <int kThreadsPerIndex, class Body>
-void launch_indexed([[maybe_unused]] const Launch& launch, int64_t count, [[maybe_unused]] int64_t work,
-                    const Body& body) {
+void launch_indexed([[maybe_unused]] const Launch& launch, int64_t count, int64_t work, const Body& body) {
   if (count == 0) return;
 #ifdef __CUDACC__
   if (launch.on_cuda) {
@@ -107,12 +104,10 @@ void launch_indexed([[maybe_unused]] const Launch& launch, int64_t count, [[mayb
     return launch_kernel(launch, blocks, kBlockThreads, IndexedKernel<kThreadsPerIndex, Body>{{}, count, body});
   }
 #endif
-  if (work < kParallelWork) {
-    for (int64_t index = 0; index < count; ++index) body(index);
-    return;
-  }
-#pragma omp parallel for firstprivate(body)
-  for (int64_t index = 0; index < count; ++index) body(index);
+  for_each_share(count, work, [&body](int64_t begin, int64_t end) {
+    const Body own = body;  // which no store can alias, so its fields stay in registers
+    for (int64_t index = begin; index < end; ++index) own(index);
+  });
 }
 
 // Calls body(index) for each index below `count`, in any order. Each call handles about `elements_each`.

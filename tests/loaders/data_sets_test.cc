@@ -232,6 +232,36 @@ TEST_F(DataSets, TheDigestSeesPixelsClassesAndDepth) {
   EXPECT_EQ(digests.size(), 4U);
 }
 
+TEST_F(DataSets, ABadArgumentIsNamed) {
+  for (const char* name : {"photos/cat/a.png", "photos/dog/b.png", "images/a.png", "masks/a.png"}) put(name);
+  EXPECT_ERROR(classified(0), "side", "got 0");
+  EXPECT_ERROR(classified(16385), "side", "got 16385");
+  EXPECT_ERROR(classified(4, 7), "bits must be");
+  EXPECT_ERROR(data::ImageLoader(classified(), 0), "batch_size", "got 0");
+  EXPECT_ERROR(data::ImageLoader(classified(), 3, 0, {.batch_size = "--batch"}).training_batch(0), "--batch 3");
+
+  data::ImageLoader loader(classified(), 2);
+  EXPECT_ERROR(loader.training_batch(-1), "step", "got -1");
+  EXPECT_ERROR(loader.test_batch(-1), "no sample -1");
+  EXPECT_ERROR(loader.test_batch(3), "no sample 3 among 2");
+  EXPECT_EQ(loader.training_batch(0).labels.sum().item<int64_t>(), 1);
+
+  data::ImageDepth depth;
+  for (const int64_t classes : {1, 256}) EXPECT_ERROR(data::segmented_images(root, classes, 4, depth), "classes must");
+}
+
+TEST(DataFiles, AWindowLiesWithinItsFile) {
+  const TemporaryFolder folder;
+  const std::string path = folder.write("text", R"(!"#$%&)");  // GPT-2's first six tokens
+  data::TokenFile file(path);
+  EXPECT_EQ(file.windows({4, 0}, 2, 256).to_vector<int64_t>(), (std::vector<int64_t>{4, 5, 0, 1}));
+  EXPECT_ERROR(file.windows({5}, 2, 256), path, "ends before token");
+  EXPECT_ERROR(file.windows({-1}, 2, 256), "token -1");
+  EXPECT_ERROR(file.windows({0}, -2, 256), "got -2");
+  EXPECT_ERROR(file.windows({0}, 2, 1), "token 1 of");
+  EXPECT_ERROR(data::TokenFile(path, "words"), "no format \"words\"");
+}
+
 TEST(DataFiles, TheDigestIsCrc32AndSamplesWhatIsTooLarge) {
   const TemporaryFolder folder;
   EXPECT_EQ(

@@ -1,4 +1,4 @@
-"""Builds the README's program outside the checkout, in each way that the docs offer. The build's folder is in BUILD."""
+"""Builds the docs' programs outside the checkout, in each way that the docs offer. The build's folder is in BUILD."""
 
 import os
 import re
@@ -15,6 +15,12 @@ CMAKE = os.environ.get("CMAKE", "cmake")
 
 def code_blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def program_of_page(name):
+    """The page's samples, each in a scope of its own, within NAME_page.cc.in."""
+    parts = "".join(f"{{\n{part}}}\n" for part in code_blocks(f"docs/{name}.md", "cpp"))
+    return Path(__file__).with_name(f"{name}_page.cc.in").read_text().replace("@parts@", parts)
 
 
 class Package(ProgramTest):
@@ -36,25 +42,64 @@ class Package(ProgramTest):
         self.assertLess(losses[-1], losses[0])
         self.assertRegex(text, r"recomputations +[1-9]")
 
-    def test_installed_and_moved(self):
+    def install(self):
+        """Returns the option that finds the package, which has been moved since it was installed."""
         self.run_command(CMAKE, "--install", BUILD, "--prefix", self.folder / "installed")
-        prefix = (self.folder / "installed").rename(self.folder / "moved here")
-        parts = code_blocks("docs/memory.md", "cpp")
-        (self.project / "memory.cc").write_text(
-            Path(__file__)
-            .with_name("memory_page.cc.in")
-            .read_text()
-            .replace("@parts@", "".join(f"{{\n{part}}}\n" for part in parts))
-        )
+        return f"-DCMAKE_PREFIX_PATH={(self.folder / 'installed').rename(self.folder / 'moved here')}"
+
+    def test_installed_and_moved(self):
+        (self.project / "memory.cc").write_text(program_of_page("memory"))
         with open(self.project / "CMakeLists.txt", "a") as lists:
             lists.write("add_executable(memory memory.cc)\ntarget_link_libraries(memory PRIVATE remat::remat)\n")
-        self.assert_trains(f"-DCMAKE_PREFIX_PATH={prefix}")
+        package = self.install()
+        self.assert_trains(package)
         self.assertRegex(
             self.run_command(self.project / "build" / "memory"), r"(?s)running total.*free of.*smallest budget"
         )
 
         custom_op = shutil.copytree(ROOT / "examples" / "custom_op", self.folder / "custom_op")
-        self.run_command(self.build(custom_op, f"-DCMAKE_PREFIX_PATH={prefix}") / "softplus")
+        self.run_command(self.build(custom_op, package) / "softplus")
+
+    def test_the_headers_of_the_first_release_are_there(self):
+        headers = Path(__file__).with_name("headers_of_0.1.0.txt").read_text().split()
+        (self.project / "train.cc").write_text(
+            "".join(f"#include <remat/{header}>\n" for header in reversed(headers))
+            + "int main() { return remat::ones({2}).sum().item<float>() == 2 ? 0 : 1; }\n"
+        )
+        self.run_command(self.build(self.project, self.install()) / "train")
+
+    def test_a_copy_of_the_examples(self):
+        examples = shutil.copytree(ROOT / "examples", self.folder / "mine")
+        for source in [*examples.rglob("*.h"), *examples.rglob("*.cc")]:
+            self.assertNotIn("internal", source.read_text(), source)
+        built = self.build(examples, self.install(), "-DCMAKE_BUILD_TYPE=None", "-DCMAKE_UNITY_BUILD=ON")
+        flags = "--device cpu+remat --model resnet20 --data synthetic --batch 4 --steps 2 --budget 80%"
+        self.assertRegex(self.run_command(built / "train_resnet", *flags.split()), r"recomputations +[1-9]")
+
+    def test_the_engine_needs_only_abseil(self):
+        (program,) = (block for block in code_blocks("docs/policies.md", "cpp") if "main(" in block)
+        (self.project / "train.cc").write_text(program)
+        lists = self.project / "CMakeLists.txt"
+        lists.write_text(
+            lists.read_text().replace("REQUIRED", "REQUIRED COMPONENTS engine").replace("::remat", "::engine")
+        )
+        absent = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("CUDAToolkit", "OpenMP", "ZLIB")]
+        built = self.build(self.project, self.install(), *absent)
+        # The worked example: seven runs for six ops.
+        self.assertIn("slowdown 1.16667", self.run_command(built / "train", ROOT / "docs" / "six_tensors.jsonl"))
+
+    def test_the_loaders_page(self):
+        (self.project / "train.cc").write_text(program_of_page("loaders"))
+        (lines,) = code_blocks("docs/loaders.md", "cmake")
+        (self.project / "CMakeLists.txt").write_text(
+            "cmake_minimum_required(VERSION 3.25)\nproject(train CXX)\nadd_executable(train train.cc)\n" + lines
+        )
+        for name in ("cat", "dog"):
+            (self.folder / "photos" / name).mkdir(parents=True)
+            shutil.copy(ROOT / "tests" / "loaders" / "images" / "baseline.jpg", self.folder / "photos" / name)
+        shutil.copy(ROOT / "LICENSE", self.folder / "book.txt")
+        text = self.run_command(self.build(self.project, self.install()) / "train")
+        self.assertEqual(text, "[2, 3, 224, 224] [2]\n[4, 16] [4, 16]\n")
 
     def test_archive(self):
         self.run_command(Path(CMAKE).with_name("cpack"), "--config", BUILD / "CPackConfig.cmake", "-B", "packed")

@@ -30,7 +30,8 @@ class MachineTest(ProgramTest):
     def run_on_machine(self, *command, status=0):
         """The programs in bin/ stand before the real ones. CMake's line breaks are undone."""
         environment = os.environ | {"PATH": f"{self.folder / 'bin'}:{os.environ['PATH']}", "CUDNN_ROOT": "anywhere"}
-        environment.pop("CUDAARCHS", None)
+        for name in ("CUDAARCHS", "CMAKE_ARGS"):
+            environment.pop(name, None)
         return " ".join(self.run_command(*command, status=status, env=environment).split())
 
 
@@ -76,6 +77,26 @@ class InstallDeps(MachineTest):
         kept = self.write(".deps/cuda/lib/libnvrtc-builtins.so.13.2", "")
         self.assertFalse(self.install("580.95.05", "9.0")[0])
         self.assertTrue(kept.exists())
+
+
+class Demo(MachineTest):
+    def run_demo(self, nvidia_smi):
+        """Returns CMake's command lines, and the program's."""
+        shutil.copytree(ROOT / "scripts", self.folder / "scripts")
+        self.write_program("scripts/install-deps", "")
+        self.write_program("bin/nvidia-smi", nvidia_smi)
+        self.write_program("bin/cmake", 'echo "cmake $*"')
+        self.write_program("build/bin/train_resnet", 'echo "default build $*"')
+        self.write_program("build-demo/bin/train_resnet", 'echo "CPU build $*"; [ "$2" != cuda ]')
+        return self.run_on_machine("scripts/demo")
+
+    def test_compiles_no_cuda_without_a_gpu(self):
+        self.assertRegex(self.run_demo("exit 9"), r"-B build-demo .*-DREMAT_CUDA=OFF .*CPU build --device cpu\+remat")
+
+    def test_uses_the_default_build_on_a_gpu(self):
+        text = self.run_demo("echo GPU 0")
+        self.assertRegex(text, r"-B build .*default build --device cuda\+remat")
+        self.assertNotIn("REMAT_CUDA=OFF", text)
 
 
 class CudaChoices(MachineTest):
