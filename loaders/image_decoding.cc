@@ -173,7 +173,7 @@ Image read_image(const std::filesystem::path& path, const Request& request) {
   const absl::Cleanup close = [&] { std::fclose(file); };
   std::string start(4, '\0');
   start.resize(std::fread(start.data(), 1, start.size(), file));
-  std::rewind(file);
+  if (std::fseek(file, 0, SEEK_SET) != 0) throw Error(std::generic_category().message(errno));
   if (start.starts_with("\xFF\xD8")) return request.only_16_bits ? Image() : read_jpeg(file, request);
   require(start == "\x89PNG", start.empty() ? "it is empty" : "it is neither JPEG nor PNG");
   return read_png(file, request);

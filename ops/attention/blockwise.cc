@@ -230,7 +230,8 @@ class BlockwiseOp final : public Op {
                                    input == kQuery ? rows_of(total, block) : total.as<float>()});
     };
     float* result_grad = rows_of(launch.inputs[kGrad], block);
-    float* grad = weights + shape_.scores_bytes() / sizeof(float);
+    const size_t scores = shape_.scores_bytes() / sizeof(float);
+    float* grad = weights + scores;
     add_product(kValue, 1, dropped(launch, block, weights, grad), result_grad);
     multiply(launch, block, BlockProduct::kScores, shape_.value_width, result_grad, launch.inputs[kValue].as<float>(),
              grad);
