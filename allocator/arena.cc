@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cassert>
+#include <utility>
 
 namespace remat::internal {
 
@@ -53,6 +54,7 @@ Block* Arena::release(Block* block) {
   assert(!block->is_hole());
   used_bytes_ -= block->bytes;
   block->owner = nullptr;
+  if (std::exchange(block->anchors, 0) > 0) --anchored_blocks_;
   if (Block* above = block->above; above != nullptr && above->is_hole()) {
     unindex(above);
     block->bytes += above->bytes;
@@ -76,6 +78,33 @@ void Arena::resize(size_t capacity) {
   assert(top <= capacity_);
   if (top < capacity_) insert_between(highest_, nullptr, top, capacity_ - top);
   lasting_floor_ = nullptr;
+  index_all_holes();
+}
+
+void Arena::mark_all_lasting() {
+  const std::vector<Block*> largest = largest_holes(1);
+  lasting_floor_ = largest.empty() ? lowest_ : largest[0]->above;
+  index_all_holes();
+}
+
+std::vector<Stretch> Arena::stretches() const {
+  std::vector<Stretch> all;
+  for (Block* block = lowest_; block != nullptr; block = block->above) {
+    if (block->anchors > 0) continue;
+    if (all.empty() || all.back().end != block->offset) all.push_back({block, 0, 0});
+    all.back().end = block->end();
+    if (block->is_hole()) all.back().free_bytes += block->bytes;
+  }
+  std::stable_sort(all.begin(), all.end(),
+                   [](const Stretch& a, const Stretch& b) { return a.free_bytes > b.free_bytes; });
+  return all;
+}
+
+size_t Arena::joinable_bytes() const {
+  return has_anchors() && free_bytes() > 0 ? stretches().front().free_bytes : free_bytes();
+}
+
+void Arena::index_all_holes() {
   for (HoleIndex& holes : holes_) holes.clear();
   for (Block* block = lowest_; block != nullptr; block = block->above) {
     if (block->is_hole()) index(block);

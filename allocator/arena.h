@@ -5,6 +5,7 @@
 // - No two holes (free blocks) are adjacent.
 // - Lasting blocks grow down from the top and transient ones up from the bottom, so that weights do not split the
 //   space that activations reuse. Either kind takes the other's holes before a request fails.
+// - An anchored block keeps its offset. The anchors cut the arena into *stretches*, within which all blocks can move.
 #pragma once
 
 #include <absl/container/btree_set.h>
@@ -13,6 +14,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <vector>
 
 namespace remat::internal {
@@ -30,9 +32,16 @@ struct Block {
   Block* below = nullptr;
   Block* above = nullptr;
   void* owner = nullptr;  // null for a hole
+  uint32_t anchors = 0;
 
   bool is_hole() const { return owner == nullptr; }
   size_t end() const { return offset + bytes; }
+};
+
+struct Stretch {
+  Block* lowest;
+  size_t end;
+  size_t free_bytes;
 };
 
 class Arena {
@@ -50,8 +59,25 @@ class Arena {
   // Every block in use must end at or below the new capacity.
   void resize(size_t capacity);
 
-  // Makes all blocks the lasting zone. There must be no hole above any of them.
-  void mark_all_lasting() { lasting_floor_ = lowest_ != nullptr && lowest_->is_hole() ? lowest_->above : lowest_; }
+  // Makes all that lies above the largest hole the lasting zone.
+  void mark_all_lasting();
+
+  bool is_lasting(const Block& block) const {
+    return lasting_floor_ != nullptr && block.offset >= lasting_floor_->offset;
+  }
+  // Makes the block part of that zone, if it lies just below.
+  void extend_lasting_zone(Block* block) {
+    if (block->above == lasting_floor_) lasting_floor_ = block;
+  }
+
+  // Anchors are counted. Releasing a block lifts all of its own.
+  void anchor(Block* block) { anchored_blocks_ += block->anchors++ == 0 ? 1 : 0; }
+  void unanchor(Block* block) { anchored_blocks_ -= --block->anchors == 0 ? 1 : 0; }
+  bool has_anchors() const { return anchored_blocks_ > 0; }
+  // Those with the most free bytes first.
+  std::vector<Stretch> stretches() const;
+  // The largest hole that moves alone could open.
+  size_t joinable_bytes() const;
 
   // The smallest hole of at least `bytes` that lies outside [begin, end), or null.
   Block* best_hole_outside(size_t bytes, size_t begin, size_t end) const;
@@ -76,6 +102,7 @@ class Arena {
   using HoleIndex = absl::btree_set<HoleKey>;
 
   HoleIndex& index_of(const Block* hole);
+  void index_all_holes();
   void index(Block* hole);
   void unindex(Block* hole);
   Block* best_hole(Lifetime zone, size_t bytes) const;
@@ -89,6 +116,7 @@ class Arena {
   Block* lasting_floor_ = nullptr;  // the lowest block of the lasting zone; null while that zone is empty
   size_t capacity_ = 0;
   size_t used_bytes_ = 0;
+  size_t anchored_blocks_ = 0;
 };
 
 }  // namespace remat::internal

@@ -100,8 +100,9 @@ class WindowBuilder {
   };
 
   Step next_step(double ceiling) {
-    Block* below = low_->below;
-    Block* above = high_->above;
+    const auto if_movable = [](Block* block) { return block != nullptr && block->anchors == 0 ? block : nullptr; };
+    Block* below = if_movable(low_->below);
+    Block* above = if_movable(high_->above);
     if (below == nullptr && above == nullptr) return {};
     if (above == nullptr || (below != nullptr && strategy_.growth == Growth::kDown)) return price(below, ceiling);
     if (below == nullptr || strategy_.growth == Growth::kUp) return price(above, ceiling);
@@ -172,10 +173,10 @@ Window cheapest_window(const Arena& arena, size_t bytes, Tenants& tenants, bool 
   return best;
 }
 
-std::vector<Block*> blocks_in_use(const Arena& arena) {
+std::vector<Block*> movable_blocks(const Arena& arena) {
   std::vector<Block*> used;
   for (Block* block = arena.lowest(); block != nullptr; block = block->above) {
-    if (!block->is_hole()) used.push_back(block);
+    if (!block->is_hole() && block->anchors == 0) used.push_back(block);
   }
   return used;
 }
@@ -213,12 +214,16 @@ void open_hole(Arena& arena, size_t bytes, Tenants& tenants) {
   }
 }
 
-void compact(Arena& arena, Tenants& tenants) {
-  for (Block* block : blocks_in_use(arena)) slide_down(block, tenants);
+void compact(Arena& arena, Tenants& tenants) { compact_within(arena, 0, SIZE_MAX, tenants); }
+
+void compact_within(Arena& arena, size_t begin, size_t end, Tenants& tenants) {
+  for (Block* block : movable_blocks(arena)) {
+    if (block->offset >= begin && block->offset < end) slide_down(block, tenants);
+  }
 }
 
 void compact_upwards(Arena& arena, Tenants& tenants) {
-  std::vector<Block*> used = blocks_in_use(arena);
+  std::vector<Block*> used = movable_blocks(arena);
   for (auto next = used.rbegin(); next != used.rend(); ++next) {
     const Block* above = (*next)->above;
     if (above != nullptr && above->is_hole()) tenants.move(*next, nullptr, above->end() - (*next)->bytes);

@@ -13,7 +13,8 @@
 // - It slides to the window's lower end. That costs a copy and gains nothing, but joins the holes on its two sides.
 //
 // Sliding is always possible, so a request succeeds whenever the arena has enough free bytes in total. That is why
-// fragmentation can cost time, but never causes a failure.
+// fragmentation can cost time, but never causes a failure. The exception is an anchored block, which no window can
+// pass.
 //
 // Pricing every window would take too long for something that may happen at each op. So windows grow outwards from the
 // few largest holes, in a few ways each, and one is given up as soon as it costs more than the best so far.
@@ -37,12 +38,14 @@ class Tenants {
   virtual void move(Block* block, Block* hole, size_t offset) = 0;
 };
 
-// Requires arena.free_bytes() >= bytes. Afterwards some hole has at least `bytes`.
+// Requires arena.free_bytes() >= bytes. Afterwards some hole has at least `bytes`, unless anchors are in the way.
 void open_hole(Arena& arena, size_t bytes, Tenants& tenants);
 
-// Slides every block down, leaving one hole at the top.
+// Slides every block down, leaving one hole at the top of each stretch.
 void compact(Arena& arena, Tenants& tenants);
-// Slides every block up, leaving one hole at the bottom. They all count as lasting from then on.
+// The same for the blocks in [begin, end).
+void compact_within(Arena& arena, size_t begin, size_t end, Tenants& tenants);
+// Slides every block up, leaving one hole at the bottom of each stretch. Those above the largest count as lasting.
 void compact_upwards(Arena& arena, Tenants& tenants);
 
 }  // namespace remat::internal

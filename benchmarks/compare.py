@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import chart
-from runners import MIB, Remat, Step, card_name, drivers_count_mib, fill_compile_caches, pytorch_steps, run_pytorch
+from results import Results
+from runners import MIB, Remat, Step, drivers_count_mib, fill_compile_caches, pytorch_steps, run_pytorch
 
 RESNET: dict[str, Any] = {"model": "resnet50", "batch": 256}
 # A large step whose wall time is this far above its kernels' was held up by the host.
@@ -31,44 +32,10 @@ def pytorch_modes(activation_memory_budget: float) -> dict[str, dict[str, Any]]:
     }
 
 
-class Comparison:
+class Comparison(Results):
     def __init__(self, remat: Remat, folder: Path) -> None:
+        super().__init__(folder)
         self.remat = remat
-        self.folder = folder
-        self.card = card_name()
-        self.targets: list[tuple[str, str, str, str]] = []
-        self.all_met = True
-        self.report = folder / "results.md"
-        self.report.write_text("")
-        self.write(f"# remat and PyTorch on {self.card}")
-
-    def write(self, line: str) -> None:
-        print(line, flush=True)
-        with self.report.open("a") as file:
-            file.write(line + "\n")
-
-    def table(self, title: str, *columns: str) -> None:
-        self.write(f"\n## {title}\n")
-        self.row(*columns)
-        self.row("---", *["---:"] * (len(columns) - 1))
-
-    def row(self, *cells: object) -> None:
-        texts = (f"{cell:,.{0 if cell >= 200 else 1}f}" if isinstance(cell, float) else str(cell) for cell in cells)
-        self.write("| " + " | ".join(texts) + " |")
-
-    def report_targets(self, part: str) -> None:
-        if self.targets:
-            self.table(f"Targets: {part}", "case", "target", "measured", "")
-        for target in self.targets:
-            self.row(*target)
-            self.all_met = self.all_met and target[-1] == "met"
-        self.targets.clear()
-
-    def at_most(self, case: str, measured: float, limit: float) -> None:
-        self.targets.append((case, f"at most {limit:g}", f"{measured:.3f}", "met" if measured <= limit else "MISSED"))
-
-    def at_least(self, case: str, measured: float, limit: float) -> None:
-        self.targets.append((case, f"at least {limit:g}", f"{measured:.2f}", "met" if measured >= limit else "MISSED"))
 
     def time_against_memory(
         self, title: str, workload: dict[str, Any], modes: dict[str, dict[str, Any]], budgets_mib: list[int]

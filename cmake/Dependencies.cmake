@@ -1,3 +1,4 @@
+# What the engine needs.
 function(remat_require found what package)
   if(NOT ${found})
     message(FATAL_ERROR "remat needs ${what} (Debian and Ubuntu: ${package}). scripts/install-deps installs it.")
@@ -18,14 +19,3 @@ if(NOT TARGET absl::cleanup)
 endif()
 find_package(nlohmann_json 3.10 CONFIG QUIET)
 remat_require(nlohmann_json_FOUND "nlohmann-json 3.10 or later" nlohmann-json3-dev)
-find_package(ZLIB QUIET)
-remat_require(ZLIB_FOUND zlib zlib1g-dev)
-find_library(OPENBLAS_LIBRARY openblas)
-find_path(OPENBLAS_INCLUDE_DIR openblas_config.h PATH_SUFFIXES openblas)
-remat_require(OPENBLAS_LIBRARY OpenBLAS libopenblas-dev)
-remat_require(OPENBLAS_INCLUDE_DIR "OpenBLAS's headers" libopenblas-dev)
-
-# Without OpenMP the CPU kernels run on one thread, and give the same bits. ThreadSanitizer cannot see into it.
-if(NOT REMAT_SANITIZE MATCHES "thread|fuzzer")
-  find_package(OpenMP QUIET COMPONENTS CXX)
-endif()

@@ -1,16 +1,17 @@
 # These know nothing of tensors or devices.
 remat_add_layer(engine FOLDER engine USES allocator base
   SOURCES candidates.cc debts.cc engine.cc engine_debts.cc engine_writes.cc lineage.cc lineage_ancestry.cc patience.cc
-          residency.cc residency_shortage.cc runner.cc)
+          residency.cc residency_anchors.cc residency_shortage.cc runner.cc)
 remat_add_layer(planning FOLDER planning USES engine
   SOURCES annealer.cc autopilot.cc dataflow.cc online_schedule.cc packer.cc plan_library.cc planner.cc player.cc
           policy.cc schedule.cc step_recorder.cc)
 remat_add_layer(account FOLDER account USES engine
-  SOURCES labels.cc labels_shortage.cc origin.cc stats.cc summary.cc)
+  SOURCES labels.cc labels_shortage.cc op_ledger.cc origin.cc stats.cc summary.cc)
 remat_add_layer(trace FOLDER trace USES account planning
   SOURCES forecast.cc replay.cc sweep.cc trace_file.cc trace_reader.cc trace_recorder.cc trace_writer.cc)
 remat_add_layer(inspect FOLDER inspect USES trace
-  SOURCES forecast_profile.cc profile_json.cc profile_text.cc profiler.cc report.cc row_table.cc trace_events.cc)
+  SOURCES forecast_profile.cc phase_report.cc profile_json.cc profile_text.cc profiler.cc report.cc row_table.cc
+          trace_events.cc)
 remat_embed(report_page inspect/page/report.html inspect/page/report.css inspect/page/charts.js inspect/page/tables.js
             inspect/page/report.js)
 target_include_directories(remat_layer_inspect PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
@@ -18,7 +19,7 @@ target_include_directories(remat_layer_inspect PRIVATE ${CMAKE_CURRENT_BINARY_DI
 # These know of no op.
 remat_add_layer(tensor FOLDER tensor USES account device planning
   SOURCES context.cc device_info.cc device_lock.cc dims.cc dry_scope.cc dtype.cc executor.cc memory.cc modes.cc
-          op_ledger.cc spec.cc tensor.cc transfer.cc)
+          spec.cc tensor.cc transfer.cc)
 remat_add_layer(recording FOLDER recording USES inspect tensor
   SOURCES dry_run.cc module_call.cc phase.cc recording.cc recordings.cc)
 remat_add_layer(autograd FOLDER autograd USES recording

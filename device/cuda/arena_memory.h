@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <string>
 
 namespace remat::internal {
 
@@ -19,6 +20,9 @@ class ArenaMemory {
   virtual size_t committed_bytes() const = 0;
   // The most that this could come to hold, when the card has so much free.
   virtual size_t obtainable_bytes(size_t free_bytes) const = 0;
+  // These two ask the current GPU what it has free. The second throws if that is too little.
+  size_t default_capacity() const;
+  void require_room_for(size_t budget, const std::string& card) const;
   virtual void set_capacity(size_t /*bytes*/) {}
 
   // Whether committing up to `end` would change base(). No work that uses the arena may then be in flight.

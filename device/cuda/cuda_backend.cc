@@ -1,6 +1,5 @@
 #include <remat/device/cuda/cuda_backend.h>
 
-#include <remat/base/bytes.h>
 #include <remat/base/check.h>
 #include <remat/device/cuda/address_range.h>
 #include <remat/device/cuda/memory_kernels.h>
@@ -13,8 +12,6 @@
 namespace remat::internal {
 namespace {
 
-// Left free when no budget is set: the libraries load their kernels on first use.
-constexpr size_t kMarginBytes = size_t{768} << 20U;
 // What a pair of events adds to the work between them.
 constexpr double kTimerNs = 2600;
 constexpr double kShortestKernelNs = 1000;
@@ -96,22 +93,10 @@ Throughput CudaBackend::throughput() const { return gpu_throughput(properties_.m
 
 void CudaBackend::activate() { check(cudaSetDevice(index_), "cudaSetDevice"); }
 
-size_t CudaBackend::obtainable_bytes() const {
-  size_t free = 0;
-  size_t total = 0;
-  check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
-  return memory_->obtainable_bytes(align_down(free, ArenaMemory::kPageBytes));
-}
-
-size_t CudaBackend::default_capacity() const {
-  const size_t obtainable = obtainable_bytes();
-  return align_down(obtainable - std::min(kMarginBytes, obtainable / 2), ArenaMemory::kPageBytes);
-}
+size_t CudaBackend::default_capacity() const { return memory_->default_capacity(); }
 
 size_t CudaBackend::capacity_for(size_t budget) const {
-  const size_t obtainable = obtainable_bytes();
-  require(budget <= obtainable, "the budget of ", format_bytes(budget), " is more than the ", format_bytes(obtainable),
-          " free on GPU ", index_, " (", name(), ")");
+  memory_->require_room_for(budget, concat("GPU ", index_, " (", name(), ")"));
   return budget;
 }
 

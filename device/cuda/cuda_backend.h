@@ -63,7 +63,6 @@ class CudaBackend final : public Backend {
     uint64_t tag = 0;
   };
 
-  size_t obtainable_bytes() const;
   // Leaves no launch, running or recorded, that holds an address in the arena.
   void let_go_of_addresses();
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <remat/device/cuda/status.h>
+#include <remat/device/cuda/library_status.h>
 
 #include <memory>
 #include <type_traits>

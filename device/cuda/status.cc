@@ -2,8 +2,6 @@
 
 #include <remat/base/check.h>
 
-#include <array>
-
 namespace remat::internal {
 
 void check(cudaError_t status, const char* call) {
@@ -13,17 +11,6 @@ void check(cudaError_t status, const char* call) {
       status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion;
   fail("CUDA: ", call, " failed: ", cudaGetErrorString(status), " (", cudaGetErrorName(status), ")",
        is_for_another_card ? "; rebuild with this GPU in CMAKE_CUDA_ARCHITECTURES" : "");
-}
-
-void check(cudnnStatus_t status, const char* call) {
-  if (status == CUDNN_STATUS_SUCCESS) return;
-  std::array<char, 512> detail{};
-  cudnnGetLastErrorString(detail.data(), detail.size());
-  fail("cuDNN: ", call, " failed: ", cudnnGetErrorString(status), " ", detail.data());
-}
-
-void check(cublasStatus_t status, const char* call) {
-  if (status != CUBLAS_STATUS_SUCCESS) fail("cuBLASLt: ", call, " failed: ", cublasLtGetStatusString(status));
 }
 
 }  // namespace remat::internal

@@ -1,14 +1,10 @@
 #pragma once
 
-#include <cublasLt.h>
 #include <cuda_runtime_api.h>
-#include <cudnn.h>
 
 namespace remat::internal {
 
-// Each throws an Error that names the call and the library's reason.
+// Throws an Error that names the call and CUDA's reason.
 void check(cudaError_t status, const char* call);
-void check(cudnnStatus_t status, const char* call);
-void check(cublasStatus_t status, const char* call);
 
 }  // namespace remat::internal

@@ -4,6 +4,7 @@
 
 #include <remat/runtime/account/origin.h>
 #include <remat/runtime/account/shaped.h>
+#include <remat/runtime/account/stats.h>
 #include <remat/runtime/engine/engine.h>
 
 namespace remat::internal {
@@ -30,6 +31,8 @@ class Labels final : private Observer {
   Label& operator[](const Value& value) { return labels_[value]; }
   const Label& operator[](const Value& value) const { return labels_[value]; }
   Origin origin_of(const Recipe& recipe) const { return origins_[recipe]; }
+  // The bytes of those that have no lineage, by why not. The largest come first.
+  std::vector<HeldBytes> by_reason(const std::vector<const Value*>& values) const;
   // Empty if it is not known.
   std::string shape_of(const Value& value) const;
 

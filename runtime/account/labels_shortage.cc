@@ -45,6 +45,19 @@ std::string describe(const Label& label) {
 
 }  // namespace
 
+std::vector<HeldBytes> Labels::by_reason(const std::vector<const Value*>& values) const {
+  std::map<std::string_view, uint64_t> bytes;
+  for (const Value* value : values) {
+    if (value->is_evictable()) continue;
+    bytes[reason_text(value->is_debt() ? Shortage::Reason::kDebt : Shortage::Reason::kNoLineage, labels_[*value])] +=
+        value->bytes;
+  }
+  std::vector<HeldBytes> held;
+  for (const auto& [reason, total] : bytes) held.push_back({std::string(reason), total});
+  std::stable_sort(held.begin(), held.end(), [](const HeldBytes& a, const HeldBytes& b) { return a.bytes > b.bytes; });
+  return held;
+}
+
 // The explanation has no last full stop, since each driver adds advice of its own.
 void Labels::on_shortage(Shortage& shortage) {
   if (shortage.purpose != nullptr) shortage.purpose_name = describe(labels_[*shortage.purpose]);

@@ -5,6 +5,7 @@
 
 #include <absl/strings/str_format.h>
 
+#include <algorithm>
 #include <ostream>
 
 namespace remat {
@@ -42,6 +43,9 @@ std::string Stats::to_json() const {
                               {"graphed_launches", graphed_launches},
                               {"notes", notes},
                               {"ops", nlohmann::ordered_json::array()}};
+  json["unevictable"] = nlohmann::ordered_json::array();
+  for (const HeldBytes& held : unevictable)
+    json["unevictable"].push_back({{"reason", held.reason}, {"bytes", held.bytes}});
   for (const OpStats& op : ops) {
     json["ops"].push_back({{"name", op.name},
                            {"runs", op.runs},
@@ -65,6 +69,10 @@ std::ostream& operator<<(std::ostream& out, const Stats& stats) {
   row("policy", stats.policy, stats.planned_ops == 0 ? "" : std::to_string(stats.planned_ops) + " ops followed a plan");
   row("peak", format_bytes(stats.peak_bytes));
   row("resident", format_bytes(stats.resident_bytes), format_bytes(stats.unevictable_bytes) + " not evictable");
+  constexpr size_t kMostReasons = 6;
+  for (size_t i = 0; i < std::min(stats.unevictable.size(), kMostReasons); ++i) {
+    row("", format_bytes(stats.unevictable[i].bytes), stats.unevictable[i].reason);
+  }
   if (stats.set_aside_bytes > 0) row("set aside", format_bytes(stats.set_aside_bytes), "on the host");
   row("evictions", std::to_string(stats.evictions), format_bytes(stats.evicted_bytes));
   row("moves", std::to_string(stats.moves), format_bytes(stats.moved_bytes));

@@ -17,6 +17,11 @@ struct OpStats {
   uint64_t recompute_ns = 0;
 };
 
+struct HeldBytes {
+  std::string reason;
+  uint64_t bytes = 0;
+};
+
 // One device's account. Counts run from its first use or from reset_stats(); times are estimates from sampled runs.
 struct Stats {
   std::string device;
@@ -33,13 +38,14 @@ struct Stats {
   uint64_t compute_ns = 0;  // first runs alone
   uint64_t moves = 0;
   uint64_t moved_bytes = 0;
-  uint64_t preserved_bytes = 0;    // copied before a write, because live tensors are recomputed from the old value
-  uint64_t lineage_ops = 0;        // recorded ops that are being kept
-  uint64_t planned_ops = 0;        // ops, uploads and reads that followed a plan
-  uint64_t graphed_launches = 0;   // kernels and library calls that ran as part of a CUDA graph
-  std::vector<OpStats> ops;        // by falling recompute_ns
-  std::vector<std::string> notes;  // where an op took a slower path, and why
-  uint64_t set_aside_bytes = 0;    // on the host now: released inputs that live tensors are recomputed from
+  uint64_t preserved_bytes = 0;        // copied before a write, because live tensors are recomputed from the old value
+  uint64_t lineage_ops = 0;            // recorded ops that are being kept
+  uint64_t planned_ops = 0;            // ops, uploads and reads that followed a plan
+  uint64_t graphed_launches = 0;       // kernels and library calls that ran as part of a CUDA graph
+  std::vector<OpStats> ops;            // by falling recompute_ns
+  std::vector<std::string> notes;      // where an op took a slower path, and why
+  uint64_t set_aside_bytes = 0;        // on the host now: released inputs that live tensors are recomputed from
+  std::vector<HeldBytes> unevictable;  // unevictable_bytes by reason, the largest first
 
   std::string to_json() const;
 };

@@ -4,7 +4,7 @@
 
 namespace remat::internal {
 
-Stats summarize(Engine& engine, const std::string& policy, std::vector<OpStats> ops) {
+Stats summarize(Engine& engine, const Labels& labels, const std::string& policy, std::vector<OpStats> ops) {
   std::sort(ops.begin(), ops.end(), [](const OpStats& a, const OpStats& b) {
     return std::tie(b.recompute_ns, b.compute_ns, a.name) < std::tie(a.recompute_ns, a.compute_ns, b.name);
   });
@@ -15,6 +15,7 @@ Stats summarize(Engine& engine, const std::string& policy, std::vector<OpStats> 
   stats.peak_bytes = counters.peak_bytes;
   stats.resident_bytes = engine.arena().used_bytes();
   stats.unevictable_bytes = engine.residency().unevictable_bytes();
+  stats.unevictable = labels.by_reason(engine.residency().placed_values());
   stats.evictions = counters.evictions;
   stats.evicted_bytes = counters.evicted_bytes;
   stats.recomputations = counters.recomputations;
@@ -30,6 +31,12 @@ Stats summarize(Engine& engine, const std::string& policy, std::vector<OpStats> 
   }
   stats.ops = std::move(ops);
   return stats;
+}
+
+void add_distinct_note(std::vector<std::string>& notes, std::string note) {
+  constexpr size_t kMostNotes = 64;
+  const bool is_new = std::find(notes.begin(), notes.end(), note) == notes.end();
+  if (is_new && notes.size() < kMostNotes) notes.push_back(std::move(note));
 }
 
 }  // namespace remat::internal

@@ -1,6 +1,8 @@
 // What a driver hands to the engine for one op.
 #pragma once
 
+#include <absl/container/inlined_vector.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -8,7 +10,10 @@
 
 namespace remat::internal {
 
+struct Call;
 struct Value;
+
+using Values = absl::InlinedVector<Value*, 2>;
 
 // Where a run's operands lie in the arena. The offsets hold only until Task::run returns.
 struct Placement {
@@ -17,6 +22,9 @@ struct Placement {
   std::span<const size_t> state;  // empty when recomputing
   size_t workspace = 0;
   bool first_run = true;
+  // For a task that allocates: the advisor's hints, and the outputs themselves. A resident one may not be spoilt.
+  std::span<const size_t> hints{};
+  std::span<Value* const> output_values{};
 };
 
 // The engine's whole view of an op.
@@ -24,6 +32,8 @@ class Task {
  public:
   virtual ~Task() = default;
   virtual void run(const Placement& placement) = 0;
+  // Follows the first run of a call that allocates, to correct its outputs, workspace_bytes, cost_ns and replayable.
+  virtual void conclude(Call& /*call*/, Values& /*outputs*/) {}
 };
 
 struct Call {
@@ -44,6 +54,12 @@ struct Call {
   Value* target = nullptr;
   // False if a second run might give other bits: the outputs then get no lineage.
   bool replayable = true;
+
+  // The task allocates as it runs, with Engine::allocate_inside, so the sizes above are only a forecast. Its operands
+  // are anchored meanwhile, and its workspace is a hole to allocate in.
+  bool allocates = false;
+  // It writes its state, and is sure to have no output.
+  bool only_writes = false;
 };
 
 }  // namespace remat::internal

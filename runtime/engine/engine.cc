@@ -56,6 +56,28 @@ Value* Engine::allocate(size_t bytes, const char* name) {
   });
 }
 
+Value* Engine::allocate_inside(size_t bytes, const char* name, size_t hint) {
+  Value* value = lineage_.add_value(bytes, name);
+  value->was_computed = runner_.is_recomputing();
+  live_bytes_ += value->bytes;
+  if (live_bytes_ > arena().capacity()) residency_.set_short(true);
+  try {
+    residency_.place(value, hint);
+  } catch (...) {
+    forget(value);
+    throw;
+  }
+  residency_.mark_filled(value);
+  return value;
+}
+
+void Engine::release_inside(Value* value) {
+  observers_.tell<&Observer::on_release>(*value);
+  live_bytes_ -= value->bytes;
+  value->live = false;
+  lineage_.collect(value, [this](Value* dead) { on_destroy(dead); });
+}
+
 Values Engine::execute(Call call) {
   return retrying_without_debts(call.inputs, [&] { return try_execute(call); });
 }
@@ -69,6 +91,7 @@ void Engine::prepare(Call& call) {
   size_t bytes = align_up(call.workspace_bytes);
   if (call.target == nullptr) {
     for (const size_t output : call.output_bytes) bytes += block_bytes(output);
+    if (call.overwritten_input >= 0) bytes -= block_bytes(call.output_bytes[0]);
   }
   if (!call.state.empty()) detach_from_recipes(call.state);
   make_way(bytes, arena().capacity());
@@ -96,13 +119,14 @@ Values Engine::try_execute(Call& call) {
   recipe->cost_ns = call.cost_ns;
   recipe->workspace_bytes = call.workspace_bytes;
   recipe->overwritten_input = call.overwritten_input;
+  recipe->allocates = call.allocates;
   Values outputs;
   for (const size_t bytes : call.output_bytes) {
     Value* output = outputs.emplace_back(lineage_.add_value(bytes, call.name));
     recipe->outputs.push_back({output, output->bytes, output->id});
     live_bytes_ += output->bytes;
   }
-  const bool keeps_recipe = call.replayable && !outputs.empty();
+  const bool keeps_recipe = call.replayable && !outputs.empty() && !call.allocates;
   if (keeps_recipe) Lineage::adopt_outputs(recipe);
 
   const auto on_destroy_value = [this](Value* value) { on_destroy(value); };
@@ -114,9 +138,26 @@ Values Engine::try_execute(Call& call) {
     for (Value* output : outputs) forget(output);
     throw;
   }
+  if (call.allocates) conclude(call, *recipe, outputs);
   if (!keeps_recipe) lineage_.collect(recipe, on_destroy_value);
   observers_.tell<&Observer::on_call>(call, outputs);
   return outputs;
+}
+
+// Only now is it known what the task made, so only now do its outputs get their lineage.
+void Engine::conclude(Call& call, Recipe& recipe, Values& outputs) {
+  const Values forecast = outputs;
+  recipe.task->conclude(call, outputs);
+  for (Value* value : forecast) {
+    if (std::find(outputs.begin(), outputs.end(), value) == outputs.end()) forget(value);
+  }
+  recipe.workspace_bytes = call.workspace_bytes;
+  recipe.cost_ns = call.cost_ns;
+  recipe.outputs.clear();
+  if (!call.replayable) return;
+  for (Value* output : outputs) recipe.outputs.push_back({output, output->bytes, output->id});
+  Lineage::adopt_outputs(&recipe);
+  for (Value* output : outputs) residency_.offer(output);
 }
 
 void Engine::release(Value* value) {

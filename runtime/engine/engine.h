@@ -24,8 +24,6 @@
 
 namespace remat::internal {
 
-using Values = absl::InlinedVector<Value*, 2>;
-
 class Engine {
  public:
   // A value with this many ops behind it loses its lineage, which bounds the history that an endless loop piles up.
@@ -37,6 +35,13 @@ class Engine {
   Value* allocate(size_t bytes, const char* name);
   Values execute(Call call);
   void release(Value* value);
+  // Stands for bytes that lie elsewhere, so that recipes can read them and make_writable() can find those recipes.
+  Value* add_outsider(const char* name) { return lineage_.add_outsider(name); }
+
+  // These two may be called while a task runs: they evict and move, but never recompute. The value has no lineage, and
+  // nothing may read it until the task has ended.
+  Value* allocate_inside(size_t bytes, const char* name, size_t hint);
+  void release_inside(Value* value);
 
   void materialize(std::span<Value* const> values);
   // Materializes the value. The offset holds until the next call that can allocate.
@@ -76,6 +81,7 @@ class Engine {
   void place_new(Value* value, size_t hint);
   void prepare(Call& call);
   Values try_execute(Call& call);
+  void conclude(Call& call, Recipe& recipe, Values& outputs);
   void lose_lineage(Value* value);
   void forget(Value* value);
   void on_destroy(Value* value);

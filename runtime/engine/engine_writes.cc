@@ -39,6 +39,11 @@ void Engine::detach_from_recipes(std::span<Value* const> values) {
 }
 
 void Engine::part_from_readers(Value* value) {
+  if (value->is_outsider()) {
+    const std::vector<Value*> dependents = *lineage_.nearest_live_dependents({&value, 1}, SIZE_MAX);
+    for (Value* dependent : dependents) lose_lineage(dependent);
+    return;
+  }
   const bool is_short = residency_.is_short();
   const size_t room = is_short ? residency_.room() : arena().capacity() - std::min(held_bytes(), arena().capacity());
   if (value->bytes <= room && (is_short || try_to_pay_for_copy(memory_.copy_ns(value->bytes)))) return preserve(value);

@@ -41,6 +41,14 @@ Value* Lineage::add_twin(const Value& original) {
   return twin;
 }
 
+Value* Lineage::add_outsider(const char* name) {
+  Value* value = new_value(0, next_id_++);
+  value->bytes = 0;
+  value->resident = true;
+  observers_.tell<&Observer::on_create>(*value, name, size_t{0});
+  return value;
+}
+
 Value* Lineage::add_scratch(const Recipe& recipe, size_t bytes, uint64_t id) {
   Value* scratch = new_value(bytes, id);
   observers_.tell<&Observer::on_create_scratch>(*scratch, recipe);

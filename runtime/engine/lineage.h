@@ -26,7 +26,9 @@ class Lineage {
   Value* add_value(size_t bytes, const char* name);
   // The same, to hold the bytes of `original`.
   Value* add_twin(const Value& original);
-  // The same, for one run of the recipe. It takes no new id, and nothing may read it.
+  // The same, but it counts as resident and never gets a block.
+  Value* add_outsider(const char* name);
+  // A value for one run of the recipe. It takes no new id, and nothing may read it.
   Value* add_scratch(const Recipe& recipe, size_t bytes, uint64_t id);
   void remove_scratch(Value* scratch) { values_.recycle(scratch); }
   // A recipe that reads `inputs` and has no outputs yet.

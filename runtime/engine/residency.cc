@@ -8,11 +8,6 @@
 #include <utility>
 
 namespace remat::internal {
-namespace {
-
-Value* tenant(const Block* block) { return static_cast<Value*>(block->owner); }
-
-}  // namespace
 
 Residency::Residency(Lineage& lineage, const Observers& observers, Memory& memory, size_t capacity)
     : observers_(observers),
@@ -64,6 +59,12 @@ bool Residency::evict_at_least(size_t bytes) {
   return true;
 }
 
+// Small values (statistics, losses) sit with the lasting ones, where they split no large hole.
+size_t Residency::usual_place(size_t bytes) const {
+  const bool small = bytes <= std::min(arena_.capacity() / 8192, size_t{256} << 10U);
+  return small ? PlacementHint::kWithLasting : PlacementHint::kAnywhere;
+}
+
 void Residency::place(Value* value, size_t hint) {
   if (placements_until_failure_ > 0 && --placements_until_failure_ == 0) {
     failure_was_planted_ = true;
@@ -75,6 +76,7 @@ void Residency::place(Value* value, size_t hint) {
   if (value->block == nullptr) value->block = arena_.allocate(value->bytes, lifetime, value);
   if (value->block == nullptr) {
     open_hole(arena_, value->bytes, *this);
+    if (arena_.best_hole_outside(value->bytes, 0, 0) == nullptr) force_hole(value->bytes, *value);
     value->block = arena_.allocate(value->bytes, lifetime, value);
   }
   try {
@@ -122,20 +124,28 @@ void Residency::hand_over(Value* from, Value* to) {
 void Residency::resize(size_t capacity) {
   capacity = align_down(capacity);
   patience_.begin_op(now_ns_);
-  if (arena_.used_bytes() > capacity &&
-      (unevictable_bytes() > capacity || !evict_at_least(arena_.used_bytes() - capacity))) {
+  size_t limit = capacity;
+  for (const Value* leaving : anchored_above(capacity)) limit += leaving->bytes;
+  if (arena_.used_bytes() > limit && (unevictable_bytes() > limit || !evict_at_least(arena_.used_bytes() - limit))) {
     throw_over_capacity(capacity);
   }
   if (capacity != arena_.capacity()) {
     compact(arena_, *this);
+    if (arena_.has_anchors()) fit_below(capacity);
     arena_.resize(capacity);
   }
   counters_.peak_bytes = arena_.used_bytes();
 }
 
-void Residency::vacate_below(size_t offset) {
+size_t Residency::vacate(size_t bytes) {
   const Block* lowest = arena_.lowest();
-  if (lowest != nullptr && (!lowest->is_hole() || lowest->bytes < offset)) compact_upwards(arena_, *this);
+  if (lowest == nullptr || (lowest->is_hole() && lowest->bytes >= bytes)) return 0;
+  std::vector<Block*> largest = arena_.largest_holes(1);
+  if (!arena_.has_anchors() || largest.empty() || largest[0]->bytes < bytes) {
+    compact_upwards(arena_, *this);
+    largest = arena_.largest_holes(1);
+  }
+  return largest.empty() ? 0 : largest[0]->offset;
 }
 
 size_t Residency::unevictable_bytes() const {

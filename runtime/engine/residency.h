@@ -32,6 +32,8 @@ class Residency final : private Tenants {
 
   // Evicts until `bytes` are free in total. Throws OutOfMemory, naming the value that they are for.
   void make_room(size_t bytes, const Value& purpose);
+  // The hint for a result that no plan places.
+  size_t usual_place(size_t bytes) const;
   // Gives the value a block. It is not resident until it has been filled.
   void place(Value* value, size_t hint);
   void mark_filled(Value* value);
@@ -42,12 +44,21 @@ class Residency final : private Tenants {
   void hand_over(Value* from, Value* to);
   // Call before a resident value loses its lineage.
   void exempt(Value* value) { candidates_.remove(value); }
+  // Call after a resident value has gained it.
+  void offer(Value* value) { candidates_.add(value); }
 
-  // Evicts and moves to fit, or throws OutOfMemory and changes nothing.
+  // While a value is anchored, it is neither moved nor evicted. These pass over a value that has no block.
+  void anchor(Value* value);
+  void unanchor(Value* value);
+  // Moves the value up among the lasting ones if there is room there. An anchor does the least harm at the top.
+  void move_to_lasting(Value* value);
+
+  // Evicts and moves to fit, or throws OutOfMemory and loses nothing. An anchored block must lie wholly on one side of
+  // the new end. Above it, the block leaves the arena with its bytes untouched, and its value is good only to release.
   void resize(size_t capacity);
 
-  // Moves all blocks to the top, unless [0, offset) is free already.
-  void vacate_below(size_t offset);
+  // Returns the start of a hole of this size, or else of the largest. If need be, all blocks move up to open it.
+  size_t vacate(size_t bytes);
   // Whether the live values alone have passed the budget. Until then a hole is opened by moves, as on a plain device.
   bool is_short() const { return is_short_; }
   void set_short(bool is_short) { is_short_ = is_short; }
@@ -76,13 +87,24 @@ class Residency final : private Tenants {
   Patience& patience() { return patience_; }
   Counters& counters() { return counters_; }
   const Counters& counters() const { return counters_; }
+  // Plans are judged by differences in the overhead, so that goes on.
+  void restart_counters() { counters_ = {.peak_bytes = arena_.used_bytes(), .overhead_ns = counters_.overhead_ns}; }
 
+  // What cannot be evicted, and why. `purpose` may be null.
+  Shortage find_holders(const Value* purpose) const;
   [[noreturn]] void throw_out_of_memory(const std::string& problem, size_t requested, size_t budget) const;
 
  private:
+  static Value* tenant(const Block* block) { return static_cast<Value*>(block->owner); }
+
   bool evict_at_least(size_t bytes);
+  // residency_anchors.cc
+  void force_hole(size_t bytes, const Value& purpose);
+  std::vector<Value*> anchored_above(size_t capacity) const;
+  void fit_below(size_t capacity);
+  bool move_below(size_t capacity);
+  bool empty_out(size_t begin, size_t end, size_t bytes);
   // residency_shortage.cc
-  Shortage find_holders(const Value* purpose) const;
   [[noreturn]] void throw_does_not_fit(size_t bytes, const Value& purpose) const;
   [[noreturn]] void throw_over_capacity(size_t capacity) const;
 

@@ -45,7 +45,9 @@ void Residency::throw_out_of_memory(const std::string& problem, size_t requested
 
 void Residency::throw_does_not_fit(size_t bytes, const Value& purpose) const {
   const Shortage shortage = find_holders(&purpose);
-  throw_shortage(shortage, concat("a request of ", exact_bytes(bytes), " for ", shortage.purpose_name, " does not fit"),
+  const char* gaps = arena_.has_anchors() && bytes <= room() ? " between the blocks that cannot move," : "";
+  throw_shortage(shortage,
+                 concat("a request of ", exact_bytes(bytes), " for ", shortage.purpose_name, " does not fit", gaps),
                  bytes, arena_.capacity());
 }
 

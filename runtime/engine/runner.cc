@@ -10,11 +10,7 @@
 namespace remat::internal {
 namespace {
 
-// Small values (statistics, losses) sit with the lasting ones, where they split no large hole.
-size_t usual_place(const Value& value, const Arena& arena) {
-  const bool small = value.bytes <= std::min(arena.capacity() / 8192, size_t{256} << 10U);
-  return small ? PlacementHint::kWithLasting : PlacementHint::kAnywhere;
-}
+size_t offset_of(const Value& value) { return value.is_outsider() ? 0 : value.block->offset; }
 
 // Such a value is about to be wanted again, as each layer's output is in a DenseNet.
 bool feeds_evicted_value(const Value& value) {
@@ -165,12 +161,16 @@ void Runner::run(Recipe* recipe, std::span<Value* const> state, PlacementHints h
   if (bytes > 0) residency_.make_room(bytes, *written[0]);
   for (size_t i = in_place ? 1 : 0; i < written.size(); ++i) {
     if (written[i]->resident) continue;
-    residency_.place(written[i], hints.empty() ? usual_place(*written[i], residency_.arena()) : hints[i]);
+    // The hints may be for another number of outputs than a forecast has.
+    const bool is_output = i < recipe->outputs.size();
+    size_t place = residency_.usual_place(written[i]->bytes);
+    if (is_output ? i + 1 < hints.size() : !hints.empty()) place = is_output ? hints[i] : hints.back();
+    residency_.place(written[i], place);
   }
 
   // Blocks could move until here.
   absl::InlinedVector<size_t, 16> offsets;
-  for (const Use& input : recipe->inputs) offsets.push_back(input.value->block->offset);
+  for (const Use& input : recipe->inputs) offsets.push_back(offset_of(*input.value));
   if (recipe->overwritten_input >= 0) {
     Value* old = recipe->inputs[static_cast<size_t>(recipe->overwritten_input)].value;
     if (in_place) {
@@ -181,13 +181,16 @@ void Runner::run(Recipe* recipe, std::span<Value* const> state, PlacementHints h
     }
   }
   for (const Value* value : written) offsets.push_back(value->block->offset);
-  for (const Value* value : state) offsets.push_back(value->block->offset);
+  for (const Value* value : state) offsets.push_back(offset_of(*value));
   const std::span<const size_t> all(offsets);
-  recipe->task->run({.inputs = all.first(recipe->inputs.size()),
-                     .outputs = all.subspan(recipe->inputs.size(), recipe->outputs.size()),
-                     .state = all.last(state.size()),
-                     .workspace = recipe->workspace_bytes > 0 ? written.back()->block->offset : 0,
-                     .first_run = first_run});
+  const Placement placement{.inputs = all.first(recipe->inputs.size()),
+                            .outputs = all.subspan(recipe->inputs.size(), recipe->outputs.size()),
+                            .state = all.last(state.size()),
+                            .workspace = recipe->workspace_bytes > 0 ? written.back()->block->offset : 0,
+                            .first_run = first_run,
+                            .hints = hints,
+                            .output_values = std::span(written).first(recipe->outputs.size())};
+  recipe->allocates ? run_anchored(*recipe, placement, written, state) : recipe->task->run(placement);
 
   residency_.advance_clock(recipe->cost_ns);
   observers_.tell<&Observer::on_run>(*recipe, first_run);
@@ -200,10 +203,28 @@ void Runner::run(Recipe* recipe, std::span<Value* const> state, PlacementHints h
     if (!input.value->live && hints.empty()) revived_.push_back(input.value);
   }
   for (const Recipe::Output& output : recipe->outputs) {
-    if (output.value == nullptr) continue;
+    if (output.value == nullptr || output.value->block == nullptr) continue;  // a task may give up a forecast
     residency_.mark_filled(output.value);
     if (!output.value->live && hints.empty()) revived_.push_back(output.value);
   }
+}
+
+// The task will allocate, and that must not move what its kernels already point to.
+void Runner::run_anchored(Recipe& recipe, const Placement& placement, std::span<Value* const> written,
+                          std::span<Value* const> state) {
+  if (recipe.workspace_bytes > 0) residency_.drop(written.back());
+  const auto each_operand = [&](void (Residency::*action)(Value*)) {
+    for (const Use& input : recipe.inputs) (residency_.*action)(input.value);
+    for (Value* value : written) (residency_.*action)(value);
+    for (Value* value : state) (residency_.*action)(value);
+  };
+  each_operand(&Residency::anchor);
+  is_recomputing_ = !placement.first_run;
+  const absl::Cleanup let_go = [&] {
+    is_recomputing_ = false;
+    each_operand(&Residency::unanchor);
+  };
+  recipe.task->run(placement);
 }
 
 void Runner::drop_revived() {

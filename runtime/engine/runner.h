@@ -40,6 +40,8 @@ class Runner {
   void run_first(Recipe* recipe, std::span<Value* const> state, PlacementHints hints);
   // Runs it again, as a plan says.
   void recompute(Recipe* recipe, PlacementHints hints);
+  // Whether the task that is running has run before.
+  bool is_recomputing() const { return is_recomputing_; }
 
  private:
   // A recipe waiting for its inputs, which are wanted_[begin..], up to the next frame's. Frames run last first.
@@ -63,6 +65,8 @@ class Runner {
   void push_absent_ancestry();
   void rebuild_inputs();
   void run(Recipe* recipe, std::span<Value* const> state, PlacementHints hints, bool first_run);
+  void run_anchored(Recipe& recipe, const Placement& placement, std::span<Value* const> written,
+                    std::span<Value* const> state);
   bool can_overwrite(const Recipe& recipe, bool first_run) const;
   void drop_revived();
 
@@ -70,6 +74,7 @@ class Runner {
   Residency& residency_;
   const Observers& observers_;
   Memory& memory_;
+  bool is_recomputing_ = false;
   std::vector<Frame> frames_;
   std::vector<Wanted> wanted_;
   std::vector<Value*> revived_;  // released values that were recomputed or read on the way to others

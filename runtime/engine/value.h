@@ -43,6 +43,8 @@ struct Value {
 
   // Whether its bytes may leave the arena. Lineage is the only way back.
   bool is_evictable() const { return has_lineage; }
+  // Its bytes lie outside the arena, where the engine can neither copy nor free them.
+  bool is_outsider() const { return bytes == 0; }
   // It holds memory for the sake of recipes alone; see debts.h.
   bool is_debt() const { return !live && !has_lineage; }
 };
@@ -62,6 +64,7 @@ struct Recipe {
   size_t workspace_bytes = 0;
   int overwritten_input = -1;  // output 0 starts as this input's bytes
   uint32_t slot = 0;
+  bool allocates = false;
   const char* name = "";
   uint64_t signature = 0;
 };

@@ -101,7 +101,7 @@ void Profiler::on_run(const Recipe& recipe, bool first_run) {
   for (ProfileRow* row : rows(module_row, op_row)) {
     ++(first_run ? row->runs : row->recomputations);
     (first_run ? row->compute_ns : row->recompute_ns) += ns;
-    if (first_run) row->workspace_bytes += align_up(recipe.workspace_bytes);
+    if (first_run && !recipe.allocates) row->workspace_bytes += align_up(recipe.workspace_bytes);
   }
   const auto* task = dynamic_cast<const ShapedTask*>(recipe.task.get());
   for (size_t i = 0; task != nullptr && i < recipe.outputs.size(); ++i) {

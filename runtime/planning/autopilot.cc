@@ -25,14 +25,19 @@ void Autopilot::impose(std::shared_ptr<const Plan> plan) {
 }
 
 PlacementHints Autopilot::before_call(const Call& call) {
+  call_is_a_stage_ = false;
   if (recorder_.is_open() && !imposed_ && recorder_.is_ended_by(call)) end_step();
+  // It needs nothing of a plan. Gradients are added so in every micro-batch but the first, and those stay alike.
+  const auto has_lineage = [](const Value* value) { return value->has_lineage; };
+  if (call.only_writes && std::none_of(call.inputs.begin(), call.inputs.end(), has_lineage)) return {};
   if (!recorder_.is_open()) {
-    if (!enabled_ || !call.replayable || call.output_bytes.empty()) return {};
+    if (!enabled_ || !call.replayable || (call.output_bytes.empty() && !call.allocates)) return {};
     recorder_.open();
-    room_ = residency_.arena().free_bytes();
+    room_ = residency_.is_short() ? residency_.arena().joinable_bytes() : residency_.arena().free_bytes();
     overhead_at_start_ns_ = residency_.counters().overhead_ns;
   }
   recorder_.add_run(call);
+  call_is_a_stage_ = true;
   return follow();
 }
 
@@ -48,10 +53,14 @@ void Autopilot::before_read(std::span<Value* const> values) {
   end_stage({});
 }
 
-void Autopilot::end_stage(std::span<Value* const> outputs) {
+void Autopilot::on_call(const Call& call, std::span<Value* const> outputs) {
+  if (call_is_a_stage_) end_stage(outputs, &call);
+}
+
+void Autopilot::end_stage(std::span<Value* const> outputs, const Call* call) {
   if (!recorder_.is_open()) return;
-  recorder_.adopt(outputs);
-  if (!imposed_ && recorder_.hashes().size() >= StepRecorder::kMostStages) abandon();
+  recorder_.adopt(outputs, call);
+  if (!imposed_ && recorder_.prints().size() >= StepRecorder::kMostStages) abandon();
 }
 
 void Autopilot::abandon() {
@@ -76,11 +85,12 @@ void Autopilot::after_letting_go() {
 }
 
 void Autopilot::end_step() {
-  const bool was_planned = plan_ && plan_->stages.size() == recorder_.hashes().size();
+  if (!recorder_.is_open()) return;
+  const bool was_planned = plan_ && plan_->stages.size() == recorder_.prints().size();
   abandon();
   if (!residency_.is_short()) return;  // a plan might evict, and a program that fits must lose nothing
   try {
-    library_.observe({recorder_.step(), recorder_.hashes(), room_,
+    library_.observe({recorder_.step(), recorder_.prints(), room_,
                       residency_.counters().overhead_ns - overhead_at_start_ns_, was_planned});
   } catch (const std::exception&) {
     set_enabled(false);  // no thread or no host memory for planning; this may be inside a tensor's destructor
@@ -88,24 +98,33 @@ void Autopilot::end_step() {
 }
 
 void Autopilot::choose_plan() {
-  const std::vector<uint64_t>& hashes = recorder_.hashes();
-  const size_t stage = hashes.size() - 1;
-  if (plan_ ? stage < expected_hashes_->size() && (*expected_hashes_)[stage] == hashes.back() : stage > 0) return;
-  const PlanLibrary::Entry* entry = library_.find(hashes, room_);
-  if (entry == nullptr) return leave_plan();
-  expected_hashes_ = &entry->hashes;
-  take_plan(entry->plan);
+  const std::vector<Fingerprint>& prints = recorder_.prints();
+  const size_t stage = prints.size() - 1;
+  if (plan_ ? entry_->is_made_for(prints) : stage > 0) return;
+  // A plan for other sizes is kept unless a better one turns up.
+  const PlanLibrary::Entry* better = library_.find(prints, room_, plan_ ? entry_ : nullptr);
+  if (better == nullptr) return leave_plan();
+  if (plan_ && better == entry_) return;
+  entry_ = better;
+  take_plan(entry_->plan);
   if (stage == 0) {
-    residency_.vacate_below(std::min(plan_->height, room_));
+    base_ = residency_.vacate(std::min(plan_->height, room_));
     overhead_at_start_ns_ = residency_.counters().overhead_ns;
   }
+}
+
+PlacementHints Autopilot::placed(const Plan::Run& run) {
+  if (base_ == 0) return run.offsets;
+  offsets_ = run.offsets;
+  for (size_t& offset : offsets_) offset += offset < PlacementHint::kInPlace ? base_ : 0;
+  return offsets_;
 }
 
 PlacementHints Autopilot::follow() {
   if (!imposed_) choose_plan();
   if (!plan_) return {};
   const std::span<Value* const> values = recorder_.values();
-  const std::vector<Plan::Run>& runs = plan_->stages[recorder_.hashes().size() - 1];
+  const std::vector<Plan::Run>& runs = plan_->stages[recorder_.prints().size() - 1];
   for (const Plan::Run& run : runs) {
     for (const uint32_t index : run.drops) {
       Value* value = values[index];
@@ -115,10 +134,10 @@ PlacementHints Autopilot::follow() {
     const auto outputs = values.subspan(run.first_output, run.output_count);
     const auto absent = std::find_if(outputs.begin(), outputs.end(),
                                      [](const Value* value) { return value != nullptr && !value->resident; });
-    if (absent != outputs.end()) engine_.runner().recompute((*absent)->producer, run.offsets);
+    if (absent != outputs.end()) engine_.runner().recompute((*absent)->producer, placed(run));
   }
   ++residency_.counters().planned_stages;
-  return runs.back().offsets;
+  return placed(runs.back());
 }
 
 void Autopilot::take_plan(std::shared_ptr<const Plan> plan) {

@@ -18,6 +18,9 @@ class Autopilot final : private Advisor, private Observer {
   void set_enabled(bool enabled);
   // Follows `plan` from the next stage on, whatever the stages are. The planner judges its plans so.
   void impose(std::shared_ptr<const Plan> plan);
+  // For a driver that knows where a step ends, as when a forward pass follows a backward one. Without it, a tensor that
+  // the program keeps from each micro-batch would join them all into one long step.
+  void end_step();
   PlanLibrary& library() { return library_; }
 
  private:
@@ -29,15 +32,15 @@ class Autopilot final : private Advisor, private Observer {
   void abandon() override;
   bool controls(const Value& value) const override { return plan_ && recorder_.made(value); }
 
-  void on_call(const Call& /*call*/, std::span<Value* const> outputs) override { end_stage(outputs); }
+  void on_call(const Call& call, std::span<Value* const> outputs) override;
   void on_allocate(Value* value) override { end_stage({&value, 1}); }
   void on_end_lineage(const Value& value) override;
   void on_release(const Value& value) override;
   void on_destroy(const Value& value) override;
 
-  void end_stage(std::span<Value* const> outputs);
-  void end_step();
+  void end_stage(std::span<Value* const> outputs, const Call* call = nullptr);
   PlacementHints follow();
+  PlacementHints placed(const Plan::Run& run);
   void choose_plan();
   void take_plan(std::shared_ptr<const Plan> plan);
   void leave_plan();
@@ -50,7 +53,10 @@ class Autopilot final : private Advisor, private Observer {
   size_t room_ = 0;
   double overhead_at_start_ns_ = 0;
   std::shared_ptr<const Plan> plan_;
-  const std::vector<uint64_t>* expected_hashes_ = nullptr;
+  const PlanLibrary::Entry* entry_ = nullptr;  // the plan's
+  size_t base_ = 0;                            // where the plan's offsets start
+  std::vector<size_t> offsets_;
+  bool call_is_a_stage_ = false;
   PlanLibrary library_;
   Subscription subscription_;
 };

@@ -5,6 +5,12 @@
 #include <algorithm>
 
 namespace remat::internal {
+namespace {
+
+// Whether what the call reads may be needed again, to recompute what it makes.
+bool keeps_inputs(const Call& call) { return call.allocates ? call.replayable : !call.output_bytes.empty(); }
+
+}  // namespace
 
 void StepRecorder::open() {
   open_ = true;
@@ -13,7 +19,7 @@ void StepRecorder::open() {
   step_.inputs.clear();
   step_.values.clear();
   values_.clear();
-  hashes_.clear();
+  prints_.clear();
   live_bytes_ = most_live_bytes_ = 0;
 }
 
@@ -23,23 +29,26 @@ void StepRecorder::add_run(const Call& call) {
   event.workspace_bytes = call.workspace_bytes;
   event.cost_ns = call.cost_ns;
   event.signature = call.signature;
+  size_t load = 0;
   for (size_t i = 0; i < call.inputs.size(); ++i) {
+    load += call.inputs[i]->bytes;
     if (!made(*call.inputs[i])) {
-      if (call.output_bytes.empty()) continue;
-      marks_[*call.inputs[i]] = {serial_, Step::kNever};
+      if (keeps_inputs(call)) marks_[*call.inputs[i]] = {serial_, Step::kNever};
       continue;
     }
     if (static_cast<int>(i) == call.overwritten_input) event.overwritten_input = static_cast<int>(event.input_count);
     step_.add_input(index_of(*call.inputs[i]));
   }
-  for (const size_t bytes : call.output_bytes) step_.add_output(block_bytes(bytes));
-  finish_stage();
+  if (!call.allocates) {
+    for (const size_t bytes : call.output_bytes) step_.add_output(block_bytes(bytes));
+  }
+  finish_stage(call.name, load);
 }
 
 void StepRecorder::add_allocation(size_t bytes) {
   step_.add_event(Step::Kind::kAllocate);
   step_.add_output(block_bytes(bytes));
-  finish_stage();
+  finish_stage(nullptr, bytes);
 }
 
 bool StepRecorder::add_read(std::span<Value* const> values) {
@@ -51,19 +60,34 @@ bool StepRecorder::add_read(std::span<Value* const> values) {
   for (const Value* value : values) {
     if (counts(value)) step_.add_input(index_of(*value));
   }
-  finish_stage();
+  finish_stage(nullptr, 0);
   return true;
 }
 
-void StepRecorder::finish_stage() {
+// A plan names values by their numbers, so the count of values is part of the structure.
+void StepRecorder::finish_stage(const char* name, size_t load) {
+  stage_event_ = step_.events.size() - 1;
   const Step::Event& event = step_.events.back();
-  uint64_t hash = mix(mix(hashes_.empty() ? 0 : hashes_.back(), event.kind), event.signature + event.workspace_bytes);
-  for (const uint32_t input : step_.inputs_of(event)) hash = mix(hash, input);
-  for (size_t i = event.first_output; i < step_.values.size(); ++i) hash = mix(hash, ~step_.values[i].bytes);
-  hashes_.push_back(hash);
+  Fingerprint print = prints_.empty() ? Fingerprint() : prints_.back();
+  print.structure = mix(mix(mix(print.structure, event.kind), reinterpret_cast<uintptr_t>(name)), step_.values.size());
+  for (const uint32_t input : step_.inputs_of(event)) print.structure = mix(print.structure, input);
+  print.exact = mix(mix(print.exact, print.structure), event.signature);
+  for (size_t i = event.first_output; i < step_.values.size(); ++i) {
+    print.exact = mix(mix(print.exact, ~step_.values[i].bytes), event.workspace_bytes);
+  }
+  print.load += load;
+  prints_.push_back(print);
 }
 
-void StepRecorder::adopt(std::span<Value* const> outputs) {
+void StepRecorder::adopt(std::span<Value* const> outputs, const Call* call) {
+  if (call != nullptr && call->allocates) {
+    Step::Event& event = step_.events[stage_event_];
+    event.replayable = call->replayable;
+    event.workspace_bytes = call->workspace_bytes;
+    event.cost_ns = call->cost_ns;
+    event.output_count = static_cast<uint32_t>(outputs.size());
+    for (const Value* output : outputs) step_.values.push_back({.bytes = output->bytes});
+  }
   for (Value* output : outputs) {
     marks_[*output] = {serial_, static_cast<uint32_t>(values_.size())};
     values_.push_back(output);
@@ -83,19 +107,19 @@ void StepRecorder::on_end_lineage(const Value& value) {
 void StepRecorder::on_release(const Value& value) {
   step_.add_event(Step::Kind::kRelease);
   step_.add_input(index_of(value));
-  step_.values[index_of(value)].released_at = static_cast<uint32_t>(hashes_.size());
+  step_.values[index_of(value)].released_at = static_cast<uint32_t>(prints_.size());
   if (value.has_lineage) live_bytes_ -= value.bytes;
 }
 
 void StepRecorder::on_destroy(const Value& value) {
   values_[index_of(value)] = nullptr;
-  step_.values[index_of(value)].destroyed_at = static_cast<uint32_t>(hashes_.size());
+  step_.values[index_of(value)].destroyed_at = static_cast<uint32_t>(prints_.size());
 }
 
 bool StepRecorder::is_ended_by(const Call& call) const {
-  return call.output_bytes.empty() && std::any_of(call.state.begin(), call.state.end(), [&](const Value* value) {
-           return marks_[*value].step == serial_ && !made(*value);
-         });
+  return !keeps_inputs(call) && std::any_of(call.state.begin(), call.state.end(), [&](const Value* value) {
+    return marks_[*value].step == serial_ && !made(*value);
+  });
 }
 
 }  // namespace remat::internal

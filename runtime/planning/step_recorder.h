@@ -9,6 +9,14 @@
 
 namespace remat::internal {
 
+// What tells steps apart, up to one stage. Steps with one structure run the same ops on the same values, perhaps in
+// other sizes, as when each batch has another length.
+struct Fingerprint {
+  uint64_t structure = 0;
+  uint64_t exact = 0;  // with the sizes
+  uint64_t load = 0;   // the bytes that the stages have read, which grow with the sizes
+};
+
 class StepRecorder {
  public:
   // Reading a value this small, such as the loss, is no part of a step: programs do it only now and then.
@@ -26,8 +34,8 @@ class StepRecorder {
   void add_allocation(size_t bytes);
   // False, adding nothing, if the read is no part of the step.
   bool add_read(std::span<Value* const> values);
-  // The values that the current stage made.
-  void adopt(std::span<Value* const> outputs);
+  // The values that the current stage made, and its call if it has one.
+  void adopt(std::span<Value* const> outputs, const Call* call = nullptr);
 
   void on_end_lineage(const Value& value);
   void on_release(const Value& value);
@@ -41,8 +49,8 @@ class StepRecorder {
   bool made(const Value& value) const {
     return open_ && marks_[value].step == serial_ && index_of(value) != Step::kNever;
   }
-  // For each stage, a hash of it and of all before it.
-  const std::vector<uint64_t>& hashes() const { return hashes_; }
+  // For each stage, of it and of all before it.
+  const std::vector<Fingerprint>& prints() const { return prints_; }
 
  private:
   struct Mark {
@@ -51,14 +59,15 @@ class StepRecorder {
   };
 
   uint32_t index_of(const Value& value) const { return marks_[value].index; }
-  void finish_stage();
+  void finish_stage(const char* name, size_t load);
 
   PerValue<Mark> marks_;
   bool open_ = false;
   uint64_t serial_ = 0;
   Step step_;
   std::vector<Value*> values_;
-  std::vector<uint64_t> hashes_;
+  std::vector<Fingerprint> prints_;
+  size_t stage_event_ = 0;
   size_t live_bytes_ = 0;  // with lineage
   size_t most_live_bytes_ = 0;
 };

@@ -59,14 +59,7 @@ void with_recordings(Device device, absl::FunctionRef<void(Recordings&)> action)
 
 bool any_profile_is_running() { return recorded().profiles.load(std::memory_order_relaxed) > 0; }
 
-TraceRecorder::CostOf settled_costs(Context& context) {
-  context.backend().wait();
-  context.ledger().collect_timings(context.backend());
-  return [&context](uint64_t signature) {
-    const std::shared_ptr<OpRecord> record = context.ledger().find(signature);
-    return record ? std::optional(record->cost_ns()) : std::nullopt;
-  };
-}
+TraceRecorder::CostOf settled_costs(Context& context) { return context.ledger().settled_costs(context.backend()); }
 
 std::optional<Forecast> forecast_of(const TraceRecorder& recorder, Context& context) {
   const auto trace = std::make_shared<Trace>(recorder.trace(settled_costs(context)));

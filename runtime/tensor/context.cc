@@ -74,15 +74,11 @@ void Context::release_free_pages() {
   }
 }
 
-void Context::add_note(std::string note) {
-  constexpr size_t kMostNotes = 64;
-  const bool is_new = std::find(notes_.begin(), notes_.end(), note) == notes_.end();
-  if (is_new && notes_.size() < kMostNotes) notes_.push_back(std::move(note));
-}
+void Context::add_note(std::string note) { add_distinct_note(notes_, std::move(note)); }
 
 Stats Context::stats() {
   ledger_.collect_timings(*backend_);
-  Stats stats = summarize(engine_, policy_.name(), ledger_.totals());
+  Stats stats = summarize(engine_, labels_, policy_.name(), ledger_.totals());
   stats.device = device_.str();
   stats.budget_bytes = budget_.value_or(stats.budget_bytes);
   stats.reserved_bytes = backend_->committed_bytes();
@@ -92,8 +88,7 @@ Stats Context::stats() {
 }
 
 void Context::reset_stats() {
-  engine_.residency().counters() = {.peak_bytes = engine_.arena().used_bytes(),
-                                    .overhead_ns = engine_.counters().overhead_ns};
+  engine_.residency().restart_counters();
   ledger_.reset_counts();
   graphed_before_reset_ = backend_->graphed_launches();
 }

@@ -3,10 +3,10 @@
 #include <remat/base/error.h>
 #include <remat/device/backend.h>
 #include <remat/runtime/account/labels.h>
+#include <remat/runtime/account/op_ledger.h>
 #include <remat/runtime/account/stats.h>
 #include <remat/runtime/planning/policy.h>
 #include <remat/runtime/tensor/device_lock.h>
-#include <remat/runtime/tensor/op_ledger.h>
 
 #include <memory>
 #include <mutex>

@@ -44,6 +44,7 @@ Values submit(Context& context, std::unique_ptr<OpTask> task, Call call) {
     call.workspace_bytes = task->workspace_bytes() == 0 ? 0 : task->workspace_bytes() + context.debug().guard_bytes;
     call.replayable = call.replayable && context.device().is_remat() && task->op().is_deterministic();
     call.task = std::move(task);
+    context.policy().note_direction(current_origin().pass == Pass::kBackward);
     Values outputs = context.engine().execute(std::move(call));
     if (context.debug().evict_after_each_op) context.engine().evict_all();
     return outputs;

@@ -38,7 +38,7 @@ class Replay final : private Observer {
       result.steps.back().planning_seconds = waited.count();
     }
     std::erase_if(ops_, [](const OpStats& op) { return op.runs == 0; });
-    result.stats = summarize(engine_, policy_.name(), ops_);
+    result.stats = summarize(engine_, labels_, policy_.name(), ops_);
     result.stats.device = "replay";
     result.stats.budget_bytes = options_.budget;
     return result;

@@ -1,4 +1,4 @@
-#include <remat/runtime/tensor/op_ledger.h>
+#include <remat/runtime/account/op_ledger.h>
 
 #include <algorithm>
 #include <utility>
@@ -59,12 +59,6 @@ std::shared_ptr<OpRecord> OpLedger::add(const char* name, uint64_t signature, do
     retire_at_ = std::max(kLargest, 2 * records_.size());
   }
   return records_[signature] = std::make_shared<OpRecord>(name, signature, modelled_ns);
-}
-
-void OpLedger::collect_timings(Backend& backend) {
-  while (const std::optional<Timing> timing = backend.finished_timer()) {
-    if (const std::shared_ptr<OpRecord> record = find(timing->tag)) record->add_timing(timing->ns);
-  }
 }
 
 std::vector<OpStats> OpLedger::totals() const {

@@ -2,13 +2,13 @@
 
 #include <absl/container/flat_hash_map.h>
 
-#include <remat/device/backend.h>
 #include <remat/runtime/account/stats.h>
 #include <remat/runtime/engine/engine.h>
 
 #include <array>
 #include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 namespace remat::internal {
@@ -23,6 +23,7 @@ class OpRecord {
   double modelled_ns() const { return modelled_ns_; }
   // The model's figure until a run has been timed, then the median of the latest timings.
   double cost_ns() const { return cost_ns_; }
+  bool is_timed() const { return timing_count_ > 0; }
 
   // Counts a run, and says whether to time it: the first few of each epoch are.
   bool count_run(bool first_run, uint64_t epoch);
@@ -68,8 +69,23 @@ class OpLedger final : private Observer {
   // Counts a run, and says whether to time it. A timer costs as much as a launch and breaks up a CUDA graph, so all
   // ops are timed again together, and seldom.
   bool count_run(OpRecord& record, bool first_run) { return record.count_run(first_run, runs_++ / kRunsPerEpoch); }
-  // Takes in the timers that have finished.
-  void collect_timings(Backend& backend);
+  // Takes in the timers of a back end that have finished.
+  template <class Timers>
+  void collect_timings(Timers& timers) {
+    while (const auto timing = timers.finished_timer()) {
+      if (const std::shared_ptr<OpRecord> record = find(timing->tag)) record->add_timing(timing->ns);
+    }
+  }
+  // Waits for them all. Returns a function from a signature to its cost, if it has one.
+  template <class Timers>
+  auto settled_costs(Timers& timers) {
+    timers.wait();
+    collect_timings(timers);
+    return [this](uint64_t signature) {
+      const std::shared_ptr<OpRecord> record = find(signature);
+      return record ? std::optional(record->cost_ns()) : std::nullopt;
+    };
+  }
 
   std::vector<OpStats> totals() const;
   void reset_counts();

@@ -1,0 +1,26 @@
+include(PyTorch.cmake)
+
+remat_add_layer(torch FOLDER torch USES inspect device LIBRARIES pytorch
+  SOURCES allocations.cc aten_kernel.cc bindings.cc bindings_account.cc cpu_allocator.cc device_arena.cc
+          device_arena_budget.cc dispatch.cc exposure.cc first_run.cc launch.cc managed_storage.cc modules.cc
+          op_traits.cc origins.cc python_kernel.cc rerun.cc switches.cc turn.cc)
+target_compile_definitions(remat_layer_torch PUBLIC REMAT_TORCH_CUDA=$<BOOL:${TORCH_CUDA_VERSION}>)
+if(TORCH_CUDA_VERSION)
+  # The parts of the native back end that have no kernels.
+  foreach(part address_range arena_memory driver gpu_hardware status)
+    target_sources(remat_layer_torch PRIVATE ${PROJECT_SOURCE_DIR}/device/cuda/${part}.cc)
+  endforeach()
+  target_sources(remat_layer_torch PRIVATE torch/cuda_allocator.cc torch/cuda_backend.cc)
+endif()
+
+Python_add_library(_C MODULE WITH_SOABI)
+get_target_property(layers remat_layer_torch REMAT_ALL_LAYERS)
+list(TRANSFORM layers PREPEND remat_layer_)
+target_link_libraries(_C PRIVATE ${layers} Threads::Threads ${CMAKE_DL_LIBS})
+set_target_properties(_C PROPERTIES LINKER_LANGUAGE CXX)
+
+# PyTorch's own libraries are loaded by then, wherever they lie. Abseil is looked for where the build found it.
+set_target_properties(_C PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+file(CONFIGURE OUTPUT _built_for.py CONTENT "TORCH_VERSION = \"@TORCH_VERSION@\"\n")
+install(TARGETS _C DESTINATION remat)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_built_for.py DESTINATION remat)

@@ -1,0 +1,36 @@
+"""Runs any PyTorch program within a memory budget, by evicting tensors and recomputing them when they are needed."""
+
+from remat import _loader  # noqa: F401  # It must come before anything imports remat._C.
+from remat._account import (
+    DeviceInfo,
+    MemoryChange,
+    OpStats,
+    Phase,
+    Stats,
+    device_info,
+    phase,
+    reset_stats,
+    stats,
+)
+from remat._budget import OutOfMemory, budget, clear_budget, set_budget, set_policy
+from remat._recordings import Profile, profile, trace
+
+__all__ = [
+    "DeviceInfo",
+    "MemoryChange",
+    "OpStats",
+    "OutOfMemory",
+    "Phase",
+    "Profile",
+    "Stats",
+    "budget",
+    "clear_budget",
+    "device_info",
+    "phase",
+    "profile",
+    "reset_stats",
+    "set_budget",
+    "set_policy",
+    "stats",
+    "trace",
+]

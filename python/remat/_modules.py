@@ -1,0 +1,75 @@
+"""Tells the engine which module is running, and when an optimizer is."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils._pytree import tree_leaves
+
+from remat import _C
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_running_profiles = 0
+
+
+def not_a_frame_to_compile(function: Function) -> Function:
+    """Dynamo may trace through it, but never starts there: all callers would share its few slots for compiled code."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+    return function
+
+
+@contextlib.contextmanager
+def noting_shapes() -> Iterator[None]:
+    global _running_profiles
+    _running_profiles += 1
+    try:
+        yield
+    finally:
+        _running_profiles -= 1
+
+
+def _note_shapes(inputs: object, outputs: object) -> None:
+    _C.note_call(
+        *([leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)] for tree in (inputs, outputs))
+    )
+
+
+def install() -> None:
+    # Global module hooks would do this too, but torch.compile would trace them and warn of them.
+    original = torch.nn.Module.__call__
+    is_tracing = torch.compiler.is_dynamo_compiling
+    note_shapes = torch.compiler.disable(_note_shapes)
+
+    @functools.wraps(original)
+    @not_a_frame_to_compile
+    def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            return original(module, *args, **kwargs)
+        outer = _C.enter_module(module)
+        try:
+            result = original(module, *args, **kwargs)
+            if _running_profiles:
+                note_shapes((args, kwargs), result)
+            return result
+        finally:
+            _C.leave_module(outer)
+
+    @not_a_frame_to_compile
+    def before_step(*_: object) -> None:
+        if not is_tracing():
+            _C.enter_optimizer()
+
+    @not_a_frame_to_compile
+    def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if not is_tracing():
+            _C.leave_optimizer(dict(optimizer.state))
+
+    torch.nn.Module.__call__ = call
+    register_optimizer_step_pre_hook(before_step)
+    register_optimizer_step_post_hook(after_step)

@@ -1,0 +1,81 @@
+import contextlib
+import subprocess
+import sys
+import textwrap
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import remat
+
+MIB = 1 << 20
+
+
+@contextlib.contextmanager
+def stressed(device):
+    """Every result is evicted as soon as it is made, and freed blocks are filled with NaN."""
+    with remat.budget("2GiB", device=device):
+        remat._C.set_stressed(device, True)
+        try:
+            yield
+        finally:
+            remat._C.set_stressed(device, False)
+
+
+def assert_identical(actual, expected):
+    actual, expected = tree_leaves(actual), tree_leaves(expected)
+    assert len(actual) == len(expected) > 0
+    for ours, theirs in zip(actual, expected, strict=True):
+        if isinstance(theirs, torch.Tensor):
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+        else:
+            assert ours == theirs
+
+
+def check_same_bits(program, device, budget=None):
+    """Runs the program plainly, and then under the budget or with every result evicted. Returns the statistics."""
+
+    def run():
+        torch.manual_seed(0)
+        return program(), torch.rand(4, device=device)  # The generator must end in the same state too.
+
+    expected = run()
+    with stressed(device) if budget is None else remat.budget(budget, device=device):
+        assert_identical(run(), expected)
+        stats = remat.stats(device)
+    assert stats.recomputations > 0
+    return stats
+
+
+def bytes_before_any_tensor(device):
+    with remat.budget("1GiB", device=device):
+        return remat.stats(device).resident_bytes
+
+
+def recomputed_ops(stats):
+    return {op.name for op in stats.ops if op.recomputations > 0}
+
+
+def train(model, loss, steps=3, optimizer=None):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+    losses = []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        value = loss()
+        value.backward()
+        optimizer.step()
+        losses.append(value.item())
+    return losses, model.state_dict()
+
+
+def mlp(device, width=64, depth=3):
+    layers = [nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Dropout(0.1)) for _ in range(depth)]
+    return nn.Sequential(*layers).to(device)
+
+
+def run_python(folder, source, *before, after=(), **options):
+    script = folder / "program.py"
+    script.write_text(textwrap.dedent(source))
+    command = [sys.executable, *before, str(script), *after]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)

@@ -1,0 +1,143 @@
+#include <remat/python/torch/allocations.h>
+
+#include <remat/base/error.h>
+#include <remat/python/torch/device_arena.h>
+#include <remat/python/torch/turn.h>
+
+#include <algorithm>
+
+namespace remat::internal {
+namespace {
+
+Allocations* running = nullptr;
+
+}  // namespace
+
+Allocations::Allocations(DeviceArena& arena, const char* name, const Pattern& pattern, const Placement& placement,
+                         size_t written_count)
+    : arena_(arena), name_(name), pattern_(pattern), placement_(placement), written_count_(written_count) {
+  running = this;
+}
+
+Allocations::~Allocations() {
+  give_up_kept_outputs();
+  for (const Request& request : requests_) {
+    if (request.value == nullptr) continue;
+    arena_.labels()[*request.value].name = kAllocatedDirectly;
+    arena_.make_loose(request.value).is_unread = true;
+    arena_.engine().residency().unanchor(request.value);
+  }
+  running = nullptr;
+}
+
+Allocations* Allocations::of_this_thread(const DeviceArena& arena) {
+  return this_thread().has_turn ? of_any_thread(arena) : nullptr;
+}
+
+Allocations* Allocations::of_any_thread(const DeviceArena& arena) {
+  return running != nullptr && &running->arena_ == &arena ? running : nullptr;
+}
+
+Value* Allocations::foreseen_output(size_t bytes, uint32_t twins_before) const {
+  const std::span<Value* const> outputs = placement_.output_values.subspan(written_count_);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Pattern::Result& result = pattern_.results[i];
+    // A sibling that is resident keeps its bytes, in case the kernel fails halfway.
+    if (result.bytes == bytes && result.twins_before == twins_before)
+      return outputs[i]->resident ? nullptr : outputs[i];
+  }
+  return nullptr;
+}
+
+size_t Allocations::hint_for(size_t bytes) {
+  const PlacementHints hints = placement_.hints;
+  const bool is_forecast = placement_.outputs.size() == written_count_ + pattern_.results.size();
+  for (size_t i = 0; !is_forecast && i < pattern_.results.size() && written_count_ + i + 1 < hints.size(); ++i) {
+    if (pattern_.results[i].ordinal == requests_.size()) return hints[written_count_ + i];
+  }
+  size_t start = placement_.workspace;
+  if (!is_forecast || pattern_.workspace_bytes == 0) start = hints.empty() ? PlacementHint::kAnywhere : hints.back();
+  if (start >= PlacementHint::kInPlace) return arena_.engine().residency().usual_place(bytes);
+
+  while (!in_workspace_.empty() && requests_[in_workspace_.back()].value == nullptr) in_workspace_.pop_back();
+  if (!in_workspace_.empty()) start = requests_[in_workspace_.back()].value->block->end();
+  in_workspace_.push_back(static_cast<uint32_t>(requests_.size()));
+  return start;
+}
+
+void* Allocations::allocate(size_t bytes) {
+  auto count = std::find_if(counts_by_size_.begin(), counts_by_size_.end(),
+                            [&](const auto& entry) { return entry.first == bytes; });
+  if (count == counts_by_size_.end()) count = counts_by_size_.insert(count, {bytes, 0});
+  Request request{foreseen_output(bytes, count->second), nullptr, bytes, count->second};
+  request.is_output = request.value != nullptr;
+  ++count->second;
+  if (!request.is_output) {
+    try {
+      request.value = arena_.engine().allocate_inside(bytes, name_, hint_for(bytes));
+    } catch (const OutOfMemory&) {
+      failure_ = std::current_exception();
+      request.freed_before = static_cast<uint32_t>(requests_.size() + 1);
+      requests_.push_back(request);
+      throw;
+    }
+    arena_.engine().residency().anchor(request.value);
+  }
+  request.address = arena_.address_of(*request.value);
+  return requests_.emplace_back(request).address;
+}
+
+Allocations::Request* Allocations::find(const void* address) {
+  const auto found = std::find_if(requests_.rbegin(), requests_.rend(), [&](const Request& request) {
+    return request.value != nullptr && request.address == address;
+  });
+  return found == requests_.rend() ? nullptr : &*found;
+}
+
+bool Allocations::free(const void* address) {
+  Request* request = find(address);
+  if (request == nullptr) return false;
+  request->freed_before = static_cast<uint32_t>(requests_.size());
+  Value* const value = std::exchange(request->value, nullptr);
+  if (request->is_output) return true;
+  arena_.labels()[*value].kind = MemoryKind::kWorkspace;
+  arena_.engine().release_inside(value);
+  return true;
+}
+
+Pattern::Result Allocations::take_result(Request& request, uint32_t position) {
+  if (!request.is_output) arena_.engine().residency().unanchor(request.value);
+  request.value = nullptr;
+  request.is_result = true;
+  return {request.bytes, request.twins_before, static_cast<uint32_t>(&request - requests_.data()), position};
+}
+
+void Allocations::give_up_kept_outputs() {
+  for (Request& request : requests_) {
+    if (request.value == nullptr || !std::exchange(request.is_output, false)) continue;
+    Residency& residency = arena_.engine().residency();
+    const size_t offset = request.value->block->offset;
+    const bool was_stressed = std::exchange(arena_.is_stressed, false);  // the bytes must survive
+    residency.unanchor(request.value);
+    residency.drop(request.value);
+    request.value = arena_.engine().allocate_inside(request.bytes, name_, offset);
+    residency.anchor(request.value);
+    arena_.is_stressed = was_stressed;
+  }
+}
+
+size_t Allocations::workspace_bytes() const {
+  absl::InlinedVector<std::pair<uint32_t, size_t>, 6> stack;  // when each was freed, and where it ends
+  size_t highest = 0;
+  for (uint32_t next = 0; next < requests_.size(); ++next) {
+    const Request& request = requests_[next];
+    if (request.is_result || request.freed_before == kStillHeld) continue;
+    while (!stack.empty() && stack.back().first <= next) stack.pop_back();
+    const size_t end = (stack.empty() ? 0 : stack.back().second) + block_bytes(request.bytes);
+    stack.emplace_back(request.freed_before, end);
+    highest = std::max(highest, end);
+  }
+  return highest;
+}
+
+}  // namespace remat::internal

@@ -1,0 +1,105 @@
+#include <remat/python/torch/bindings.h>
+
+#include <remat/base/bytes.h>
+#include <remat/base/check.h>
+#include <remat/python/torch/dispatch.h>
+#include <remat/python/torch/exposure.h>
+#include <remat/python/torch/managed_storage.h>
+
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/Storage.h>
+
+namespace remat::internal {
+namespace {
+
+// Binds an action on an arena as a function whose first argument names the device.
+template <class Result, class... Arguments>
+auto on_arena(Result (*action)(DeviceArena&, Arguments...)) {
+  return [action](const std::string& device, Arguments... arguments) {
+    DeviceArena& arena = arena_named(device);
+    return arena.with_turn([&] { return action(arena, arguments...); });
+  };
+}
+
+void bind_budgets(py::module_& module) {
+  module.def("parse_bytes", [](const std::string& text) {
+    try {
+      return parse_bytes(text);
+    } catch (const Error& error) {
+      throw py::value_error(error.what());
+    }
+  });
+  module.def("set_budget", [](const std::string& device, std::optional<size_t> budget) {
+    DeviceArena* arena = nullptr;
+    {
+      const Turn turn;
+      arena = &DeviceArena::of(c10::Device(device));
+    }
+    watch_ops();
+    arena->with_turn([&] { arena->set_budget(budget); });
+  });
+  module.def("clear_budget", on_arena(+[](DeviceArena& arena) { arena.clear_budget(); }));
+  module.def("has_budget", [](const std::string& device) {
+    const DeviceArena* arena = DeviceArena::find(c10::Device(device));
+    return arena != nullptr && arena->is_active();
+  });
+  module.def("budget_bytes", on_arena(+[](DeviceArena& arena) { return arena.budget(); }));
+  module.def("set_policy", on_arena(+[](DeviceArena& arena, const std::string& name) { arena.policy().set(name); }));
+  module.def("wait_for_plan", [](const std::string& device) {
+    const auto search =
+        on_arena(+[](DeviceArena& arena) { return arena.policy().plans().search_in_progress(); })(device);
+    const py::gil_scoped_release let_python_run;
+    if (search.valid()) search.wait();
+  });
+}
+
+void bind_tensors(py::module_& module) {
+  module.def("expose", [](py::handle object, bool to_stranger) {
+    const Taker taker = to_stranger ? Taker::kStranger : Taker::kKernel;
+    if (THPVariable_Check(object.ptr())) {
+      expose(*THPVariable_Unpack(object.ptr()).unsafeGetTensorImpl(), taker, kBehindPointer);
+    } else if (THPStorage_Check(object.ptr())) {
+      expose(*THPStorage_Unpack(object.ptr()).unsafeGetStorageImpl(), taker, kBehindPointer);
+    }
+  });
+  module.def("is_evicted", [](const at::Tensor& tensor) {
+    const Turn turn;
+    c10::StorageImpl* storage = storage_near_arena(*tensor.unsafeGetTensorImpl());
+    const ManagedStorage* managed = storage == nullptr ? nullptr : ManagedStorage::of(storage);
+    return managed != nullptr && !managed->value()->resident;
+  });
+  module.def("evict_all", on_arena(+[](DeviceArena& arena) { arena.engine().evict_all(); }));
+  module.def("set_stressed", on_arena(+[](DeviceArena& arena, bool is_stressed) { arena.is_stressed = is_stressed; }));
+}
+
+}  // namespace
+
+DeviceArena& arena_named(const std::string& device) {
+  DeviceArena* arena = DeviceArena::find(c10::Device(device));
+  require(arena != nullptr, device, " has had no budget; call remat.set_budget(..., device=\"", device, "\") first");
+  return *arena;
+}
+
+void throw_python_out_of_memory(const std::string& message) {
+  const py::gil_scoped_acquire with_python;
+  PyErr_SetString(py::module_::import("remat").attr("OutOfMemory").ptr(), message.c_str());
+  throw py::error_already_set();
+}
+
+}  // namespace remat::internal
+
+PYBIND11_MODULE(_C, module) {
+  using namespace remat::internal;
+  py::register_local_exception_translator([](std::exception_ptr error) {  // NOLINT(performance-unnecessary-value-param)
+    try {
+      std::rethrow_exception(error);
+    } catch (const c10::Error&) {
+      torch::translate_exception_to_python(error);
+    }
+  });
+  bind_budgets(module);
+  bind_tensors(module);
+  bind_account(module);
+  bind_modules(module);
+  bind_python_kernels(module);
+}

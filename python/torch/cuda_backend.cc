@@ -1,0 +1,133 @@
+// A GPU's arena under PyTorch. Unlike the native back end it has no kernels of its own, so it builds without nvcc.
+#include <remat/python/torch/device_arena.h>
+
+#include <remat/base/check.h>
+#include <remat/device/cuda/address_range.h>
+#include <remat/device/cuda/status.h>
+
+#include <c10/cuda/CUDAGuard.h>
+
+#include <deque>
+
+namespace remat::internal {
+namespace {
+
+cudaDeviceProp properties_of(c10::DeviceIndex index) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
+  return properties;
+}
+
+// It lasts as long as the process, so it frees nothing.
+class TorchCudaBackend final : public Backend {
+ public:
+  explicit TorchCudaBackend(c10::DeviceIndex index)
+      : stream_(c10::cuda::getCurrentCUDAStream(index)),
+        properties_(properties_of(index)),
+        memory_(index, properties_.totalGlobalMem) {
+    const auto guard = on_card();
+    check(cudaMalloc(&bounce_, kBounceBytes), "cudaMalloc");
+  }
+
+  std::string name() const override { return properties_.name; }
+  Throughput throughput() const override { return gpu_throughput(properties_.multiProcessorCount); }
+
+  std::byte* base() const override { return memory_.base(); }
+  size_t default_capacity() const override {
+    const auto guard = on_card();
+    return memory_.default_capacity();
+  }
+  size_t capacity_for(size_t budget) const override {
+    const auto guard = on_card();
+    memory_.require_room_for(budget, concat(stream_.device(), " (", name(), ")"));
+    return budget;
+  }
+  void commit(size_t offset, size_t bytes) override { memory_.commit(offset, bytes); }
+  void decommit(size_t offset, size_t bytes) override {
+    wait();
+    memory_.decommit(offset, bytes);
+  }
+  size_t committed_bytes() const override { return memory_.committed_bytes(); }
+
+  // CUDA's copies may not overlap. So a slide goes in pieces, front first, and a short one through a buffer.
+  void move(std::byte* to, const std::byte* from, size_t bytes) override {
+    const auto distance = static_cast<size_t>(std::abs(to - from));
+    const bool bounces = distance < std::min(bytes, kBounceBytes / 2);
+    const size_t piece = bounces ? kBounceBytes : distance;
+    for (size_t done = 0; done < bytes && distance > 0; done += piece) {
+      const size_t count = std::min(piece, bytes - done);
+      const size_t start = to < from ? done : bytes - done - count;
+      if (bounces) copy(bounce_, from + start, count);
+      copy(to + start, bounces ? bounce_ : from + start, count);
+    }
+  }
+  void fill(std::byte* to, uint8_t value, size_t bytes) override { cudaMemsetAsync(to, value, bytes, stream_); }
+  void check_guard(const std::byte* /*at*/, uint8_t /*value*/, size_t /*bytes*/) override {
+    fail("PyTorch's blocks have no guard bytes");
+  }
+  void upload(std::byte* to, const std::byte* host, size_t bytes) override { copy(to, host, bytes); }
+  void download(std::byte* host, const std::byte* from, size_t bytes) override {
+    copy(host, from, bytes);
+    wait();
+  }
+  void wait() override { stream_.synchronize(); }
+  FaultReport* fault_report() override { return &no_fault_; }
+
+  void start_timer() override {
+    const auto guard = on_card();
+    if (idle_timers_.empty()) {
+      Timer& timer = idle_timers_.emplace_back();
+      for (cudaEvent_t* event : {&timer.start, &timer.stop}) check(cudaEventCreate(event), "cudaEventCreate");
+    }
+    check(cudaEventRecord(idle_timers_.back().start, stream_), "cudaEventRecord");
+  }
+  void stop_timer(uint64_t tag) override {
+    const auto guard = on_card();
+    Timer timer = idle_timers_.back();
+    check(cudaEventRecord(timer.stop, stream_), "cudaEventRecord");
+    timer.tag = tag;
+    stopped_timers_.push_back(timer);
+    idle_timers_.pop_back();
+  }
+  std::optional<Timing> finished_timer() override {
+    if (stopped_timers_.empty() || cudaEventQuery(stopped_timers_.front().stop) != cudaSuccess) return std::nullopt;
+    const Timer& timer = idle_timers_.emplace_back(stopped_timers_.front());
+    stopped_timers_.pop_front();
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, timer.start, timer.stop), "cudaEventElapsedTime");
+    return Timing{timer.tag, milliseconds * 1e6};
+  }
+
+ private:
+  static constexpr size_t kBounceBytes = size_t{8} << 20U;
+
+  struct Timer {
+    cudaEvent_t start = nullptr;
+    cudaEvent_t stop = nullptr;
+    uint64_t tag = 0;
+  };
+
+  c10::cuda::CUDAGuard on_card() const { return c10::cuda::CUDAGuard(stream_.device_index()); }
+  void copy(void* to, const void* from, size_t bytes) {
+    const auto guard = on_card();
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copying on the GPU");
+  }
+
+  c10::cuda::CUDAStream stream_;
+  cudaDeviceProp properties_;
+  AddressRange memory_;
+  void* bounce_ = nullptr;
+  FaultReport no_fault_;
+  std::vector<Timer> idle_timers_;  // the last one is the running one
+  std::deque<Timer> stopped_timers_;
+};
+
+}  // namespace
+
+size_t total_cuda_bytes(c10::DeviceIndex index) { return properties_of(index).totalGlobalMem; }
+
+std::unique_ptr<Backend> make_torch_cuda_backend(c10::DeviceIndex index) {
+  return std::make_unique<TorchCudaBackend>(index);
+}
+
+}  // namespace remat::internal

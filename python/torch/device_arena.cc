@@ -1,0 +1,248 @@
+#include <remat/python/torch/device_arena.h>
+
+#include <remat/base/check.h>
+#include <remat/python/torch/managed_storage.h>
+#include <remat/python/torch/origins.h>
+#include <remat/python/torch/turn.h>
+
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+namespace remat::internal {
+namespace {
+
+// The CPU's, then each GPU's. They are never destroyed, since tensors are freed until the process ends.
+constexpr size_t kMostArenas = 65;
+std::array<std::atomic<DeviceArena*>, kMostArenas> arenas{};
+std::atomic<size_t> arenas_end = 0;
+
+size_t position_of(c10::Device device) { return device.is_cpu() ? 0 : static_cast<size_t>(device.index()) + 1; }
+
+c10::Stream stream_on(c10::Device device) {
+  if (device.is_cpu()) return c10::Stream(c10::Stream::DEFAULT, device);
+  return c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
+}
+
+std::unique_ptr<Backend> backend_for(c10::Device device) {
+  if (device.is_cpu()) return make_cpu_backend();
+  if constexpr (REMAT_TORCH_CUDA) return make_torch_cuda_backend(device.index());
+  fail("this PyTorch has no CUDA; give device=\"cpu\"");
+}
+
+size_t cuda_address_count([[maybe_unused]] c10::Device device) {
+  if constexpr (REMAT_TORCH_CUDA) return total_cuda_bytes(device.index());
+  return 0;
+}
+
+void make_wait(c10::Stream waiting, c10::Stream awaited) {
+  c10::Event event(awaited.device_type());
+  event.record(awaited);
+  event.block(waiting);
+}
+
+}  // namespace
+
+c10::Allocator& allocator_for(c10::Device device) {
+  if constexpr (REMAT_TORCH_CUDA) {
+    if (device.is_cuda()) return cuda_allocator();
+  }
+  return cpu_allocator();
+}
+
+c10::DataPtr owning_pointer(void* address, c10::Device device) {
+  return {address, address, allocator_for(device).raw_deleter(), device};
+}
+
+Outsider::Outsider(DeviceArena& home, c10::Storage bytes)
+    : arena(home), storage(std::move(bytes)), value(home.engine().add_outsider("parameters")) {
+  arena.labels()[*value].kind = MemoryKind::kWeights;
+}
+
+Outsider::~Outsider() { arena.release(value); }
+
+DeviceArena::DeviceArena(c10::Device device)
+    : device_(device),
+      main_stream_(stream_on(device)),
+      backend_(backend_for(device)),
+      base_(backend_->base()),
+      address_count_(device.is_cpu() ? backend_->default_capacity() : cuda_address_count(device)),
+      engine_(*this, 0) {}
+
+DeviceArena* DeviceArena::find(c10::Device device) {
+  if (!device.is_cpu() && !device.is_cuda()) return nullptr;
+  const size_t position = position_of(device);
+  return position < kMostArenas ? arenas[position].load(std::memory_order_acquire) : nullptr;
+}
+
+DeviceArena& DeviceArena::of(c10::Device device) {
+  if (DeviceArena* known = find(device)) return *known;
+  const size_t position = position_of(device);
+  require((device.is_cpu() || (device.is_cuda() && device.has_index())) && position < kMostArenas,
+          "remat works on cpu and cuda, not on ", device);
+  auto* arena = new DeviceArena(device.is_cpu() ? c10::Device(c10::kCPU) : device);
+  if (arenas_end == 0) {
+    take_turns_around_fork([] {
+      for (DeviceArena* each : arenas) {
+        if (each != nullptr) each->stop_in_child();
+      }
+    });
+  }
+  arenas[position] = arena;
+  arenas_end = std::max(arenas_end.load(), position + 1);
+  allocator_for(device);
+  return *arena;
+}
+
+DeviceArena* DeviceArena::containing(const void* address) {
+  for (size_t position = 0; position < arenas_end.load(std::memory_order_acquire); ++position) {
+    DeviceArena* arena = arenas[position].load(std::memory_order_acquire);
+    if (arena == nullptr) continue;
+    if (reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(arena->base_) < arena->address_count_)
+      return arena;
+  }
+  return nullptr;
+}
+
+void* DeviceArena::allocate(size_t bytes, std::optional<c10::Stream> stream) {
+  if (!stream) stream = current_stream();
+  try {
+    if (const Turn turn(std::try_to_lock); turn) return place_loose(bytes, true, *stream);
+    const Books books;
+    Allocations* own = Allocations::of_this_thread(*this);
+    return own != nullptr && *stream == main_stream_ ? own->allocate(bytes) : place_loose(bytes, false, *stream);
+  } catch (const OutOfMemory& error) {
+    throw_for_pytorch(error);
+  }
+}
+
+void* DeviceArena::place_loose(size_t bytes, bool has_turn, c10::Stream stream) {
+  if (has_turn) current_origin() = origin_of_next_op();
+  Value* value = has_turn ? engine_.allocate(bytes, kAllocatedDirectly)
+                          : engine_.allocate_inside(bytes, kAllocatedDirectly, PlacementHint::kWithLasting);
+  LooseBlock& block = make_loose(value);
+  block.is_unread = !has_turn;
+  if (stream != main_stream_) {
+    catch_up(stream);  // the block's last owner may still be at work
+    block.side_streams.push_back(stream);
+  }
+  return address_of(*value);
+}
+
+void DeviceArena::free(void* address) {
+  const auto free_with_books = [&] {
+    Allocations* running = Allocations::of_any_thread(*this);
+    if (running == nullptr || !running->free(address)) free_loose(address, false);
+  };
+  if (this_thread().has_books) return free_with_books();
+  if (const Turn turn(std::try_to_lock); turn) return free_loose(address, true);
+  const Books books;
+  free_with_books();
+}
+
+void DeviceArena::free_loose(void* address, bool has_turn) {
+  const auto entry = loose_.extract(address);
+  if (entry.empty()) return;
+  const LooseBlock& block = entry.mapped();
+  for (const c10::Stream stream : block.side_streams) {
+    try {
+      make_wait(main_stream_, stream);
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): this is a destructor, and CUDA may have shut down
+    }
+  }
+  if (block.value == nullptr) {
+    has_stale_capacity_ = true;
+    return;
+  }
+  if (block.is_unread && KernelPhase::is_on_any_thread()) return engine_.release_inside(block.value);
+  engine_.residency().unanchor(block.value);  // recipes may still read it
+  has_turn ? engine_.release(block.value) : release_later(*this, block.value);
+}
+
+void DeviceArena::release(Value* value) {
+  const auto later = [&] {
+    labels_[*value].holder = nullptr;
+    release_later(*this, value);
+  };
+  if (this_thread().has_books) return later();
+  if (const Turn turn(std::try_to_lock); turn) return engine_.release(value);
+  const Books books;
+  later();
+}
+
+void DeviceArena::note_stream(const void* address, c10::Stream stream) {
+  std::optional<Books> books;
+  if (!this_thread().has_books) books.emplace();
+  LooseBlock* block = find_loose(address);
+  if (block == nullptr || stream == main_stream_) return;
+  std::vector<c10::Stream>& streams = block->side_streams;
+  if (std::find(streams.begin(), streams.end(), stream) == streams.end()) streams.push_back(stream);
+}
+
+LooseBlock& DeviceArena::make_loose(Value* value) {
+  engine_.residency().anchor(value);
+  labels_[*value].holder = nullptr;
+  return loose_[address_of(*value)] = {value, value->bytes};
+}
+
+LooseBlock* DeviceArena::find_loose(const void* address) {
+  const auto found = loose_.find(address);
+  return found == loose_.end() ? nullptr : &found->second;
+}
+
+Value* DeviceArena::unmanaged_value(c10::StorageImpl& storage) {
+  if (LooseBlock* block = find_loose(storage._mutable_data_ptr_no_checks().get());
+      block != nullptr && block->value != nullptr) {
+    block->is_unread = false;
+    return block->value;
+  }
+  const auto found = foreign_weights_.find(&storage);
+  const std::shared_ptr<Outsider> outsider = found == foreign_weights_.end() ? nullptr : found->second.outsider.lock();
+  if (!outsider) return nullptr;
+  destroy_later(outsider);  // so that its value lasts for this turn
+  return outsider->value;
+}
+
+void DeviceArena::mark_as_weights(const c10::Storage& foreign) {
+  if (foreign_weights_.size() >= sweep_at_) {
+    absl::erase_if(foreign_weights_, [](const auto& entry) { return entry.second.storage.expired(); });
+    sweep_at_ = 2 * foreign_weights_.size() + 64;
+  }
+  if (is_weights(*foreign.unsafeGetStorageImpl())) return;
+  foreign_weights_.emplace(foreign.unsafeGetStorageImpl(), ForeignWeights{foreign.getWeakStorageImpl()});
+}
+
+std::shared_ptr<Outsider> DeviceArena::outsider_for(const c10::Storage& foreign) {
+  const auto found = foreign_weights_.find(foreign.unsafeGetStorageImpl());
+  if (found == foreign_weights_.end()) return nullptr;
+  std::shared_ptr<Outsider> outsider = found->second.outsider.lock();
+  if (!outsider) found->second.outsider = outsider = std::make_shared<Outsider>(*this, foreign);
+  return outsider;
+}
+
+c10::Stream DeviceArena::current_stream() const { return device_.is_cpu() ? main_stream_ : stream_on(device_); }
+
+void DeviceArena::catch_up(c10::Stream stream) {
+  // With no budget a CUDA graph may be under capture, and nothing in the arena moves by itself.
+  if (stream != main_stream_ && is_active()) make_wait(stream, main_stream_);
+}
+
+void DeviceArena::finish_own_work() {
+  const uint64_t work = engine_.counters().recomputations + engine_.counters().moves;
+  if (std::exchange(finished_work_, work) != work) backend_->wait();
+}
+
+void DeviceArena::discard(size_t offset, size_t bytes) {
+  if (is_stressed) backend_->fill(address(offset), 0xFF, bytes);
+}
+
+void DeviceArena::on_hand_over(const Value& from, const Value& to) {
+  point_holder(from, nullptr);
+  point_holder(to, address_of(to));
+}
+
+void DeviceArena::point_holder(const Value& value, std::byte* address) {
+  const Shaped* holder = value.live ? labels_[value].holder : nullptr;
+  if (holder != nullptr) const_cast<ManagedStorage*>(static_cast<const ManagedStorage*>(holder))->follow(address);
+}
+
+}  // namespace remat::internal

@@ -1,0 +1,214 @@
+// One PyTorch device's engine, and the memory in it. A storage on the device is one of three things:
+//
+//     managed    made by an op that remat saw. It can be moved, and evicted if it has lineage (managed_storage.h)
+//     loose      in the arena, but a raw pointer to it is out. Its block is anchored until PyTorch frees that pointer
+//     foreign    outside the arena: made before the budget was set, or owned by NumPy, a mapped file or another process
+//
+// Loose and foreign bytes may change with no op, so nothing is recomputed from them, unless they are known as weights.
+#pragma once
+
+#include <remat/base/error.h>
+#include <remat/device/backend.h>
+#include <remat/python/torch/habits.h>
+#include <remat/python/torch/turn.h>
+#include <remat/runtime/account/labels.h>
+#include <remat/runtime/account/op_ledger.h>
+#include <remat/runtime/inspect/peak_watch.h>
+#include <remat/runtime/planning/policy.h>
+
+#include <absl/container/flat_hash_map.h>
+#include <c10/core/Storage.h>
+#include <c10/core/Stream.h>
+
+#include <array>
+#include <atomic>
+#include <optional>
+
+namespace remat::internal {
+
+inline constexpr const char* kBehindPointer = "tensors whose raw pointer was taken";
+inline constexpr const char* kGradients = "gradients";
+inline constexpr const char* kAllocatedDirectly = "memory that libraries and unknown ops allocated";
+
+struct LooseBlock {
+  Value* value;  // null while it is stranded above a smaller budget
+  size_t bytes;
+  bool is_weights = false;
+  bool is_unread = false;                   // no op has seen it, so it may be freed in the middle of one
+  std::vector<c10::Stream> side_streams{};  // that have used it
+};
+
+// Foreign weights that some recipe reads.
+struct Outsider {
+  Outsider(DeviceArena& home, c10::Storage bytes);
+  Outsider(const Outsider&) = delete;
+  Outsider& operator=(const Outsider&) = delete;
+  ~Outsider();
+
+  DeviceArena& arena;
+  c10::Storage storage;
+  Value* value;
+};
+
+// Unless it says otherwise, each call needs a Turn.
+class DeviceArena final : private Memory, private Observer {
+ public:
+  // Null until the device has had a budget. It needs no lock.
+  static DeviceArena* find(c10::Device device);
+  static DeviceArena& of(c10::Device device);
+  // Whose addresses include this one, or null. It needs no lock.
+  static DeviceArena* containing(const void* address);
+
+  c10::Device device() const { return device_; }
+  Backend& backend() { return *backend_; }
+  Engine& engine() { return engine_; }
+  Policy& policy() { return policy_; }
+  Labels& labels() { return labels_; }
+  OpLedger& ledger() { return ledger_; }
+  Habits& habits() { return habits_; }
+  std::byte* address(size_t offset) const { return base_ + offset; }
+  std::byte* address_of(const Value& value) const { return value.block ? address(value.block->offset) : nullptr; }
+
+  // Takes a Turn for the action, and reports a lack of memory as PyTorch would.
+  template <class Action>
+  auto with_turn(Action action) {
+    try {
+      const Turn turn;
+      return action();
+    } catch (const OutOfMemory& error) {
+      throw_for_pytorch(error);
+    }
+  }
+
+  // device_arena_budget.cc
+  // While it is false, new tensors go to PyTorch's own allocator. It needs no lock.
+  bool is_active() const { return is_active_.load(std::memory_order_relaxed); }
+  // With none, all that the device can give.
+  void set_budget(std::optional<size_t> budget);
+  void clear_budget();
+  std::optional<size_t> budget() const { return budget_; }
+  // Call before each op.
+  void note_pass(Pass pass);
+  // Hands back the free pages, unless a budget has claimed them.
+  void release_unclaimed_pages();
+  // These include the bytes that count against the budget but lie outside the arena.
+  size_t used_bytes() const { return engine_.arena().used_bytes() + outside_bytes(); }
+  size_t peak_since_reset() const { return peak_->peak_bytes() + outside_bytes(); }
+  size_t reserved_bytes() const { return backend_->committed_bytes() + foreign_.reserved; }
+  void reset_peak() { peak_.emplace(engine_); }
+  Stats stats();
+  void reset_stats();
+  void add_note(std::string note);
+  // As Python's remat.OutOfMemory, or within a kernel as c10's error, which cuDNN's callers catch.
+  [[noreturn]] void throw_for_pytorch(const OutOfMemory& error) const;
+
+  // PyTorch's allocator calls these, on any thread and with no lock. It must not free what allocate() did not give.
+  void* allocate(size_t bytes, std::optional<c10::Stream> stream = std::nullopt);
+  void free(void* address);
+  void note_stream(const void* address, c10::Stream stream);
+  // The same.
+  void release(Value* value);
+
+  // The value has no lineage, and PyTorch now owns its address.
+  LooseBlock& make_loose(Value* value);
+  LooseBlock* find_loose(const void* address);
+
+  // Of a loose or foreign storage. Null if the engine has none for it.
+  Value* unmanaged_value(c10::StorageImpl& storage);
+
+  void mark_as_weights(const c10::Storage& foreign);
+  bool is_weights(const c10::StorageImpl& foreign) const { return foreign_weights_.contains(&foreign); }
+  // Null unless it is marked.
+  std::shared_ptr<Outsider> outsider_for(const c10::Storage& foreign);
+
+  // All of the engine's work goes on the stream that was current when the budget was first set.
+  c10::Stream main_stream() const { return main_stream_; }
+  // It needs no lock.
+  c10::Stream current_stream() const;
+  // Makes the stream wait for the main one.
+  void catch_up(c10::Stream stream);
+  // Waits for the engine's own work, which whoever is given a raw pointer knows nothing of.
+  void finish_own_work();
+
+  // For tests: evicts all after each op, and fills freed blocks with NaN.
+  bool is_stressed = false;
+
+ private:
+  struct ForeignWeights {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // keeps its address from being used again
+    std::weak_ptr<Outsider> outsider{};
+  };
+  struct ForeignBytes {
+    size_t allocated = 0;
+    size_t reserved = 0;
+  };
+
+  explicit DeviceArena(c10::Device device);
+  void* place_loose(size_t bytes, bool has_turn, c10::Stream stream);
+  void free_loose(void* address, bool has_turn);
+  void fit_to(std::optional<size_t> budget);
+  void resize(size_t bytes);
+  void release_free_pages();
+  void stop_in_child();
+  size_t outside_bytes() const { return foreign_.reserved + stranded_bytes_; }
+
+  void commit(size_t offset, size_t bytes) override { backend_->commit(offset, bytes); }
+  void copy(size_t to, size_t from, size_t bytes) override { backend_->move(address(to), address(from), bytes); }
+  void discard(size_t offset, size_t bytes) override;
+  void download(std::byte* host, size_t from, size_t bytes) override { backend_->download(host, address(from), bytes); }
+  void upload(size_t to, const std::byte* host, size_t bytes) override { backend_->upload(address(to), host, bytes); }
+  double free_copies_ns() const override { return device_.is_cuda() ? Memory::free_copies_ns() : 0; }
+
+  // A storage always points to its value's block, or to nothing.
+  void on_place(const Value& value) override { point_holder(value, address_of(value)); }
+  void on_move(const Value& value) override { point_holder(value, address_of(value)); }
+  void on_drop(const Value& value) override { point_holder(value, nullptr); }
+  void on_hand_over(const Value& from, const Value& to) override;
+  void point_holder(const Value& value, std::byte* address);
+
+  c10::Device device_;
+  c10::Stream main_stream_;
+  std::unique_ptr<Backend> backend_;
+  std::byte* base_;
+  size_t address_count_;
+  Engine engine_;
+  Policy policy_{engine_};
+  Labels labels_{engine_};
+  OpLedger ledger_{engine_};
+  Subscription subscription_{engine_.observers(), *this};
+  Habits habits_{ledger_};
+  std::optional<PeakWatch> peak_{std::in_place, engine_};
+
+  std::atomic<bool> is_active_ = false;
+  std::optional<size_t> budget_;
+  ForeignBytes foreign_;
+  size_t stranded_bytes_ = 0;
+  bool has_stale_capacity_ = false;  // some of those have been freed
+  Pass last_pass_ = Pass::kForward;
+  std::optional<Stats> stats_when_cleared_;
+  std::vector<std::string> notes_;
+  uint64_t finished_work_ = 0;
+
+  absl::flat_hash_map<const void*, LooseBlock> loose_;
+  absl::flat_hash_map<const c10::StorageImpl*, ForeignWeights> foreign_weights_;
+  size_t sweep_at_ = 0;
+};
+
+// cpu_allocator.cc and cuda_allocator.cc. Each is PyTorch's allocator from its first call on.
+c10::Allocator& cpu_allocator();
+c10::Allocator& cuda_allocator();
+c10::Allocator& allocator_for(c10::Device device);
+// For an address in an arena. It frees the block.
+c10::DataPtr owning_pointer(void* address, c10::Device device);
+
+// What PyTorch's own allocator holds on the GPU.
+size_t foreign_cuda_bytes(c10::DeviceIndex index, bool reserved);
+void empty_foreign_cuda_cache();
+size_t total_cuda_bytes(c10::DeviceIndex index);
+// It works on the current stream of that GPU.
+std::unique_ptr<Backend> make_torch_cuda_backend(c10::DeviceIndex index);
+
+// bindings.cc
+[[noreturn]] void throw_python_out_of_memory(const std::string& message);
+
+}  // namespace remat::internal

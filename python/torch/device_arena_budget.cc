@@ -1,0 +1,162 @@
+// A device's budget, and the account of it.
+#include <remat/python/torch/device_arena.h>
+
+#include <remat/base/bytes.h>
+#include <remat/base/check.h>
+#include <remat/python/torch/switches.h>
+#include <remat/runtime/account/summary.h>
+
+#include <algorithm>
+#include <map>
+
+namespace remat::internal {
+
+void DeviceArena::set_budget(std::optional<size_t> budget) {
+  fit_to(budget);
+  reset_peak();
+  if (!is_active_.exchange(true)) reset_stats();
+  stats_when_cleared_.reset();
+}
+
+void DeviceArena::fit_to(std::optional<size_t> budget) {
+  ForeignBytes foreign;
+  if constexpr (REMAT_TORCH_CUDA) {
+    if (device_.is_cuda()) {
+      empty_foreign_cuda_cache();
+      foreign = {foreign_cuda_bytes(device_.index(), false), foreign_cuda_bytes(device_.index(), true)};
+    }
+  }
+  if (budget && *budget < foreign.reserved) {
+    throw OutOfMemory(concat("the budget of ", format_bytes(*budget), " is less than the ",
+                             format_bytes(foreign.reserved), " that cuBLAS and the tensors made before it take"),
+                      foreign.reserved, *budget, foreign.reserved);
+  }
+  resize(budget ? backend_->capacity_for(*budget - foreign.reserved) : backend_->default_capacity());
+  foreign_ = foreign;
+  budget_ = budget;
+  release_free_pages();
+  // A GPU's budget is claimed now, so that another process cannot take it in the middle of a run.
+  if (budget && device_.is_cuda()) backend_->commit(0, engine_.arena().capacity());
+}
+
+void DeviceArena::clear_budget() {
+  if (!is_active()) return;
+  Stats last = stats();
+  resize(std::max(backend_->default_capacity(), engine_.arena().capacity()));
+  release_free_pages();
+  stats_when_cleared_ = std::move(last);
+  foreign_ = {};
+  budget_.reset();
+  is_active_ = false;
+}
+
+// A loose block cannot move, so one above the new end is *stranded*: it leaves the arena but keeps its pages, and
+// counts against the budget from outside. It comes back if the arena grows over it again.
+void DeviceArena::resize(size_t bytes) {
+  std::map<size_t, LooseBlock*, std::greater<>> from_the_top;
+  for (auto& [pointer, block] : loose_) from_the_top[static_cast<const std::byte*>(pointer) - base_] = &block;
+  size_t capacity = align_down(bytes);
+  std::vector<Value*> leaving;
+  for (const auto& [offset, block] : from_the_top) {
+    if (offset + block->bytes <= capacity) break;
+    if (block->bytes > capacity) {
+      throw OutOfMemory(concat(kBehindPointer, " take more than the budget of ", format_bytes(bytes)), block->bytes,
+                        bytes, block->bytes);
+    }
+    capacity -= block->bytes;
+    if (block->value != nullptr) leaving.push_back(block->value);
+  }
+  engine_.make_writable(leaving);
+  engine_.set_capacity(capacity);
+
+  stranded_bytes_ = 0;
+  has_stale_capacity_ = false;
+  for (const auto& [offset, block] : from_the_top) {
+    if (offset >= capacity) {
+      stranded_bytes_ += block->bytes;
+      if (block->value != nullptr) engine_.release_inside(std::exchange(block->value, nullptr));
+    } else if (block->value == nullptr) {
+      block->value = engine_.allocate_inside(block->bytes, kBehindPointer, offset);
+      engine_.residency().anchor(block->value);
+    }
+  }
+}
+
+void DeviceArena::release_free_pages() {
+  std::map<size_t, size_t> in_use{{SIZE_MAX, 0}};
+  for (const Value* value : engine_.residency().placed_values()) in_use[value->block->offset] = value->bytes;
+  for (const auto& [pointer, block] : loose_) in_use[static_cast<const std::byte*>(pointer) - base_] = block.bytes;
+  size_t free_from = 0;
+  for (const auto& [offset, bytes] : in_use) {
+    if (offset > free_from) backend_->decommit(free_from, offset - free_from);
+    free_from = offset + bytes;
+  }
+}
+
+void DeviceArena::release_unclaimed_pages() {
+  if (!budget_) release_free_pages();
+}
+
+void DeviceArena::note_pass(Pass pass) {
+  if (pass == last_pass_) return;
+  const Pass previous = std::exchange(last_pass_, pass);
+  if (pass == Pass::kBackward) return;
+  policy_.end_step();
+  if (previous != Pass::kBackward) return;
+  // Between steps, the arena takes over what has been freed outside it.
+  if constexpr (REMAT_TORCH_CUDA) {
+    if (device_.is_cuda() && foreign_cuda_bytes(device_.index(), false) != foreign_.allocated)
+      has_stale_capacity_ = true;
+  }
+  if (!has_stale_capacity_) return;
+  const size_t peak = engine_.counters().peak_bytes;
+  fit_to(budget_);
+  engine_.residency().counters().peak_bytes = std::min(peak, engine_.arena().capacity());
+}
+
+Stats DeviceArena::stats() {
+  if (stats_when_cleared_) return *stats_when_cleared_;
+  ledger_.collect_timings(*backend_);
+  Stats stats = summarize(engine_, labels_, policy_.name(), ledger_.totals());
+  stats.device = device_.str();
+  stats.budget_bytes = budget_.value_or(stats.budget_bytes + outside_bytes());
+  for (uint64_t* bytes : {&stats.peak_bytes, &stats.resident_bytes, &stats.unevictable_bytes})
+    *bytes += outside_bytes();
+  if (foreign_.reserved > 0)
+    stats.unevictable.push_back({"cuBLAS's workspaces, and tensors made before the budget", foreign_.reserved});
+  if (stranded_bytes_ > 0) stats.unevictable.push_back({"raw pointers taken under a larger budget", stranded_bytes_});
+  std::stable_sort(stats.unevictable.begin(), stats.unevictable.end(),
+                   [](const HeldBytes& a, const HeldBytes& b) { return a.bytes > b.bytes; });
+  stats.reserved_bytes = reserved_bytes();
+  stats.notes = notes_;
+  return stats;
+}
+
+void DeviceArena::reset_stats() {
+  engine_.residency().restart_counters();
+  ledger_.reset_counts();
+  notes_.clear();
+}
+
+void DeviceArena::add_note(std::string note) { add_distinct_note(notes_, std::move(note)); }
+
+void DeviceArena::throw_for_pytorch(const OutOfMemory& error) const {
+  // Libraries that retry with a smaller batch look for these first words.
+  const char* start = device_.is_cuda() ? "CUDA out of memory." : "DefaultCPUAllocator: can't allocate memory.";
+  const std::string outside = outside_bytes() == 0
+                                  ? ""
+                                  : concat(" Another ", format_bytes(outside_bytes()),
+                                           " of the budget is taken by memory from before it was set.");
+  const std::string message = concat(start, " remat, on ", device_, ": ", error.what(), ".", outside);
+  TORCH_CHECK_WITH(OutOfMemoryError, !is_within_remat(), message);
+  throw_python_out_of_memory(message);
+}
+
+// The planner's thread does not exist here, and a worker's own tensors are no part of the budget.
+void DeviceArena::stop_in_child() {
+  is_active_ = false;
+  engine_.set_advisor(nullptr);
+  leave_thread_count_alone();
+}
+
+}  // namespace remat::internal

@@ -1,0 +1,76 @@
+// A kernel is whatever PyTorch runs on tensors and remat can see: an ATen op, or a Triton or Inductor launch.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <absl/container/inlined_vector.h>
+
+#include <memory>
+#include <span>
+
+namespace remat::internal {
+
+enum class Access : uint8_t {
+  kShape,  // its bytes are not read
+  kRead,
+  kOverwrite,   // every element is written, and none is read
+  kWrite,       // some are written, and none is read
+  kUpdate,      // it may be read and written
+  kStatistics,  // it is updated, and no result depends on it
+};
+
+constexpr bool writes(Access access) { return access > Access::kRead; }
+
+// Whether it is defined, and a strided view of one storage.
+inline bool is_plain(const c10::TensorImpl& tensor) {
+  return tensor.key_set().has(c10::DispatchKey::Dense) && !tensor.is_nested() && !tensor.is_mkldnn() &&
+         tensor.unsafe_storage();
+}
+
+struct Operand {
+  c10::TensorImpl* tensor;
+  Access access;
+};
+
+using Tensors = absl::InlinedVector<at::Tensor, 4>;
+
+// How sums of products grow with the operands, for a first guess at the time.
+enum class Arithmetic : uint8_t { kSlight, kProduct, kConvolution, kAttention };
+
+inline constexpr const char* kInOtherLayout = "parts of sparse, nested and quantized tensors";
+
+// Runs a kernel again, on other tensors with the same layouts.
+class Replay {
+ public:
+  virtual ~Replay() = default;
+  virtual Tensors run(std::span<const at::Tensor> operands) = 0;
+};
+
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+  // Returns its results, defined or not.
+  virtual Tensors run() = 0;
+  // Call before run().
+  virtual std::unique_ptr<Replay> record() = 0;
+
+  const char* name = "";           // outlives the engine
+  c10::Device device = c10::kCPU;  // of its results
+  absl::InlinedVector<Operand, 6> operands;
+  uint64_t settings = 0;  // a hash of the other arguments that decide what it allocates
+  Arithmetic arithmetic = Arithmetic::kSlight;
+  // If remat cannot see what it does, why not. Its operands are then exposed, and all that it allocates is loose.
+  const char* why_opaque = nullptr;
+  bool repeats_its_bits = true;
+  bool has_results = true;
+  bool has_foreseeable_results = true;  // their sizes follow from the operands' sizes
+  bool leaves_results_blank = false;
+  bool tunes_itself = false;  // its temporaries come only once
+
+  // Set by the caller, if it may call run() again after a lack of memory.
+  bool may_run_twice = false;
+};
+
+// Runs the kernel under its device's budget, if there is one, and in any case with its operands' bytes at hand.
+void launch(Kernel& kernel);
+
+}  // namespace remat::internal

@@ -1,0 +1,161 @@
+// Gives PyTorch's modules their names, and finds the tensors that outlive a step: weights, buffers and optimizer state.
+// All of this runs with Python's lock.
+#include <remat/python/torch/bindings.h>
+
+#include <remat/python/torch/dispatch.h>
+#include <remat/python/torch/exposure.h>
+#include <remat/python/torch/origins.h>
+
+namespace remat::internal {
+namespace {
+
+struct KnownModule {
+  explicit KnownModule(py::handle module) : tag(py::type::handle_of(module).attr("__name__").cast<std::string>()) {}
+
+  ModuleTag tag;
+  py::weakref watch;  // forgets the module when it goes
+  uint64_t last_survey = 0;
+};
+
+struct LastingTensor {
+  at::Tensor tensor;
+  MemoryKind kind;
+  const char* name;
+  ModuleId owner;
+};
+
+class Modules {
+ public:
+  static Modules& instance() {
+    static auto* const modules = new Modules;
+    return *modules;
+  }
+
+  ModuleId id_of(py::handle module) const {
+    const auto found = known_.find(module.ptr());
+    return found == known_.end() ? kNoModule : found->second.tag.id();
+  }
+
+  // As of the latest survey that found it.
+  ModuleId owner_of(py::handle parameter) const {
+    const auto found = owners_.find(parameter.ptr());
+    return found == owners_.end() ? kNoModule : found->second;
+  }
+
+  // Names the module's descendants, and lists their tensors.
+  std::vector<LastingTensor> survey(py::handle module) {
+    std::vector<LastingTensor> tensors;
+    ++surveys_;
+    if (owners_.size() > kMostOwners) owners_.clear();
+    visit(module, know(module), tensors);
+    return tensors;
+  }
+
+ private:
+  // Nothing tells when a parameter goes.
+  static constexpr size_t kMostOwners = 1 << 18;
+
+  KnownModule& know(py::handle module) {
+    const auto [entry, is_new] = known_.try_emplace(module.ptr(), module);
+    KnownModule& known = entry->second;
+    if (is_new) {
+      known.watch = py::weakref(
+          module, py::cpp_function([this, key = module.ptr()](py::handle /*watch*/) { known_.erase(key); }));
+    }
+    return known;
+  }
+
+  // A scripted module keeps these in something else.
+  static py::dict entries(const py::dict& attributes, const py::str& name) {
+    PyObject* found = PyDict_GetItem(attributes.ptr(), name.ptr());
+    return found != nullptr && PyDict_Check(found) ? py::reinterpret_borrow<py::dict>(found) : py::dict();
+  }
+
+  void visit(py::handle module, KnownModule& known, std::vector<LastingTensor>& tensors) {  // NOLINT(misc-no-recursion)
+    if (std::exchange(known.last_survey, surveys_) == surveys_) return;
+    const py::dict attributes = module.attr(dict_);
+    for (const auto& [group, name] : {std::pair(&parameters_, "parameters"), std::pair(&buffers_, "buffers")}) {
+      for (const auto& [key, tensor] : entries(attributes, *group)) {
+        if (!THPVariable_Check(tensor.ptr())) continue;
+        tensors.push_back({THPVariable_Unpack(tensor.ptr()), MemoryKind::kWeights, name, known.tag.id()});
+        owners_[tensor.ptr()] = known.tag.id();
+      }
+    }
+    for (const auto& [key, child] : entries(attributes, modules_)) {
+      if (child.is_none()) continue;
+      KnownModule& below = know(child);
+      if (!below.tag.has_parent()) below.tag.set_parent(known.tag, py::str(key));
+      visit(child, below, tensors);
+    }
+  }
+
+  absl::node_hash_map<PyObject*, KnownModule> known_;
+  absl::flat_hash_map<PyObject*, ModuleId> owners_;
+  uint64_t surveys_ = 0;
+  py::str dict_ = "__dict__";
+  py::str parameters_ = "_parameters";
+  py::str buffers_ = "_buffers";
+  py::str modules_ = "_modules";
+};
+
+void mark_all(const std::vector<LastingTensor>& all) {
+  if (is_within_remat()) return;
+  for (auto next = all.begin(); next != all.end();) {
+    const auto arena_of = [](const LastingTensor& lasting) {
+      const c10::StorageImpl* storage = storage_near_arena(*lasting.tensor.unsafeGetTensorImpl());
+      return storage == nullptr ? nullptr : DeviceArena::find(storage->device());
+    };
+    DeviceArena* arena = arena_of(*next);
+    const auto end =
+        std::find_if(next, all.end(), [&](const LastingTensor& lasting) { return arena_of(lasting) != arena; });
+    if (arena != nullptr) {
+      arena->with_turn([&] {
+        for (const auto& [tensor, kind, name, owner] : std::span(next, end))
+          mark_lasting(*tensor.unsafeGetTensorImpl(), kind, name, owner);
+      });
+    }
+    next = end;
+  }
+}
+
+ModuleId enter_module(py::handle module) {
+  const ModuleId outer = current_module();
+  if (outer == kNoModule) {
+    watch_ops();
+    mark_all(Modules::instance().survey(module));
+  }
+  // One that was made for this call alone is part of its caller.
+  if (const ModuleId id = Modules::instance().id_of(module); id != kNoModule) set_current_module(id);
+  return outer;
+}
+
+// `state` is an optimizer's: for each parameter, a dictionary.
+void leave_optimizer(const py::dict& state) {
+  set_in_optimizer(false);
+  std::vector<LastingTensor> tensors;
+  for (const auto& [parameter, entries] : state) {
+    if (!PyDict_Check(entries.ptr())) continue;
+    const ModuleId owner = Modules::instance().owner_of(parameter);
+    for (const auto& [key, tensor] : py::reinterpret_borrow<py::dict>(entries)) {
+      if (THPVariable_Check(tensor.ptr()))
+        tensors.push_back({THPVariable_Unpack(tensor.ptr()), MemoryKind::kOptimizerState, "optimizer state", owner});
+    }
+  }
+  mark_all(tensors);
+}
+
+}  // namespace
+
+void bind_modules(py::module_& module) {
+  module.def("survey_module", [](py::handle model) { mark_all(Modules::instance().survey(model)); });
+  module.def("enter_module", enter_module);
+  module.def("leave_module", set_current_module);
+  module.def("note_call", [](const std::vector<at::Tensor>& inputs, const std::vector<at::Tensor>& outputs) {
+    const Origin origin = origin_of_next_op();
+    if (origin.pass == Pass::kForward && !is_within_remat()) note_call(origin, inputs, outputs);
+  });
+  module.def("enter_optimizer", [] { set_in_optimizer(true); });
+  module.def("leave_optimizer", leave_optimizer);
+}
+
+}  // namespace remat::internal

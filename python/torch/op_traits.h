@@ -1,0 +1,38 @@
+// What remat knows of an op: what its schema says, and what the schema leaves out.
+#pragma once
+
+#include <remat/python/torch/kernel.h>
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace remat::internal {
+
+// False if the op never touches a tensor's bytes, or is made of other ops.
+bool needs_watching(const c10::OperatorHandle& op);
+
+struct OpTraits {
+  enum class Repeats : uint8_t { kAlways, kIfDeterministic, kNever };
+
+  explicit OpTraits(const c10::OperatorHandle& op);
+
+  const char* name;
+  std::vector<Access> access;  // by argument
+  // The positions of some arguments, or -1.
+  int device = -1;
+  int generator = -1;
+  int training = -1;    // without it, statistics are only read
+  int transposed = -1;  // a convolution's
+
+  const char* why_opaque = nullptr;
+  Repeats repeats = Repeats::kAlways;
+  Arithmetic arithmetic = Arithmetic::kSlight;
+  bool is_random = false;
+  bool has_results = false;
+  bool has_foreseeable_results = true;
+  bool leaves_results_blank = false;
+};
+
+// The same address for the same text, for as long as the process runs.
+const char* lasting_name(std::string_view name);
+
+}  // namespace remat::internal

@@ -1,0 +1,74 @@
+// All that it takes to run a kernel again.
+#pragma once
+
+#include <remat/python/torch/device_arena.h>
+#include <remat/python/torch/kernel.h>
+#include <remat/python/torch/switches.h>
+
+#include <absl/functional/function_ref.h>
+#include <c10/util/DimVector.h>
+
+namespace remat::internal {
+
+// One operand's layout, and where its bytes come from.
+struct Binding {
+  enum class Source : uint8_t {
+    kInput,
+    kOutput,
+    kOutsider,
+    kCopy,     // small ones are kept in the recipe
+    kScratch,  // what is written to it is thrown away
+    kNothing,
+  };
+
+  Binding(c10::TensorImpl& tensor, Source from, size_t position);
+  at::Tensor view_of(c10::DataPtr bytes) const;
+
+  Source source;
+  bool requires_grad;
+  bool is_number;
+  c10::Device device;
+  caffe2::TypeMeta dtype;
+  uint32_t index;  // among those from its source
+  c10::DispatchKeySet keys;
+  size_t storage_bytes;
+  int64_t offset;
+  c10::DimVector sizes;
+  c10::DimVector strides;
+};
+
+// The engine lets a kernel overwrite one input. For any other that it updates, the output starts as a copy.
+struct CarriedOver {
+  uint32_t input;
+  uint32_t output;
+  size_t bytes;
+};
+
+struct Rerun {
+  Rerun(DeviceArena& home, Kernel& kernel);
+  Rerun(const Rerun&) = delete;
+  Rerun& operator=(const Rerun&) = delete;
+  ~Rerun();
+
+  void run(const Placement& placement);
+
+  DeviceArena& arena;
+  const char* name;
+  std::unique_ptr<Replay> replay;
+  Switches switches;
+  std::shared_ptr<OpRecord> record;
+  absl::InlinedVector<Binding, 3> bindings;
+  absl::InlinedVector<std::shared_ptr<Outsider>, 2> outsiders;
+  absl::InlinedVector<std::string, 1> copies;
+  std::vector<CarriedOver> carried_over;
+  size_t written_count = 0;  // the outputs that are new versions of operands; the results follow them
+  Pattern pattern;
+};
+
+void carry_over(DeviceArena& arena, std::span<const CarriedOver> all, const Placement& placement);
+// Runs `kernel` with the books open, and counts and times it. If it fails for want of memory, so does this, in the
+// engine's terms.
+Tensors run_counted(DeviceArena& arena, OpRecord& record, bool first_run, const Allocations& allocations,
+                    absl::FunctionRef<Tensors()> kernel);
+
+}  // namespace remat::internal
