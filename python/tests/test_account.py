@@ -45,7 +45,7 @@ def test_memory_by_module_and_kind(profile):
     assert forward["at_peak"]["weights"] == weights
     assert rows["blocks.0", "backward"]["requested"]["gradients"] == weights
     assert rows["blocks.1", "backward"]["requested"]["gradients"] == weights / 2
-    assert rows["blocks.0", "update"]["requested"]["optimizer_state"] == 2 * weights
+    assert rows["blocks.0", "update"]["requested"]["optimizer state"] == 2 * weights
     assert "blocks.1" in str(profile)
 
 

@@ -97,11 +97,12 @@ def test_out_of_memory_names_the_modules_and_the_program_goes_on(device):
 
 
 def test_a_budget_that_is_refused_leaves_the_old_one(device):
+    too_little = bytes_before_any_tensor(device) + MIB
     with remat.budget("1GiB", device=device):
         model = mlp(device, width=1024)
         expected = model.eval()(torch.ones(4, 1024, device=device))
         with pytest.raises(remat.OutOfMemory, match="parameters"):
-            remat.set_budget(bytes_before_any_tensor(device) + MIB, device=device)
+            remat.set_budget(too_little, device=device)
         assert remat.stats().budget_bytes == 1 << 30
         assert_identical(model(torch.ones(4, 1024, device=device)), expected)
 
