@@ -81,6 +81,13 @@ TEST_P(Planning, ShapesThatAlternateEachGetAPlan) {
   EXPECT_GT(steps[9].planned_ops, 80U);
 }
 
+TEST_P(Planning, StepsThatNeverHaveTheSameSizeFollowTheirRelativesPlans) {
+  const std::vector<int64_t> batches{40, 36, 39, 33, 30, 38, 35, 37, 34, 32, 31};
+  const std::vector<Stats> steps =
+      train(static_cast<int>(batches.size()), 30, [&](Training& training, int i) { training.step(batches[i], 8); });
+  for (size_t i = steps.size() - 4; i < steps.size(); ++i) EXPECT_TRUE(is_planned(steps[i])) << "step " << i;
+}
+
 TEST_P(Planning, GradientAccumulationIsPlanned) {
   const std::vector<Stats> steps = train(7, 30, [](Training& training, int) {
     for (int part = 0; part < 3; ++part) training.loss(16, 16).backward();
@@ -102,10 +109,10 @@ TEST_P(Planning, LastingTensorsWithLineageDoNotHideTheRepetition) {
   EXPECT_TRUE(is_planned(steps.back()));
 }
 
-TEST_P(Planning, APlanSurvivesAFailureAndGivesWayToANewBudget) {
-  const std::vector<Stats> steps = train(9, 33, [&](Training& training, int i) {
+TEST_P(Planning, APlanSurvivesAFailureAndGivesWayToAMuchSmallerBudget) {
+  const std::vector<Stats> steps = train(9, 45, [&](Training& training, int i) {
     const bool here = training.model.parameters()[0].device() == remat;
-    if (here && i == 6) set_budget(remat, stats(remat).budget_bytes * 9 / 10);
+    if (here && i == 6) set_budget(remat, stats(remat).budget_bytes * 2 / 3);
     const Tensor loss = training.loss(16, 16);
     if (here && i == 4) {
       (*remat_context)->engine().residency().fail_placement(1);
