@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times published PyTorch models plainly, with their own checkpointing and under remat's budgets. The GPU must be idle."""
+"""Times published PyTorch models plainly, with their own checkpointing and under budgets. The GPU must be idle."""
 
 import argparse
 import json

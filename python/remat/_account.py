@@ -112,12 +112,10 @@ class DeviceInfo:
     outside_budget_bytes: int | None
 
     def __str__(self) -> str:
+        free, total, held = map(_C.format_bytes, (self.free_bytes, self.total_bytes, self.reserved_bytes))
         outside = self.outside_budget_bytes
-        return (
-            f"{self.device} ({self.name}): {_C.format_bytes(self.free_bytes)} free of "
-            f"{_C.format_bytes(self.total_bytes)}; this process holds {_C.format_bytes(self.reserved_bytes)} for tensors"
-            + ("" if outside is None else f" and {_C.format_bytes(outside)} outside the budget")
-        )
+        rest = "" if outside is None else f" and {_C.format_bytes(outside)} outside the budget"
+        return f"{self.device} ({self.name}): {free} free of {total}; this process holds {held} for tensors{rest}"
 
 
 def _describe(device: str, has_context: bool) -> DeviceInfo:

@@ -3,13 +3,14 @@
 import contextlib
 import operator
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import torch
 
 from remat import _C, _hooks
 
-Device = torch.device | str | int | None
-Size = int | float | str | None
+Device: TypeAlias = torch.device | str | int | None
+Size: TypeAlias = int | float | str | None
 
 _last_budgeted: str | None = None
 

@@ -59,7 +59,7 @@ def install() -> None:
         options = dict(kwargs)
         for parameter in function.params[len(args) :]:
             bound[parameter.name] = options.pop(parameter.name, parameter.default)
-        # A tensor within a tuple or a descriptor is exposed when Triton takes its pointer, which cannot be within an op.
+        # A tensor in a tuple or a descriptor is exposed when Triton takes its pointer, which cannot be within an op.
         is_simple = len(args) <= len(bound) and all(
             type(value) in plain_types or value is None or isinstance(value, int | float) or parameter.is_constexpr
             for parameter, value in zip(function.params, bound.values(), strict=True)
