@@ -12,7 +12,7 @@ from remat._account import (
     reset_stats,
     stats,
 )
-from remat._budget import OutOfMemory, budget, clear_budget, set_budget, set_policy
+from remat._budget import OutOfMemory, budget, clear_budget, set_budget, set_policy, set_recompute_limit
 from remat._recordings import Profile, profile, trace
 
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "reset_stats",
     "set_budget",
     "set_policy",
+    "set_recompute_limit",
     "stats",
     "trace",
 ]

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import torch
 
-from remat import _C, _hooks
+from remat import _C, _cuda, _hooks
 
 Device: TypeAlias = torch.device | str | int | None
 Size: TypeAlias = int | float | str | None
@@ -56,19 +56,6 @@ def _bytes_in(size: Size) -> int | None:
     return min(count, 2**63)
 
 
-def _make_cublas_workspaces(device: str) -> None:
-    """cuBLAS takes these once for each thread and keeps them. Made later, they would split the arena."""
-    with torch.inference_mode(False), torch.enable_grad():
-        square = torch.ones(64, 64, device=device, requires_grad=True)
-
-        def multiply(_gradient: torch.Tensor | None = None) -> torch.Tensor:
-            return torch.addmm(square[0], square, square) @ square
-
-        product = multiply()
-        product.register_hook(multiply)
-        product.sum().backward()
-
-
 def set_budget(size: Size = None, *, device: Device = None) -> None:
     """Keeps the device's tensors and workspaces within `size`: bytes, text such as "20GiB", or None for all of it.
 
@@ -78,7 +65,7 @@ def set_budget(size: Size = None, *, device: Device = None) -> None:
     count = _bytes_in(size)
     name = name_of(device)
     if name != "cpu" and not _C.has_budget(name):
-        _make_cublas_workspaces(name)
+        _cuda.make_cublas_workspaces(name)
     _hooks.install()
     _C.set_budget(name, count)
     _last_budgeted = name
@@ -112,3 +99,10 @@ def budget(size: Size = None, *, device: Device = None) -> Iterator[None]:
 def set_policy(policy: str, *, device: Device = None) -> None:
     """Chooses what is evicted: "auto", "dtr", "lru" or "size"."""
     _C.set_policy(name_of_budgeted(device), policy)
+
+
+def set_recompute_limit(recomputations: int, *, device: Device = None) -> None:
+    """The most recomputations that one op may cause before it raises OutOfMemory; 0 for the default."""
+    if operator.index(recomputations) < 0:
+        raise ValueError(f"the limit is a number of recomputations, not {recomputations}")
+    _C.set_recompute_limit(name_of_budgeted(device), recomputations)

@@ -2,7 +2,9 @@
 
 import functools
 
-from remat import _compiled, _modules, _pointers
+import torch
+
+from remat import _compiled, _cuda, _modules, _pointers
 
 
 @functools.cache
@@ -10,3 +12,5 @@ def install() -> None:
     _modules.install()
     _pointers.install()
     _compiled.install()
+    if torch.backends.cuda.is_built():
+        _cuda.install()

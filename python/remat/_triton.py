@@ -5,20 +5,14 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch._higher_order_ops import triton_kernel_wrap as analysis
+from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from remat import _C
+from remat._triton_writes import written_arguments
 
 _MOST_VARIANTS = 4096
 _kernels: dict[Hashable, _C.Kernel] = {}
-
-
-def _written_arguments(function: JITFunction, bound: dict[str, Any]) -> set[str]:
-    """PyTorch reads this from the kernel's IR. If it cannot, it names them all."""
-    if hasattr(analysis, "identify_mutated_tensors"):
-        return set(analysis.identify_mutated_tensors(function, dict(bound), {}))
-    return {each.name for each in analysis.identify_accessed_tensors(function, dict(bound), {}).read_writes.writes}
 
 
 def _may_not_repeat(function: JITFunction, seen: set[int]) -> bool:
@@ -34,16 +28,16 @@ def _may_not_repeat(function: JITFunction, seen: set[int]) -> bool:
 
 
 def _describe(function: JITFunction, bound: dict[str, Any]) -> _C.Kernel:
-    # Which arguments a kernel writes can depend on its constants, and on which arguments are None.
+    # Which arguments a kernel writes can depend on its constants, its dtypes, and which arguments are None.
     variant = tuple(
-        repr(value) if parameter.is_constexpr else type(value)
+        repr(value) if parameter.is_constexpr else (type(value), getattr(value, "dtype", None))
         for parameter, value in zip(function.params, bound.values(), strict=True)
     )
     key = (function, variant)
     if key not in _kernels:
         if len(_kernels) == _MOST_VARIANTS:
             _kernels.clear()
-        written = _written_arguments(function, bound)
+        written = written_arguments(function, bound, driver.active.get_current_target())
         access = [_C.Access.WRITE if name in written else _C.Access.READ for name in bound]
         _kernels[key] = _C.Kernel(function.__name__, access, not _may_not_repeat(function, set()))
     return _kernels[key]

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import subprocess
 import sys
 import textwrap
@@ -15,7 +16,7 @@ MIB = 1 << 20
 @contextlib.contextmanager
 def stressed(device):
     """Every result is evicted as soon as it is made, and freed blocks are filled with NaN."""
-    with remat.budget("2GiB", device=device):
+    with remat.budget(None, device=device):
         remat._C.set_stressed(device, True)
         try:
             yield
@@ -33,18 +34,24 @@ def assert_identical(actual, expected):
             assert ours == theirs
 
 
-def check_same_bits(program, device, budget=None):
-    """Runs the program plainly, and then under the budget or with every result evicted. Returns the statistics."""
+def check_same_bits(program, device, budget=None, room=None):
+    """Runs the program plainly, and then under the budget or with every result evicted. Returns the statistics.
+
+    `room` gives the budget as bytes beyond what the device holds after the plain run.
+    """
 
     def run():
         torch.manual_seed(0)
         return program(), torch.rand(4, device=device)  # The generator must end in the same state too.
 
     expected = run()
+    if room is not None:
+        gc.collect()
+        budget = bytes_before_any_tensor(device) + room
     with stressed(device) if budget is None else remat.budget(budget, device=device):
         assert_identical(run(), expected)
         stats = remat.stats(device)
-    assert stats.recomputations > 0
+    assert stats.recomputations > 0 and stats.peak_bytes <= stats.budget_bytes
     return stats
 
 

@@ -44,9 +44,7 @@ def test_what_fits_is_never_recomputed(device):
 def test_a_model_that_was_made_before_the_budget(device):
     models = [mlp(device, width=128, depth=24) for _ in range(2)]
     models[1].load_state_dict(models[0].state_dict())
-    stats = check_same_bits(
-        lambda: deep_training(device, models.pop()), device, bytes_before_any_tensor(device) + 30 * MIB
-    )
+    stats = check_same_bits(lambda: deep_training(device, models.pop()), device, room=30 * MIB)
     assert "addmm" in recomputed_ops(stats) or "gelu" in recomputed_ops(stats)
 
 
@@ -62,8 +60,7 @@ def test_pytorchs_own_counters_on_cuda(cuda):
         assert budget - 3 * MIB < torch.cuda.max_memory_allocated() == remat.stats().peak_bytes <= budget
         assert torch.cuda.memory_reserved() <= budget + 16 * MIB
 
-        del early
-        deep_training(cuda, steps=1)  # The arena takes over its room between steps.
+        del early  # The arena takes over its room.
         torch.ones(60 * MIB, dtype=torch.uint8, device=cuda)
 
 
@@ -94,6 +91,21 @@ def test_out_of_memory_names_the_modules_and_the_program_goes_on(device):
             assert isinstance(caught.value, torch.OutOfMemoryError)
             del caught
         assert_identical(step(model, 8), expected)
+
+
+def test_the_recompute_limit(device):
+    with remat.budget("1GiB", device=device):
+        x = torch.zeros(4096, device=device)
+        for _ in range(20):
+            x = x + 1
+        remat._C.evict_all(device)
+        remat.set_recompute_limit(5)
+        try:
+            with pytest.raises(remat.OutOfMemory, match="more than 5 recomputations"):
+                x.sum()
+        finally:
+            remat.set_recompute_limit(0)
+        assert x.max().item() == 20
 
 
 def test_a_budget_that_is_refused_leaves_the_old_one(device):

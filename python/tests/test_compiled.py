@@ -2,10 +2,8 @@
 
 import pytest
 import torch
-from support import check_same_bits, recomputed_ops, train
+from support import check_same_bits, recomputed_ops, stressed, train
 from torch import nn
-
-import remat
 
 
 class Block(nn.Module):
@@ -21,15 +19,18 @@ class Block(nn.Module):
 
 @pytest.mark.parametrize("whole", [False, True], ids=["layers", "whole model"])
 def test_compiled_training(device, whole):
-    remat.set_budget("1GiB", device=device)  # Code that was compiled before any budget is not watched.
-    remat.clear_budget(device)
-
     def program():
         model = nn.Sequential(Block(), Block()).to(device)
         for part in [model] if whole else model:
             part.compile(fullgraph=True)
         return train(model, lambda: model(torch.randn(48, 64, device=device)).square().mean())
 
+    # Inductor compiles and tunes its kernels in the first run, so that one's bits may not repeat.
+    torch.manual_seed(0)
+    with stressed(device):
+        while_compiling = program()
+    torch.manual_seed(0)
+    torch.testing.assert_close(while_compiling, program())
     stats = check_same_bits(program, device)
     assert any(name.startswith(("triton_", "cpp_fused")) for name in recomputed_ops(stats))
     assert recomputed_ops(stats) & {"mm", "addmm"}
@@ -62,3 +63,20 @@ def test_triton_kernels_on_cuda(cuda):
 
     recomputed = recomputed_ops(check_same_bits(program, cuda))
     assert {"scale", "rotate_pair"} <= recomputed and "sum_with_atomics" not in recomputed
+
+
+def test_which_arguments_a_triton_kernel_writes():
+    from triton_kernels import rotate_pair, scale_if, sum_with_atomics
+
+    from remat._triton_writes import GPUTarget, written_arguments
+
+    def written(kernel, *arguments):
+        bound = dict(zip(kernel.arg_names, arguments, strict=True))
+        names = written_arguments(kernel, bound, GPUTarget("cuda", 90, 32))
+        return {name for name in names if isinstance(bound[name], torch.Tensor)}
+
+    x = torch.ones(8)
+    assert written(rotate_pair, x, x, 8, 8) == {"first", "second"}
+    assert written(sum_with_atomics, x.int()) == {"total"}
+    assert written(scale_if, x, x, None, 0, 2.0) == {"target"}
+    assert written(scale_if, x, x, x, 0, 2.0) == {"target", "copy"}

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import MIB, bytes_before_any_tensor, check_same_bits, mlp, recomputed_ops, train
+from support import MIB, check_same_bits, mlp, recomputed_ops, train
 
 
 def small_llama(device, **changes):
@@ -48,8 +48,7 @@ def test_trainer_with_peft(device, tmp_path):
 
     torch.use_deterministic_algorithms(True)
     try:
-        budget = bytes_before_any_tensor(device) + 20 * MIB
-        assert check_same_bits(program, device, budget).peak_bytes <= budget
+        check_same_bits(program, device, room=20 * MIB)
     finally:
         torch.use_deterministic_algorithms(False)
 
@@ -85,8 +84,7 @@ def test_lightning(device, tmp_path):
         trainer.fit(model, torch.utils.data.DataLoader(list(torch.randn(3, 2048, 128).numpy()), batch_size=None))
         return model.state_dict()
 
-    budget = bytes_before_any_tensor(device) + 28 * MIB
-    assert check_same_bits(program, device, budget).peak_bytes <= budget
+    check_same_bits(program, device, room=28 * MIB)
 
 
 def test_liger_on_cuda(cuda):

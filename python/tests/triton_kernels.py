@@ -19,3 +19,12 @@ def rotate_pair(first, second, count, BLOCK: tl.constexpr):
 @triton.jit
 def sum_with_atomics(total):
     tl.atomic_add(total, tl.program_id(0))
+
+
+@triton.jit
+def scale_if(source, target, copy, flag, factor):
+    value = tl.load(source) * factor.to(tl.float32)
+    if flag:
+        tl.store(target, value)
+    if copy is not None:
+        tl.store(copy, value)

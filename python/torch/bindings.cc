@@ -45,6 +45,8 @@ void bind_budgets(py::module_& module) {
   });
   module.def("budget_bytes", on_arena(+[](DeviceArena& arena) { return arena.budget(); }));
   module.def("set_policy", on_arena(+[](DeviceArena& arena, const std::string& name) { arena.policy().set(name); }));
+  module.def("set_recompute_limit",
+             on_arena(+[](DeviceArena& arena, uint64_t limit) { arena.engine().set_recompute_limit(limit); }));
   module.def("wait_for_plan", [](const std::string& device) {
     const auto search =
         on_arena(+[](DeviceArena& arena) { return arena.policy().plans().search_in_progress(); })(device);

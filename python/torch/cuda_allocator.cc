@@ -103,8 +103,8 @@ class CudaAllocator final : public caching::CUDAAllocator {
   void beginAllocateToPool(c10::DeviceIndex index, c10::MempoolId_t pool,
                            std::function<bool(cudaStream_t)> filter) override {
     TORCH_CHECK(active_arena(index) == nullptr,
-                "remat: CUDA graphs and memory pools cannot be used under a budget, since tensors move. Leave out "
-                "mode=\"reduce-overhead\" or torch.cuda.graph, or call remat.clear_budget() first.");
+                "remat: memory pools cannot be used under a budget, since tensors move. Leave out "
+                "mode=\"reduce-overhead\" or torch.cuda.use_mem_pool, or call remat.clear_budget() first.");
     original_.beginAllocateToPool(index, pool, std::move(filter));
   }
   caching::ShareableHandle shareIpcHandle(void* address) override {

@@ -117,6 +117,7 @@ void* DeviceArena::allocate(size_t bytes, std::optional<c10::Stream> stream) {
 
 void* DeviceArena::place_loose(size_t bytes, bool has_turn, c10::Stream stream) {
   if (has_turn) current_origin() = origin_of_next_op();
+  if (has_turn && bytes > engine_.residency().room()) take_over_freed_memory();
   Value* value = has_turn ? engine_.allocate(bytes, kAllocatedDirectly)
                           : engine_.allocate_inside(bytes, kAllocatedDirectly, PlacementHint::kWithLasting);
   LooseBlock& block = make_loose(value);

@@ -89,6 +89,8 @@ class DeviceArena final : private Memory, private Observer {
   std::optional<size_t> budget() const { return budget_; }
   // Call before each op.
   void note_pass(Pass pass);
+  // Grows the arena by what has been freed outside it, and returns whether it grew. Call between steps, or when short.
+  bool take_over_freed_memory();
   // Hands back the free pages, unless a budget has claimed them.
   void release_unclaimed_pages();
   // These include the bytes that count against the budget but lie outside the arena.

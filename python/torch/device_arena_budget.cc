@@ -102,16 +102,20 @@ void DeviceArena::note_pass(Pass pass) {
   const Pass previous = std::exchange(last_pass_, pass);
   if (pass == Pass::kBackward) return;
   policy_.end_step();
-  if (previous != Pass::kBackward) return;
-  // Between steps, the arena takes over what has been freed outside it.
+  if (previous == Pass::kBackward) take_over_freed_memory();
+}
+
+bool DeviceArena::take_over_freed_memory() {
   if constexpr (REMAT_TORCH_CUDA) {
     if (device_.is_cuda() && foreign_cuda_bytes(device_.index(), false) != foreign_.allocated)
       has_stale_capacity_ = true;
   }
-  if (!has_stale_capacity_) return;
+  if (!has_stale_capacity_) return false;
   const size_t peak = engine_.counters().peak_bytes;
+  const size_t capacity = engine_.arena().capacity();
   fit_to(budget_);
   engine_.residency().counters().peak_bytes = std::min(peak, engine_.arena().capacity());
+  return engine_.arena().capacity() > capacity;
 }
 
 Stats DeviceArena::stats() {

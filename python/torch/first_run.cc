@@ -290,6 +290,7 @@ Values FirstRun::execute_with_retries() {
     } catch (const OutOfMemory&) {
       if (attempt == kMostAttempts || (has_begun_ && writes_for_good_)) throw;
       const size_t wanted = std::exchange(bytes_until_failure_, 0);
+      if (arena_.take_over_freed_memory()) continue;
       if (wanted == 0 && !may_drop_forecast) throw;
       may_drop_forecast = false;
       is_forecast_ = wanted > 0;

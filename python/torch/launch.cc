@@ -96,7 +96,10 @@ Tensors run_in_turn(Kernel& kernel, const Storages& storages, DeviceArena* home)
     return kernel.run();
   }
   Tensors results = FirstRun(*home, kernel, storages).execute();
-  if (home->is_stressed) home->engine().evict_all();
+  if (home->is_stressed) {
+    home->engine().evict_all();
+    home->engine().residency().patience().start_afresh();  // this work says nothing of the budget
+  }
   return results;
 }
 

@@ -84,7 +84,7 @@ Binding::Binding(c10::TensorImpl& tensor, Source from, size_t position)
       strides(tensor.strides()) {}
 
 at::Tensor Binding::view_of(c10::DataPtr bytes) const {
-  c10::Storage storage({}, storage_bytes, std::move(bytes), &allocator_for(device), true);
+  c10::Storage storage({}, storage_bytes, std::move(bytes), c10::GetAllocator(device.type()), true);
   const c10::DispatchKey backend = device.is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA;
   auto tensor = c10::make_intrusive<c10::TensorImpl>(std::move(storage), keys.add(backend), dtype);
   tensor->set_sizes_and_strides(sizes, strides, offset);

@@ -1,0 +1,50 @@
+"""Keeps cuBLAS's workspaces and CUDA graphs out of the arena."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from remat import _C
+
+
+def make_cublas_workspaces(device: str) -> None:
+    """cuBLAS takes these once for each thread and keeps them. Made later, they would split the arena."""
+    with torch.inference_mode(False), torch.enable_grad():
+        square = torch.ones(64, 64, device=device, requires_grad=True)
+
+        def multiply(_gradient: torch.Tensor | None = None) -> torch.Tensor:
+            return torch.addmm(square[0], square, square) @ square
+
+        product = multiply()
+        product.register_hook(multiply)
+        product.sin().sum().backward()  # cuBLAS warns if it is the first to use the GPU on autograd's thread
+
+
+def _has_budget() -> bool:
+    return torch.cuda.is_initialized() and _C.has_budget(f"cuda:{torch.cuda.current_device()}")
+
+
+def _refusing_under_a_budget(begin_capture: Callable[..., Any]) -> Callable[..., Any]:
+    """The allocator refuses too, but by then PyTorch has switched the stream and the generator to capture."""
+
+    @functools.wraps(begin_capture)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if _has_budget():
+            raise RuntimeError(
+                "remat: CUDA graphs cannot be captured under a budget, since tensors move. Leave out "
+                'mode="reduce-overhead" or torch.cuda.graph, or call remat.clear_budget() first.'
+            )
+        return begin_capture(*args, **kwargs)
+
+    return method
+
+
+def install() -> None:
+    torch.cuda.graph.__enter__ = _refusing_under_a_budget(torch.cuda.graph.__enter__)
+    torch.cuda.CUDAGraph.capture_begin = _refusing_under_a_budget(torch.cuda.CUDAGraph.capture_begin)
+
+    # Lightning frees the workspaces before each fit, and the next product would take new ones.
+    clear_workspaces = torch._C._cuda_clearCublasWorkspaces
+    torch._C._cuda_clearCublasWorkspaces = lambda: None if _has_budget() else clear_workspaces()
