@@ -152,7 +152,12 @@ void Runner::run(Recipe* recipe, std::span<Value* const> state, PlacementHints h
     if (value == nullptr) value = scratch.emplace_back(lineage_.add_scratch(*recipe, bytes, id));
     ++residency_.claim(*written.emplace_back(value)).pins;
   };
-  for (const Recipe::Output& output : recipe->outputs) will_write(output.value, output.bytes, output.id);
+  for (const Recipe::Output& output : recipe->outputs) {
+    // An update starts from the old bytes, so one that is resident, and runs for a sibling's sake, goes there too.
+    const bool is_update = recipe->overwritten_input >= 0 && written.empty();
+    will_write(is_update && output.value != nullptr && output.value->resident ? nullptr : output.value, output.bytes,
+               output.id);
+  }
   if (recipe->workspace_bytes > 0) will_write(nullptr, recipe->workspace_bytes, 0);
 
   const std::span<Value*> to_place = std::span(written).subspan(in_place ? 1 : 0);
