@@ -24,8 +24,8 @@ def op_db():
 
     # That import forbids changes to torch.backends, which other tests make.
     torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True
-    # Uninitialized memory has no bits to compare, and jiterator compiles for seconds.
-    return [op for op in op_db if "empty" not in op.name and "jiterator" not in op.name]
+    # Uninitialized memory, such as attention's seed without dropout, has no bits to compare. Jiterator compiles slowly.
+    return [op for op in op_db if not any(part in op.name for part in ("empty", "_attention_forward", "jiterator"))]
 
 
 def trusted(tensor):

@@ -19,6 +19,7 @@ constexpr double kMostWork = 4e9;
 constexpr double kWorkPerOp = 1e7;
 constexpr int kRounds = 5;
 constexpr int kRungs = 5;
+constexpr uint64_t kWorkOfALongSearch = 8;  // in short ones
 constexpr double kRungRatio = 1.025;
 
 // A schedule's runs in order, with the blocks that they need.
@@ -109,6 +110,8 @@ std::optional<double> overhead_when_followed(const Step& step, const Plan& plan)
 // Near the smallest budget, searches end far apart, so several short ones compete. One starts from what the score does,
 // and finds a schedule where the others may not. The rest start from nothing, on the rungs of a fixed ladder just under
 // `space`: a slightly larger budget then repeats the same searches, and shares their luck.
+// If even the highest rung finds nothing, the step is too long or the room too tight for short searches. The first then
+// gets all the work, with no heat, which would undo more than that work can mend.
 std::vector<Recomputation> best_start(const Dataflow& flow, std::vector<Recomputation> online, int64_t space,
                                       uint64_t work, const std::stop_token& stop) {
   std::optional<Annealer::Result> best = Annealer(flow, online, 0).search(space, work, 1, stop);
@@ -117,7 +120,11 @@ std::vector<Recomputation> best_start(const Dataflow& flow, std::vector<Recomput
   for (int rung = top; rung > top - kRungs; --rung) {
     const auto limit = static_cast<int64_t>(std::pow(kRungRatio, rung));
     Annealer annealer(flow, {}, static_cast<uint64_t>(rung));
-    if (!annealer.search(limit, work, 1, stop)) continue;
+    if (!annealer.search(limit, work, 1, stop)) {
+      if (rung < top || !best) continue;
+      best = Annealer(flow, best->recomputations, 0).search(space, kWorkOfALongSearch * work, 0, stop);
+      break;
+    }
     // Rungs are compared only once each has used the bytes above it.
     std::optional<Annealer::Result> found = annealer.search(space, work / 3, 0.3, stop);
     if (found && (!best || found->cost_ns < best->cost_ns)) best = std::move(found);

@@ -235,7 +235,8 @@ class Examples(ProgramTest):
 
     def test_unet_learns_shapes(self):
         command = "train_unet --model unet-small --image-size 32 --batch 8"
-        self.assertGreater(float(re.search(r"test mean IoU ([\d.]+)", self.run_program(f"{command} --lr 0.01"))[1]), 50)
+        text = self.run_program(f"{command} --lr 0.01 --epochs 3")
+        self.assertGreater(float(re.search(r"test mean IoU ([\d.]+)", text)[1]), 60)
         self.assert_resumes_under_a_budget_to_the_same_bits(f"{command} --batch 32", 0.8)
 
     def test_unet_pairs_images_with_masks(self):
