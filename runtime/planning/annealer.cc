@@ -129,6 +129,7 @@ void Annealer::cut(uint32_t value) {
 // An input that is not resident is either kept until now or recomputed too. A recomputation may take the place of the
 // op's next one.
 void Annealer::recompute_with_ancestors(Run run) {
+  run.stage = std::min(run.stage, flow_.ops[run.op].deadline);
   const uint32_t most_runs = 1U << below(8);
   const double chance_to_recompute = below(2) == 0 ? 1 : 0.7;
   const double chance_to_replace = below(3) / 2.0;
@@ -137,7 +138,7 @@ void Annealer::recompute_with_ancestors(Run run) {
     const Run added{run.stage, pending_[next]};
     for (const uint32_t input : flow_.ops[added.op].inputs) {
       const uint32_t producer = flow_.values[input].producer;
-      if (pending_.size() < most_runs && flow_.ops[producer].recomputable &&
+      if (pending_.size() < most_runs && flow_.ops[producer].can_run_again_at(run.stage) &&
           schedule_.end_of_instance(input, added).stage < run.stage && uniform() < chance_to_recompute &&
           std::find(pending_.begin(), pending_.end(), producer) == pending_.end()) {
         pending_.push_back(producer);

@@ -9,6 +9,9 @@
 namespace remat::internal {
 namespace {
 
+// A value that loses its lineage sooner, as a gradient does, is not worth dropping meanwhile.
+constexpr size_t kFewestStagesToGain = 8;
+
 // The largest size such that all values up to it take a negligible share of the room.
 size_t small_limit(const Step& step, size_t room) {
   std::map<size_t, size_t> bytes_by_size;
@@ -44,8 +47,9 @@ Dataflow::Dataflow(const Step& step, size_t room) : values(step.values.size()) {
       }
       values[output].bytes = static_cast<int64_t>(facts.bytes);
       op.outputs.push_back(output);
-      op.recomputable = op.recomputable && !facts.loses_lineage;
+      if (facts.lost_lineage_at != Step::kNever) op.deadline = std::min(op.deadline, facts.lost_lineage_at - 1);
     }
+    op.recomputable = op.recomputable && op.deadline >= ops.size() + kFewestStagesToGain;
     if (event.overwritten_input >= 0 && !op.outputs.empty()) {
       op.overwritten = step.inputs_of(event)[static_cast<size_t>(event.overwritten_input)];
     }
@@ -59,7 +63,7 @@ Dataflow::Dataflow(const Step& step, size_t room) : values(step.values.size()) {
   const auto last_stage = static_cast<uint32_t>(ops.size() - 1);
   for (size_t i = 0; i < values.size(); ++i) {
     const Step::ValueFacts& facts = step.values[i];
-    if (facts.loses_lineage || facts.released_at == Step::kNever) {
+    if (facts.lost_lineage_at != Step::kNever || facts.released_at == Step::kNever) {
       values[i].needed_at = std::min(facts.destroyed_at - 1, last_stage);
     }
   }

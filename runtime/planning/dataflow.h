@@ -16,7 +16,11 @@ struct Dataflow {
     uint32_t overwritten = Step::kNever;  // the value that outputs[0] replaces
     double cost_ns = 0;
     bool recomputable = false;
+    // The last stage before an output loses its lineage, as a saved activation does when backward writes over it.
+    uint32_t deadline = Step::kNever;
     const Step::Event* event = nullptr;
+
+    bool can_run_again_at(uint32_t stage) const { return recomputable && stage <= deadline; }
   };
 
   struct Value {

@@ -36,17 +36,19 @@ std::vector<Recomputation> online_schedule(const Step& step, const Dataflow& flo
   engine.residency().set_short(true);
   engine.set_depth_limit(UINT32_MAX);  // the step says where lineage ends
   Player player(engine, step, [&](size_t /*event*/) { return std::make_unique<LoggedOp>(log); });
+  uint32_t stages = 0;
   try {
     for (size_t event = 0; event < step.events.size() && !stop.stop_requested(); ++event) {
+      // What is rebuilt between stages must be there by the end of the earlier one.
+      if (step.events[event].is_stage()) log.stage = stages++;
       player.play(event);
-      if (step.events[event].is_stage()) ++log.stage;
     }
   } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): a beginning is still of use
   }
 
   std::vector<Recomputation> runs = std::move(log.recomputations);
-  std::erase_if(runs,
-                [&](Recomputation run) { return run.stage == flow.ops.size() || !flow.ops[run.op].recomputable; });
+  std::erase_if(
+      runs, [&](Recomputation run) { return run.stage == run.op || !flow.ops[run.op].can_run_again_at(run.stage); });
   std::sort(runs.begin(), runs.end());
   runs.erase(std::unique(runs.begin(), runs.end()), runs.end());
   return runs;

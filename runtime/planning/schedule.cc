@@ -64,7 +64,8 @@ Schedule::Run Schedule::end_of_instance(uint32_t value, Run position) const {
 
 bool Schedule::is_in_place(Run run) const {
   const uint32_t old = flow_.ops[run.op].overwritten;
-  return old != Step::kNever && flow_.ops[flow_.values[old].producer].recomputable && end_of_instance(old, run) == run;
+  return old != Step::kNever && flow_.ops[flow_.values[old].producer].can_run_again_at(run.stage) &&
+         end_of_instance(old, run) == run;
 }
 
 bool Schedule::is_useful(Run run) const {

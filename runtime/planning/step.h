@@ -31,8 +31,8 @@ struct Step {
 
   struct ValueFacts {
     size_t bytes = 0;
-    bool loses_lineage = false;
     // How many stages had begun by then.
+    uint32_t lost_lineage_at = kNever;
     uint32_t released_at = kNever;
     uint32_t destroyed_at = kNever;
   };

@@ -91,8 +91,11 @@ void StepRecorder::adopt(std::span<Value* const> outputs, const Call* call) {
   for (Value* output : outputs) {
     marks_[*output] = {serial_, static_cast<uint32_t>(values_.size())};
     values_.push_back(output);
-    step_.values[index_of(*output)].loses_lineage = !output->has_lineage;
-    if (output->has_lineage) live_bytes_ += output->bytes;
+    if (output->has_lineage) {
+      live_bytes_ += output->bytes;
+    } else {
+      step_.values[index_of(*output)].lost_lineage_at = static_cast<uint32_t>(prints_.size());
+    }
   }
   most_live_bytes_ = std::max(most_live_bytes_, live_bytes_);
 }
@@ -100,7 +103,7 @@ void StepRecorder::adopt(std::span<Value* const> outputs, const Call* call) {
 void StepRecorder::on_end_lineage(const Value& value) {
   step_.add_event(Step::Kind::kEndLineage);
   step_.add_input(index_of(value));
-  step_.values[index_of(value)].loses_lineage = true;
+  step_.values[index_of(value)].lost_lineage_at = static_cast<uint32_t>(prints_.size());
   live_bytes_ -= value.bytes;
 }
 

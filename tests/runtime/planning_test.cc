@@ -237,13 +237,13 @@ TEST(Schedule, ItsPeakAgreesWithANaiveCountAfterEveryEdit) {
   }
 }
 
-// Forward makes a chain of 1 MiB values; backward reads them in reverse.
-internal::Step chain_step(uint32_t layers) {
+// Forward makes a chain of 1 MiB values; backward reads them in reverse, and may first end their lineage.
+internal::Step chain_step(uint32_t layers, bool ends_lineage = false) {
   internal::Step step;
   uint32_t stages = 0;
-  const auto op = [&](std::initializer_list<uint32_t> inputs) {
+  const auto op = [&](std::initializer_list<uint32_t> inputs, bool replayable = true) {
     internal::Step::Event& event = step.add_event(internal::Step::Kind::kRun);
-    event.replayable = true;
+    event.replayable = replayable;
     event.cost_ns = 1e5;
     ++stages;
     for (const uint32_t input : inputs) step.add_input(input);
@@ -258,8 +258,14 @@ internal::Step chain_step(uint32_t layers) {
   for (uint32_t layer = 1; layer < layers; ++layer) op({layer - 1});
   uint32_t gradient = op({});
   for (uint32_t layer = layers; layer-- > 0;) {
-    release(std::exchange(gradient, op({gradient, layer})));
+    if (ends_lineage) {
+      step.add_event(internal::Step::Kind::kEndLineage);
+      step.add_input(layer);
+      step.values[layer].lost_lineage_at = stages;
+    }
+    release(std::exchange(gradient, op({gradient, layer}, !ends_lineage)));
     release(layer);
+    if (ends_lineage) step.values[layer].destroyed_at = stages;
   }
   release(gradient);
   return step;
@@ -276,6 +282,13 @@ TEST(Planner, NearTheSmallestBudgetEvenAShortSearchMatchesTheScore) {
     for (const auto& stage : plan->stages) runs += stage.size();
     EXPECT_LE(runs - flow.ops.size(), online) << room;
   }
+}
+
+TEST(Planner, RecomputesValuesUntilTheyLoseTheirLineage) {
+  const internal::Step step = chain_step(40, true);
+  const std::optional<internal::Plan> plan = internal::make_plan(step, 16 * kMiB, 0.05);
+  ASSERT_TRUE(plan.has_value());
+  EXPECT_LE(plan->overhead_ns, 30 * 1e5);
 }
 
 TEST(Packer, PlacesBlocksApartAndWithinTheRoom) {
