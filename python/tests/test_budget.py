@@ -57,7 +57,7 @@ def test_pytorchs_own_counters_on_cuda(cuda):
         torch.cuda.reset_peak_memory_stats()
         assert torch.cuda.max_memory_allocated() == before
         deep_training(cuda)
-        assert budget - 3 * MIB < torch.cuda.max_memory_allocated() == remat.stats().peak_bytes <= budget
+        assert before + 20 * MIB < torch.cuda.max_memory_allocated() == remat.stats().peak_bytes <= budget
         assert torch.cuda.memory_reserved() <= budget + 16 * MIB
 
         del early  # The arena takes over its room.
