@@ -3,6 +3,7 @@
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from runners import MIB, Step
 LLAMAS = ["llama-1b", "llama-8b-lora"]
 MODELS = [*LLAMAS, "bert-large", "vit-l", "whisper-small", "convnext-b"]
 PARTS = [*MODELS, *(f"{name}-compiled" for name in LLAMAS), "bookkeeping"]
+DETAILS = ["ops", "on a plan", "kernels (ms)", "recomputing (ms)", "moved (MiB)", "planning (s)"]
 Figures = dict[str, float]
 
 
@@ -40,6 +42,13 @@ class Worker:
 
 def as_step(figures: Figures) -> Step:
     return Step(figures["step_ms"], figures["peak_bytes"] / MIB, 0)
+
+
+def as_cells(own: Figures) -> list[object]:
+    if math.isinf(own["step_ms"]):
+        return ["out of memory", "", *[""] * len(DETAILS)]
+    work = [own["ops"], f"{own['planned_share']:.0%}", own["compute_ms"], own["recompute_ms"], own["moved_bytes"] / MIB]
+    return [own["peak_bytes"] / MIB, own["step_ms"], *work, own.get("planning_s", "")]
 
 
 class Comparison(Results):
@@ -80,25 +89,18 @@ class Comparison(Results):
             peers["checkpointing, varying lengths"] = varying[0]
         ours = self.run(kind="remat", model=model, compiled=compiled, budgets=[case[:2] for case in cases.values()])
 
-        details = ["ops", "on a plan", "kernels (ms)", "recomputing (ms)", "moved (MiB)", "planning (s)"]
-        self.table(part, "run", "peak (MiB)", "step (ms)", *details)
+        self.table(part, "run", "peak (MiB)", "step (ms)", *DETAILS)
         for name, peer in peers.items():
-            self.row(f"PyTorch, {name}", peer["peak_bytes"] / MIB, peer["step_ms"], *[""] * len(details))
+            self.row(f"PyTorch, {name}", peer["peak_bytes"] / MIB, peer["step_ms"], *[""] * len(DETAILS))
         for (name, (_, _, peer, limit)), own in zip(cases.items(), ours, strict=True):
-            work = [
-                own["ops"],
-                f"{own['planned_share']:.0%}",
-                own["compute_ms"],
-                own["recompute_ms"],
-                own["moved_bytes"] / MIB,
-            ]
-            self.row(f"remat, {name}", own["peak_bytes"] / MIB, own["step_ms"], *work, own.get("planning_s", ""))
+            self.row(f"remat, {name}", *as_cells(own))
             if limit is not None:
                 against = "plain" if peer is plain else "checkpointing"
                 self.at_most(f"{name}, over {against}", own["step_ms"] / peer["step_ms"], limit)
         self.at_most("the longest search for a plan (s)", max(own.get("planning_s", 0) for own in ours), 10)
         points = {"plain": as_step(plain), "checkpointing": as_step(checkpoints)}
-        chart.draw(f"{part}, {self.card}", [as_step(own) for own in ours[:3]], points, self.folder / f"{part}.svg")
+        curve = [as_step(own) for own in ours[:3] if math.isfinite(own["step_ms"])]
+        chart.draw(f"{part}, {self.card}", curve, points, self.folder / f"{part}.svg")
 
 
 def main() -> int:

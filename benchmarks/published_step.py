@@ -4,6 +4,7 @@ It imports all that it needs and prints a line. Then it reads a job as JSON, and
 """
 
 import json
+import math
 import os
 import random
 import statistics
@@ -91,9 +92,14 @@ def time_in_budgets(job: dict[str, Any]) -> Iterator[Figures]:
     remat.set_budget()
     trainer = Trainer(job["model"], job["compiled"])
     for budget, varies in job["budgets"]:
-        remat.set_budget(budget)
-        remat.set_policy("auto")  # so that no run starts with another's plans
-        yield trainer.measure(has_budget=True, varies=varies)
+        try:
+            remat.set_budget(budget)
+            remat.set_policy("auto")  # so that no run starts with another's plans
+            yield trainer.measure(has_budget=True, varies=varies)
+        except remat.OutOfMemory as error:
+            print(error, file=sys.stderr)
+            trainer.optimizer.zero_grad()
+            yield {"step_ms": math.inf}
 
 
 def time_bookkeeping(_job: dict[str, Any]) -> Iterator[Figures]:
