@@ -161,6 +161,19 @@ std::shared_ptr<PlanLibrary::Entry> PlanLibrary::entry_for(const Sighting& sight
   return entry;
 }
 
+std::shared_ptr<const Plan> PlanLibrary::nearest_rung(const Entry& wanted) const {
+  std::shared_ptr<const Plan> nearest;
+  double least_distance = INFINITY;
+  for (const std::shared_ptr<Entry>& entry : entries_) {
+    if (!entry->plan || entry->prints.size() != wanted.prints.size() || !entry->is_relative_of(wanted.prints)) continue;
+    const double distance = std::abs(std::log(ratio(entry->prints.back().load, wanted.prints.back().load)));
+    if (distance >= least_distance) continue;
+    least_distance = distance;
+    nearest = entry->plan;
+  }
+  return nearest;
+}
+
 void PlanLibrary::start_next_search() {
   if (searched_) return;
   std::shared_ptr<Entry> next;
@@ -174,8 +187,10 @@ void PlanLibrary::start_next_search() {
   for (const Step::Event& event : step.events) {
     if (event.is_stage()) next->costs_ns.push_back(event.cost_ns);
   }
-  std::packaged_task search([step = std::move(step), room = next->room, effort = effort_ * next->effort](
-                                const std::stop_token& stop) { return make_plan(step, room, effort, stop); });
+  std::packaged_task search([step = std::move(step), room = next->room, effort = effort_ * next->effort,
+                             relative = next->effort < 1 ? nearest_rung(*next) : nullptr](const std::stop_token& stop) {
+    return make_plan(step, room, effort, stop, relative.get());
+  });
   const std::shared_future<std::optional<Plan>> result = search.get_future();
   searcher_ = std::jthread(std::move(search));
   result_ = result;

@@ -6,6 +6,8 @@
 //
 //     load     ....|......|.......|........|      rungs, about a tenth apart; the largest is searched first
 //                       ^ this step follows the plan to its right
+//
+// The search for a new rung starts from the nearest one's recomputations.
 #pragma once
 
 #include <remat/runtime/planning/plan.h>
@@ -65,6 +67,7 @@ class PlanLibrary {
   const Entry* find_exact(const std::vector<Fingerprint>& so_far, size_t room) const;
   const Entry* find_relative(const std::vector<Fingerprint>& so_far, size_t room) const;
   std::shared_ptr<Entry> entry_for(const Sighting& sighting, bool is_repeating);
+  std::shared_ptr<const Plan> nearest_rung(const Entry& wanted) const;
   void start_next_search();
   void collect_search();
 

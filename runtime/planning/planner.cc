@@ -132,17 +132,34 @@ std::vector<Recomputation> best_start(const Dataflow& flow, std::vector<Recomput
   return best ? std::move(best->recomputations) : std::move(online);
 }
 
+std::optional<Annealer::Result> adapt(const Plan& relative, const Dataflow& flow, int64_t space, uint64_t work,
+                                      const std::stop_token& stop) {
+  std::vector<Recomputation> runs;
+  for (uint32_t stage = 0; stage < relative.stages.size(); ++stage) {
+    for (const Plan::Run& run : std::span(relative.stages[stage]).first(relative.stages[stage].size() - 1)) {
+      const uint32_t op = flow.values[run.first_output].producer;
+      if (flow.ops[op].can_run_again_at(stage)) runs.push_back({stage, op});
+    }
+  }
+  return Annealer(flow, runs, 0).search(space, work, 0, stop);
+}
+
 }  // namespace
 
-std::optional<Plan> make_plan(const Step& step, size_t room, double effort, const std::stop_token& stop) {
+std::optional<Plan> make_plan(const Step& step, size_t room, double effort, const std::stop_token& stop,
+                              const Plan* relative) {
   const Dataflow flow(step, room);
   if (flow.reserve_bytes >= room) return std::nullopt;
   const auto space = static_cast<int64_t>(room - flow.reserve_bytes);
   const double work = effort * std::min(kMostWork, kWorkPerOp * static_cast<double>(flow.ops.size()));
   const auto share = [&](double part) { return static_cast<uint64_t>(work * part); };
 
+  const uint64_t short_search = share(0.055);
+  const std::optional<Annealer::Result> adapted =
+      relative == nullptr ? std::nullopt : adapt(*relative, flow, space, kWorkOfALongSearch * short_search, stop);
   const std::vector<Recomputation> start =
-      best_start(flow, online_schedule(step, flow, room, stop), space, share(0.055), stop);
+      adapted ? adapted->recomputations
+              : best_start(flow, online_schedule(step, flow, room, stop), space, short_search, stop);
   Annealer annealer(flow, start, 0);
   std::optional<Plan> best;
   int64_t limit = space;

@@ -284,6 +284,17 @@ TEST(Planner, NearTheSmallestBudgetEvenAShortSearchMatchesTheScore) {
   }
 }
 
+TEST(Planner, AShortSearchKeepsWhatARelativesFound) {
+  const internal::Step step = chain_step(40);
+  const std::optional<internal::Plan> relative = internal::make_plan(step, 6 * kMiB, 0.1);
+  const std::optional<internal::Plan> alone = internal::make_plan(step, 6 * kMiB, 1e-6);
+  ASSERT_TRUE(relative && alone);
+  const std::optional<internal::Plan> helped = internal::make_plan(step, 6 * kMiB, 1e-6, {}, &*relative);
+  ASSERT_TRUE(helped);
+  EXPECT_LE(helped->overhead_ns, relative->overhead_ns);
+  EXPECT_LT(helped->overhead_ns, alone->overhead_ns);
+}
+
 TEST(Planner, RecomputesValuesUntilTheyLoseTheirLineage) {
   const internal::Step step = chain_step(40, true);
   const std::optional<internal::Plan> plan = internal::make_plan(step, 16 * kMiB, 0.05);
