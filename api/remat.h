@@ -14,6 +14,7 @@
 #include <remat/nn/optim/clip.h>
 #include <remat/nn/optim/optim.h>
 #include <remat/nn/optim/schedules.h>
+#include <remat/ops/autograd.h>
 #include <remat/ops/custom_op.h>
 #include <remat/ops/functions.h>
 #include <remat/ops/layer_functions.h>

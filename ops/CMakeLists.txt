@@ -13,12 +13,16 @@ remat_add_layer(ops
     copy/cat.cc
     copy/copy.cc
     custom/custom_op.cc
+    custom/function.cc
+    custom/user_code.cc
     gpu_libraries.cc
     indexing/pad.cc
     kernel/cpu_threads.cc
     matmul/gemm_cpu.cc
     matmul/matmul.cc
+    reduction/logsumexp.cc
     softmax/linear_cross_entropy.cc
+    softmax/soft_losses.cc
     views/views.cc
   PORTABLE_SOURCES
     attention/blockwise.cc

@@ -1,4 +1,5 @@
 // Starts a backward pass, and lends autograd the ops that it needs.
+#include <remat/ops/autograd.h>
 #include <remat/ops/common.h>
 
 namespace remat {
@@ -18,6 +19,15 @@ class OpArithmetic final : public Arithmetic {
   void clear(const Tensor& target) const override { target.zero_(); }
 };
 
+std::vector<Root> roots_of(const char* op, const Tensors& tensors, const Tensors& gradients) {
+  require(gradients.empty() || gradients.size() == tensors.size(), op, ": got ", gradients.size(), " gradients for ",
+          tensors.size(), " tensors");
+  std::vector<Root> roots;
+  for (size_t i = 0; i < tensors.size(); ++i)
+    roots.push_back({tensors[i], gradients.empty() ? Tensor() : gradients[i]});
+  return roots;
+}
+
 }  // namespace
 
 Tensor sum_to(const Tensor& grad, const Dims& sizes) {
@@ -35,7 +45,20 @@ Tensor sum_to(const Tensor& grad, const Dims& sizes) {
 void Tensor::backward(const BackwardOptions& options) const { backward(Tensor(), options); }
 
 void Tensor::backward(const Tensor& gradient, const BackwardOptions& options) const {
-  internal::run_backward(*this, gradient, options, internal::OpArithmetic());
+  autograd::backward({*this}, {gradient}, options.retain_graph, options.create_graph);
+}
+
+void autograd::backward(const variable_list& tensors, const variable_list& grad_tensors,
+                        std::optional<bool> retain_graph, bool create_graph) {
+  internal::run_backward(internal::roots_of("backward", tensors, grad_tensors),
+                         {retain_graph.value_or(false), create_graph}, internal::OpArithmetic());
+}
+
+autograd::variable_list autograd::grad(const variable_list& outputs, const variable_list& inputs,
+                                       const variable_list& grad_outputs, std::optional<bool> retain_graph,
+                                       bool create_graph, bool allow_unused) {
+  return internal::gradients_of(inputs, internal::roots_of("autograd::grad", outputs, grad_outputs),
+                                {retain_graph.value_or(false), create_graph}, allow_unused, internal::OpArithmetic());
 }
 
 }  // namespace remat

@@ -141,6 +141,9 @@ bool equal(const Tensor& a, const Tensor& b);
 
 inline Tensor neg(const Tensor& input) { return input.neg(); }
 inline Tensor abs(const Tensor& input) { return input.abs(); }
+inline Tensor sign(const Tensor& input) { return input.sign(); }
+inline Tensor sin(const Tensor& input) { return input.sin(); }
+inline Tensor cos(const Tensor& input) { return input.cos(); }
 inline Tensor exp(const Tensor& input) { return input.exp(); }
 inline Tensor log(const Tensor& input) { return input.log(); }
 inline Tensor sqrt(const Tensor& input) { return input.sqrt(); }
@@ -152,6 +155,7 @@ inline Tensor clamp(const Tensor& input, const std::optional<Scalar>& min, const
 inline Tensor relu(const Tensor& input) { return input.relu(); }
 inline Tensor relu_(const Tensor& input) { return input.relu_(); }
 inline Tensor sigmoid(const Tensor& input) { return input.sigmoid(); }
+Tensor log_sigmoid(const Tensor& input);
 inline Tensor tanh(const Tensor& input) { return input.tanh(); }
 Tensor leaky_relu(const Tensor& input, const Scalar& negative_slope = 0.01);
 Tensor gelu(const Tensor& input);
@@ -164,6 +168,9 @@ inline Tensor log_softmax(const Tensor& input, int64_t dim) { return input.log_s
 inline Tensor sum(const Tensor& input, const Dims& dims = {}, bool keepdim = false) { return input.sum(dims, keepdim); }
 inline Tensor mean(const Tensor& input, const Dims& dims = {}, bool keepdim = false) {
   return input.mean(dims, keepdim);
+}
+inline Tensor logsumexp(const Tensor& input, const Dims& dims, bool keepdim = false) {
+  return input.logsumexp(dims, keepdim);
 }
 inline Tensor argmax(const Tensor& input, std::optional<int64_t> dim = {}, bool keepdim = false) {
   return input.argmax(dim, keepdim);

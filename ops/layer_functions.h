@@ -81,13 +81,28 @@ struct CrossEntropyOptions {
   Reduction reduction = Reduction::Mean;
   double label_smoothing = 0;
 };
-// Logits of [C], [N, C] or [N, C, ...], and int64 class indices. On a GPU, a label out of range makes the loss NaN and
-// is reported by the next call that waits for the device.
+// Logits of [C], [N, C] or [N, C, ...], and either int64 class indices or probabilities of the logits' shape. On a GPU,
+// a label out of range makes the loss NaN and is reported by the next call that waits for the device.
 Tensor cross_entropy(const Tensor& input, const Tensor& target, const CrossEntropyOptions& options = {});
 // cross_entropy(linear(input, weight, bias), target) for an input [..., D] and a target [...]. It holds the logits of
 // at most 4,096 rows at a time.
 Tensor linear_cross_entropy(const Tensor& input, const Tensor& weight, const Tensor& target, const Tensor& bias = {},
                             const CrossEntropyOptions& options = {});
 Tensor mse_loss(const Tensor& input, const Tensor& target, Reduction reduction = Reduction::Mean);
+
+// The input holds probabilities; one outside [0, 1] gives NaN.
+Tensor binary_cross_entropy(const Tensor& input, const Tensor& target, const Tensor& weight = {},
+                            Reduction reduction = Reduction::Mean);
+Tensor binary_cross_entropy_with_logits(const Tensor& input, const Tensor& target, const Tensor& weight = {},
+                                        const Tensor& pos_weight = {}, Reduction reduction = Reduction::Mean);
+
+// BatchMean, the sum over the size of dimension 0, is the one that gives the divergence itself.
+enum class KLDivReduction : uint8_t { None, Mean, Sum, BatchMean };
+struct KLDivOptions {
+  KLDivReduction reduction = KLDivReduction::Mean;
+  bool log_target = false;
+};
+// The input holds log-probabilities.
+Tensor kl_div(const Tensor& input, const Tensor& target, const KLDivOptions& options = {});
 
 }  // namespace remat

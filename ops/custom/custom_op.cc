@@ -1,21 +1,11 @@
 #include <remat/ops/custom_op.h>
 
-#include <remat/ops/common.h>
+#include <remat/ops/custom/user_code.h>
 #include <remat/runtime/tensor/device_lock.h>
-
-#include <set>
 
 namespace remat {
 namespace internal {
 namespace {
-
-// Statistics and errors keep an op's name for longer than the op lives.
-const char* lasting_name(const std::string& name) {
-  static std::mutex mutex;
-  static auto* const names = new std::set<std::string>;
-  const std::lock_guard lock(mutex);
-  return names->insert(name).first->c_str();
-}
 
 std::vector<TensorType> types_of(std::span<const Spec> specs) {
   std::vector<TensorType> types;
@@ -86,11 +76,9 @@ std::vector<Tensor> call(const std::shared_ptr<const CustomOp>& op, const std::v
     require(grads.size() == b.edges.size(), op->name(), ": gradient() gave ", grads.size(), " tensors for ",
             b.edges.size(), " inputs");
     for (size_t i = 0; i < grads.size(); ++i) {
-      if (!b.needs(i) || !grads[i].defined()) continue;
-      require_same_device("backward", {b.grad, grads[i]});
-      require(broadcast_sizes(b.sizes(i), grads[i].sizes()) == grads[i].sizes(), op->name(), ": the gradient of input ",
-              i, " has shape ", grads[i].sizes(), ", the input ", b.sizes(i));
+      if (b.needs(i)) require_same_device("backward", {b.grad, grads[i]});
     }
+    require_fitting_gradients(op->name().c_str(), b, grads);
     return grads;
   });
   return outputs;

@@ -25,6 +25,17 @@ struct Abs : OnNumbers {
   REMAT_KERNEL static float gradient(float g, float x) { return x > 0 ? g : x < 0 ? -g : 0.F; }
 };
 
+// As in PyTorch, the sign of NaN is 0.
+struct Sign : OnNumbers {
+  static constexpr const char* kName = "sign";
+  static constexpr Reads kReads = Reads::kResult;
+  template <class T>
+  REMAT_KERNEL T operator()(T x) const {
+    return x > 0 ? T{1} : x < 0 ? T{-1} : T{0};
+  }
+  REMAT_KERNEL static float gradient(float /*g*/, float /*y*/) { return 0; }
+};
+
 struct Relu : OnNumbers {
   static constexpr const char* kName = "relu";
   static constexpr Reads kReads = Reads::kResult;
@@ -75,6 +86,20 @@ struct Log : OnFloats {
   REMAT_KERNEL static float gradient(float g, float x) { return g / x; }
 };
 
+struct Sin : OnFloats {
+  static constexpr const char* kName = "sin";
+  static constexpr Reads kReads = Reads::kInput;
+  REMAT_KERNEL float operator()(float x) const { return sinf(x); }
+  REMAT_KERNEL static float gradient(float g, float x) { return g * cosf(x); }
+};
+
+struct Cos : OnFloats {
+  static constexpr const char* kName = "cos";
+  static constexpr Reads kReads = Reads::kInput;
+  REMAT_KERNEL float operator()(float x) const { return cosf(x); }
+  REMAT_KERNEL static float gradient(float g, float x) { return -g * sinf(x); }
+};
+
 struct Sqrt : OnFloats {
   static constexpr const char* kName = "sqrt";
   static constexpr Reads kReads = Reads::kResult;
@@ -94,6 +119,13 @@ struct Sigmoid : OnFloats {
   static constexpr Reads kReads = Reads::kResult;
   REMAT_KERNEL float operator()(float x) const { return 1 / (1 + expf(-x)); }
   REMAT_KERNEL static float gradient(float g, float y) { return g * y * (1 - y); }
+};
+
+struct LogSigmoid : OnFloats {
+  static constexpr const char* kName = "log_sigmoid";
+  static constexpr Reads kReads = Reads::kInput;
+  REMAT_KERNEL float operator()(float x) const { return x > 0 ? -log1pf(expf(-x)) : x - log1pf(expf(x)); }
+  REMAT_KERNEL static float gradient(float g, float x) { return g * Sigmoid{}(-x); }
 };
 
 struct Tanh : OnFloats {
@@ -261,6 +293,9 @@ Clamp clamp_between(const std::optional<Scalar>& min, const std::optional<Scalar
 using namespace internal;
 
 Tensor Tensor::abs() const { return unary(Abs{}, *this); }
+Tensor Tensor::sign() const { return unary(Sign{}, *this); }
+Tensor Tensor::sin() const { return unary(Sin{}, *this); }
+Tensor Tensor::cos() const { return unary(Cos{}, *this); }
 Tensor Tensor::relu() const { return unary(Relu{}, *this); }
 Tensor Tensor::exp() const { return unary(Exp{}, autocast(*this, kFloat32)); }
 Tensor Tensor::log() const { return unary(Log{}, autocast(*this, kFloat32)); }
@@ -269,6 +304,7 @@ Tensor Tensor::rsqrt() const { return unary(Rsqrt{}, autocast(*this, kFloat32));
 Tensor Tensor::sigmoid() const { return unary(Sigmoid{}, *this); }
 Tensor Tensor::tanh() const { return unary(Tanh{}, *this); }
 Tensor gelu(const Tensor& input) { return unary(Gelu{}, input); }
+Tensor log_sigmoid(const Tensor& input) { return unary(LogSigmoid{}, input); }
 Tensor silu(const Tensor& input) { return unary(Silu{}, input); }
 
 Tensor gelu(const Tensor& input, std::string_view approximate) {

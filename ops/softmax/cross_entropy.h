@@ -12,6 +12,10 @@ Results cross_entropy_rows(const Tensor& logits, int64_t classes, const Tensor& 
 void overwrite_with_gradient(const Tensor& logits, int64_t classes, const Tensor& labels, const Tensor& statistics,
                              const Tensor& losses_grad, const CrossEntropyOptions& options);
 
+// For a target that holds each class's probability.
+Tensor soft_cross_entropy(const Tensor& input, const Tensor& target, const CrossEntropyOptions& options);
+
+void require_smoothing(const char* op, const CrossEntropyOptions& options);
 void require_labels(const char* op, const Tensor& target, const CrossEntropyOptions& options);
 // How many labels are not ignored, in float32.
 Tensor count_labels(const Tensor& labels, const CrossEntropyOptions& options);

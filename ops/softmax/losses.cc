@@ -135,6 +135,10 @@ void overwrite_with_gradient(const Tensor& logits, int64_t classes, const Tensor
 
 void require_labels(const char* op, const Tensor& target, const CrossEntropyOptions& options) {
   require(target.dtype() == kInt64, op, ": the target must hold int64 class indices, got ", target.dtype());
+  require_smoothing(op, options);
+}
+
+void require_smoothing(const char* op, const CrossEntropyOptions& options) {
   require(options.label_smoothing >= 0 && options.label_smoothing <= 1, op,
           ": label_smoothing must be from 0 to 1, got ", options.label_smoothing);
 }
@@ -150,6 +154,7 @@ using namespace internal;
 Tensor cross_entropy(const Tensor& input, const Tensor& target, const CrossEntropyOptions& options) {
   require_same_device("cross_entropy", {input, target});
   require_floating("cross_entropy", input);
+  if (target.is_floating_point() && target.sizes() == input.sizes()) return soft_cross_entropy(input, target, options);
   require_labels("cross_entropy", target, options);
   const size_t axis = input.dim() > 1 ? 1 : 0;
   require(input.dim() > 0 && without(input.sizes(), axis) == target.sizes(), "cross_entropy: logits of shape ",

@@ -37,7 +37,8 @@ TagRegistry& tag_registry() {
   return *instance;
 }
 
-// "Linear" for remat::nn::LinearImpl.
+}  // namespace
+
 std::string short_name(const std::type_info& type) {
   const std::unique_ptr<char, void (*)(void*)> demangled(abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr),
                                                          std::free);
@@ -47,8 +48,6 @@ std::string short_name(const std::type_info& type) {
   if (name.size() > 4 && name.ends_with("Impl")) name.resize(name.size() - 4);
   return name;
 }
-
-}  // namespace
 
 Origin& current_origin() {
   thread_local Origin origin;

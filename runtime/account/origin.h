@@ -47,6 +47,8 @@ struct ModuleName {
   std::string type;
 };
 ModuleName name_of(ModuleId module);
+// "Linear" for remat::nn::LinearImpl.
+std::string short_name(const std::type_info& type);
 
 // Gives a module an id, by which its name can be found for as long as the tag exists.
 class ModuleTag {

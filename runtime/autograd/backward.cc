@@ -56,6 +56,21 @@ void require_saved_intact(const Node& node) {
   }
 }
 
+// The list is a copy, since a hook may add or remove hooks.
+Tensor through_hooks(GradientHooks hooks, Tensor grad) {  // NOLINT(performance-unnecessary-value-param)
+  for (const std::shared_ptr<GradientHook>& hook : hooks) {
+    if (hook == nullptr || hook->is_removed) continue;
+    const Tensor replacement = hook->function(grad);
+    if (!replacement.defined()) continue;
+    require(replacement.sizes() == grad.sizes() && replacement.dtype() == grad.dtype() &&
+                replacement.device() == grad.device(),
+            "backward: a hook turned a gradient of ", shape_text(spec_of(grad)), " on ", grad.device(), " into ",
+            shape_text(spec_of(replacement)), " on ", replacement.device());
+    grad = replacement.detach();
+  }
+  return grad;
+}
+
 // A module's backward call is a run of its nodes: from the gradient that comes in, to those that leave the module.
 class BackwardShapes {
  public:
@@ -66,9 +81,9 @@ class BackwardShapes {
     shapes_.add_input(grad);
   }
 
-  void add_outputs(const Node& node, const Tensors& grads) {
+  void add_outputs(std::span<const Edge> edges, const Tensors& grads) {
     for (size_t i = 0; i < grads.size(); ++i) {
-      const Edge& edge = node.edges[i];
+      const Edge& edge = edges[i];
       if (edge.leaf || (edge.node && edge.node->module != module_)) shapes_.add_output(grads[i]);
     }
   }
@@ -80,34 +95,62 @@ class BackwardShapes {
   CallShapes shapes_;
 };
 
+// The node or the leaf.
+const void* end_of(const Edge& edge) { return edge.node ? static_cast<const void*>(edge.node.get()) : edge.leaf.get(); }
+
+// The nodes that the roots reach, each before those that it sends to.
+std::vector<Node*> nodes_below(std::span<const Edge> roots) {
+  std::vector<Node*> nodes;
+  absl::flat_hash_set<const Node*> seen;
+  const auto reach = [&](std::span<const Edge> edges) {
+    for (const Edge& edge : edges) {
+      if (edge.node && seen.insert(edge.node.get()).second) nodes.push_back(edge.node.get());
+    }
+  };
+  reach(roots);
+  for (size_t next = 0; next < nodes.size(); ++next) reach(nodes[next]->edges);  // nodes grows
+  std::sort(nodes.begin(), nodes.end(), [](const Node* a, const Node* b) { return a->sequence > b->sequence; });
+  return nodes;
+}
+
 class BackwardPass {
  public:
-  // Finds the nodes' faults before any gradient changes.
-  BackwardPass(const Edge& root, const Arithmetic& arithmetic) : arithmetic_(arithmetic) {
-    absl::flat_hash_set<const Node*> seen;
-    const auto reach = [&](const Edge& edge) {
-      if (edge.leaf) ++leaves_[edge.leaf.get()].missing;
-      if (edge.node && seen.insert(edge.node.get()).second) nodes_.push_back(edge.node.get());
-    };
-    reach(root);
-    for (size_t next = 0; next < nodes_.size(); ++next) {  // nodes_ grows
-      require_saved_intact(*nodes_[next]);
-      for (const Edge& edge : nodes_[next]->edges) reach(edge);
+  // Finds the faults before any gradient changes. If there are `wanted` edges, the pass captures the gradients that
+  // reach their ends, and changes no grad().
+  BackwardPass(const char* op, std::span<const Root> roots, std::span<const Edge> wanted,
+               const BackwardOptions& options, const Arithmetic& arithmetic)
+      : roots_(roots), retains_graph_(options.retain_graph), arithmetic_(arithmetic) {
+    require(!options.create_graph, op, ": create_graph is not supported: remat has no higher-order gradients");
+    for (const Root& root : roots) root_edges_.push_back(checked_edge(op, root));
+    nodes_ = nodes_below(root_edges_);
+    if (!wanted.empty()) keep_only_paths_to(wanted);
+    count_arrivals(root_edges_);
+    for (const Node* node : nodes_) {
+      const std::span<const Edge> edges = edges_of(*node);
+      if (!edges.empty()) require_saved_intact(*node);
+      count_arrivals(edges);
     }
-    std::sort(nodes_.begin(), nodes_.end(), [](const Node* a, const Node* b) { return a->sequence > b->sequence; });
   }
 
-  void run(const Edge& root, Tensor grad, bool retain_graph) {
-    send(root, std::move(grad));
+  bool reaches(const Edge& wanted) const { return reached_.contains(end_of(wanted)); }
+  const Tensor& captured(const Edge& wanted) const { return captured_.at(end_of(wanted)); }
+
+  void run() {
+    const NoGradGuard no_grad;
+    const AutocastGuard no_autocast(false);
+    const OriginScope outer({kNoModule, Pass::kBackward});
+    for (size_t i = 0; i < roots_.size(); ++i) send(root_edges_[i], first_gradient(roots_[i]));
     for (Node* node : nodes_) {
       const OriginScope scope({node->module, Pass::kBackward});
-      Tensors grads = differentiate(*node);
-      if (shapes_) shapes_->add_outputs(*node, grads);
-      if (!retain_graph && !node->saved.empty()) {
+      const std::span<const Edge> edges = edges_of(*node);
+      Tensors grads = differentiate(*node, edges);
+      if (edges.empty()) continue;
+      if (shapes_) shapes_->add_outputs(edges, grads);
+      if (!retains_graph_ && !node->saved.empty()) {
         node->saved_were_freed = std::any_of(node->saved.begin(), node->saved.end(), std::mem_fn(&Tensor::defined));
         if (node->saved_were_freed) node->saved.clear();
       }
-      for (size_t i = 0; i < grads.size(); ++i) send(node->edges[i], std::move(grads[i]));
+      for (size_t i = 0; i < grads.size(); ++i) send(edges[i], std::move(grads[i]));
     }
     if (shapes_) shapes_->report();
   }
@@ -117,20 +160,91 @@ class BackwardPass {
     size_t missing = 0;
     Tensor grad;
   };
+  using OutputGrads = absl::InlinedVector<Tensor, 1>;
 
-  Tensors differentiate(const Node& node) {
-    const auto pending = pending_.extract(&node);
-    if (pending.empty()) return Tensors(node.edges.size());
-    if (const std::shared_ptr<TensorImpl> retainer = node.retains_grad.lock()) {
-      accumulate(*retainer, arithmetic_.clone(pending.mapped()), arithmetic_);
+  static Edge checked_edge(const char* op, const Root& root) {
+    require(root.tensor.requires_grad(), op, ": the tensor does not require grad: none of its inputs does, or it was ",
+            "made under NoGradGuard or detached");
+    const Dims& sizes = root.tensor.sizes();
+    if (root.gradient.defined()) {
+      require(root.gradient.sizes() == sizes, op, ": the gradient has shape ", root.gradient.sizes(), ", the tensor ",
+              sizes);
+      require_same_device(op, {root.tensor, root.gradient});
+    } else {
+      require(root.tensor.numel() == 1, op, ": needs a gradient for a tensor of shape ", sizes,
+              "; only a scalar implies one");
     }
-    require_saved_intact(node);
-    if (shapes_) shapes_->enter(node, pending.mapped());
-    const auto take_gathered = [&](size_t input) { return std::exchange(gathered(node.edges[input]), {}); };
-    return node.gradient({pending.mapped(), node.saved, node.edges, take_gathered, arithmetic_});
+    return edge_to(root.tensor);
   }
 
-  Tensor& gathered(const Edge& edge) { return edge.node ? pending_[edge.node.get()] : leaves_[edge.leaf.get()].grad; }
+  Tensor first_gradient(const Root& root) const {
+    if (root.gradient.defined()) return root.gradient.detach();
+    return arithmetic_.full(contiguous_spec(root.tensor.sizes(), root.tensor.dtype()), root.tensor.device(), 1);
+  }
+
+  // Cuts each edge that leads to nothing wanted, so that ops skip that input's gradient. A node that is wanted, but
+  // leads to nothing, stays with no edges.
+  void keep_only_paths_to(std::span<const Edge> wanted) {
+    absl::flat_hash_set<const void*> useful;
+    for (const Edge& edge : wanted) {
+      useful.insert(end_of(edge));
+      captured_[end_of(edge)] = {};
+    }
+    const auto cut_useless = [&](std::vector<Edge>& edges) {
+      for (Edge& edge : edges) {
+        if (useful.contains(end_of(edge))) {
+          reached_.insert(end_of(edge));
+        } else {
+          edge = {nullptr, nullptr, edge.sizes, edge.dtype};
+        }
+      }
+      return std::ranges::any_of(edges, &Edge::is_connected);
+    };
+    for (auto node = nodes_.rbegin(); node != nodes_.rend(); ++node) {
+      std::vector<Edge> edges = (*node)->edges;
+      if (!cut_useless(edges)) continue;
+      useful.insert(*node);
+      kept_edges_[*node] = std::move(edges);
+    }
+    cut_useless(root_edges_);
+    std::erase_if(nodes_, [&](const Node* node) { return !useful.contains(node); });
+  }
+
+  bool is_capturing() const { return !captured_.empty(); }
+
+  std::span<const Edge> edges_of(const Node& node) const {
+    if (!is_capturing()) return node.edges;
+    const auto kept = kept_edges_.find(&node);
+    return kept == kept_edges_.end() ? std::span<const Edge>() : kept->second;
+  }
+
+  void count_arrivals(std::span<const Edge> edges) {
+    for (const Edge& edge : edges) {
+      if (edge.leaf) ++leaves_[edge.leaf.get()].missing;
+    }
+  }
+
+  Tensors differentiate(const Node& node, std::span<const Edge> edges) {
+    auto pending = pending_.extract(&node);
+    if (pending.empty()) return Tensors(edges.size());
+    OutputGrads& grads = pending.mapped();
+    if (!node.hooks.empty()) grads[0] = through_hooks(node.hooks, std::move(grads[0]));
+    if (is_capturing()) {
+      if (captured_.contains(&node)) captured_[&node] = grads[0];
+    } else if (const std::shared_ptr<TensorImpl> retainer = node.retains_grad.lock()) {
+      accumulate(*retainer, arithmetic_.clone(grads[0]), arithmetic_);
+    }
+    if (edges.empty()) return {};
+    require_saved_intact(node);
+    if (shapes_) shapes_->enter(node, grads[0]);
+    const auto take_gathered = [&](size_t input) { return std::exchange(gathered(edges[input]), {}); };
+    return node.gradient({grads[0], grads, node.saved, edges, take_gathered, arithmetic_});
+  }
+
+  Tensor& gathered(const Edge& edge) {
+    if (!edge.node) return leaves_[edge.leaf.get()].grad;
+    return pending_.try_emplace(edge.node.get(), edge.node->outputs).first->second[edge.output];
+  }
 
   void send(const Edge& edge, Tensor grad) {
     if (!edge.is_connected()) return;
@@ -142,15 +256,29 @@ class BackwardPass {
     if (!edge.leaf) return;
     Leaf& leaf = leaves_[edge.leaf.get()];
     if (--leaf.missing > 0 || !leaf.grad.defined()) return;
-    const Tensor total = std::exchange(leaf.grad, {});
-    if (edge.leaf->is_trainable_leaf) accumulate(*edge.leaf, total, arithmetic_);
+    Tensor total = std::exchange(leaf.grad, {});
+    if (!edge.leaf->is_trainable_leaf) return;
+    total = through_hooks(edge.leaf->hooks, std::move(total));
+    if (is_capturing()) {
+      captured_[edge.leaf.get()] = std::move(total);
+    } else {
+      accumulate(*edge.leaf, total, arithmetic_);
+    }
   }
 
+  std::span<const Root> roots_;
+  bool retains_graph_;
   const Arithmetic& arithmetic_;
   std::optional<BackwardShapes> shapes_ = CallShapes::are_wanted() ? std::optional(BackwardShapes()) : std::nullopt;
+  std::vector<Edge> root_edges_;
   std::vector<Node*> nodes_;
-  absl::flat_hash_map<const Node*, Tensor> pending_;
+  absl::flat_hash_map<const Node*, OutputGrads> pending_;
   absl::flat_hash_map<const TensorImpl*, Leaf> leaves_;
+
+  // For a pass that captures. The keys are ends of edges.
+  absl::flat_hash_map<const void*, Tensor> captured_;
+  absl::flat_hash_set<const void*> reached_;
+  absl::flat_hash_map<const Node*, std::vector<Edge>> kept_edges_;
 };
 
 }  // namespace
@@ -162,28 +290,31 @@ Tensor gathered_to_add_to(const Backward& b, size_t input, const Spec& layout) {
                                                                            : b.arithmetic.copy(gathered, layout);
 }
 
-void run_backward(const Tensor& root, const Tensor& gradient, const BackwardOptions& options,
-                  const Arithmetic& arithmetic) {
-  require(!options.create_graph, "backward: create_graph is not supported: remat has no higher-order gradients");
-  require(root.requires_grad(), "backward: the tensor does not require grad: none of its inputs does, or it was made ",
-          "under NoGradGuard or detached");
-  const Dims& sizes = root.sizes();
-  if (gradient.defined()) {
-    require(gradient.sizes() == sizes, "backward: the gradient has shape ", gradient.sizes(), ", the tensor ", sizes);
-    require_same_device("backward", {root, gradient});
-  } else {
-    require(root.numel() == 1, "backward: needs a gradient for a tensor of shape ", sizes,
-            "; only a scalar implies one");
+void run_backward(std::span<const Root> roots, const BackwardOptions& options, const Arithmetic& arithmetic) {
+  BackwardPass("backward", roots, {}, options, arithmetic).run();
+}
+
+Tensors gradients_of(TensorList inputs, std::span<const Root> roots, const BackwardOptions& options, bool allow_unused,
+                     const Arithmetic& arithmetic) {
+  require(!inputs.empty(), "autograd::grad: there are no inputs");
+  std::vector<Edge> wanted;
+  for (const Tensor& input : inputs) {
+    require(input.requires_grad(), "autograd::grad: input ", wanted.size(), " does not require grad");
+    wanted.push_back(edge_to(input));
   }
-  const Edge edge = edge_to(root);
-  BackwardPass pass(edge, arithmetic);
-  const NoGradGuard no_grad;
-  const AutocastGuard no_autocast(false);
-  const OriginScope scope({kNoModule, Pass::kBackward});
-  pass.run(
-      edge,
-      gradient.defined() ? gradient.detach() : arithmetic.full(contiguous_spec(sizes, root.dtype()), root.device(), 1),
-      options.retain_graph);
+  const auto require_used = [&](size_t input, bool is_used) {
+    require(is_used || allow_unused, "autograd::grad: the outputs do not depend on input ", input,
+            "; pass allow_unused to get an undefined tensor for it");
+  };
+  BackwardPass pass("autograd::grad", roots, wanted, options, arithmetic);
+  for (size_t i = 0; i < wanted.size(); ++i) require_used(i, pass.reaches(wanted[i]));
+  pass.run();
+  Tensors grads;
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    grads.push_back(pass.captured(wanted[i]));
+    require_used(i, grads[i].defined());
+  }
+  return grads;
 }
 
 }  // namespace remat::internal

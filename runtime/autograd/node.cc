@@ -4,23 +4,13 @@
 #include <remat/runtime/tensor/modes.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace remat {
 namespace internal {
 namespace {
 
 std::atomic<uint64_t> next_sequence = 0;
-
-std::shared_ptr<Node> make_node(const char* name, std::vector<Edge> edges, TensorList saved,
-                                GradientFunction gradient) {
-  auto node = std::make_shared<Node>(name, std::move(gradient));
-  node->edges = std::move(edges);
-  for (const Tensor& tensor : saved) {
-    node->saved.push_back(tensor.defined() ? tensor.detach() : Tensor());
-    node->saved_versions.push_back(tensor.defined() ? storage_of(tensor).version.load() : 0);
-  }
-  return node;
-}
 
 // A zeroed stand-in for the base's stretch of storage, in which both the base and a view of it can be addressed.
 class GradientBuffer {
@@ -85,6 +75,17 @@ Node::~Node() {
     orphans.pop_back();
     if (node.use_count() == 1) adopt(*node);
   }
+}
+
+std::shared_ptr<Node> make_node(const char* name, std::vector<Edge> edges, TensorList saved,
+                                GradientFunction gradient) {
+  auto node = std::make_shared<Node>(name, std::move(gradient));
+  node->edges = std::move(edges);
+  for (const Tensor& tensor : saved) {
+    node->saved.push_back(tensor.defined() ? tensor.detach() : Tensor());
+    node->saved_versions.push_back(tensor.defined() ? storage_of(tensor).version.load() : 0);
+  }
+  return node;
 }
 
 Edge edge_to(const Tensor& tensor) {
@@ -192,6 +193,21 @@ Tensor& Tensor::mutable_grad() const { return impl_of(*this).grad; }
 void Tensor::retain_grad() const {
   require(requires_grad(), "retain_grad: the tensor does not require grad");
   if (impl_->grad_fn) impl_->grad_fn->retains_grad = impl_;
+}
+
+unsigned Tensor::add_hook(std::function<Tensor(const Tensor&)> hook) const {
+  require(requires_grad(), "register_hook: the tensor does not require grad");
+  require(hook != nullptr, "register_hook: the function is empty");
+  const auto added = impl_->hooks.emplace_back(std::make_shared<internal::GradientHook>());
+  added->function = std::move(hook);
+  if (impl_->grad_fn) impl_->grad_fn->hooks.push_back(added);
+  return static_cast<unsigned>(impl_->hooks.size() - 1);
+}
+
+void Tensor::remove_hook(unsigned position) const {
+  internal::GradientHooks& hooks = impl_of(*this).hooks;
+  require(position < hooks.size(), "remove_hook: the tensor has no hook ", position);
+  if (hooks[position]) std::exchange(hooks[position], nullptr)->is_removed = true;
 }
 
 Tensor Tensor::detach() const { return internal::alias(*this, internal::spec_of(*this)); }

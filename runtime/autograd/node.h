@@ -22,12 +22,14 @@ struct Edge {
   std::shared_ptr<TensorImpl> leaf;
   Dims sizes;
   DType dtype = kFloat32;
+  size_t output = 0;  // of the node
 
   bool is_connected() const { return node != nullptr || leaf != nullptr; }
 };
 
 struct Backward {
-  const Tensor& grad;
+  const Tensor& grad;             // the first of `grads`
+  std::span<const Tensor> grads;  // one for each of the node's outputs; undefined where none came
   std::span<const Tensor> saved;
   std::span<const Edge> edges;
   // Hands over what an input's other consumers have sent so far, if anything. The gradient returned for that input must
@@ -54,13 +56,17 @@ struct Node {
   uint64_t sequence;  // above that of every node that its edges reach
   GradientFunction gradient;
   std::vector<Edge> edges;
+  size_t outputs = 1;
   Tensors saved;
   absl::InlinedVector<uint64_t, 4> saved_versions;
   bool saved_were_freed = false;
   std::weak_ptr<TensorImpl> retains_grad;
+  GradientHooks hooks;
 };
 
 Edge edge_to(const Tensor& tensor);
+// A tensor's own node has one output. So an op with several makes its node here, and each result's node leads to it.
+std::shared_ptr<Node> make_node(const char* name, std::vector<Edge> edges, TensorList saved, GradientFunction gradient);
 
 // Whether grad mode is on and some input requires a gradient.
 bool wants_gradient(TensorList inputs);
@@ -80,8 +86,16 @@ void attach_gradient_in_place(const Tensor& target, const char* name, TensorList
 // What has been gathered for an input so far, or zeros, as a tensor of this dense layout that the caller may add to.
 Tensor gathered_to_add_to(const Backward& b, size_t input, const Spec& layout);
 
-// Tensor::backward(). The gradient may be undefined.
-void run_backward(const Tensor& root, const Tensor& gradient, const BackwardOptions& options,
-                  const Arithmetic& arithmetic);
+// Where a backward pass starts. The gradient of a scalar may be undefined.
+struct Root {
+  Tensor tensor;
+  Tensor gradient;
+};
+
+// Adds to the grad() of each leaf that the roots depend on.
+void run_backward(std::span<const Root> roots, const BackwardOptions& options, const Arithmetic& arithmetic);
+// Returns the inputs' gradients instead, and runs only the nodes that lead to them.
+Tensors gradients_of(TensorList inputs, std::span<const Root> roots, const BackwardOptions& options, bool allow_unused,
+                     const Arithmetic& arithmetic);
 
 }  // namespace remat::internal

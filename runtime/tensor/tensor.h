@@ -4,6 +4,7 @@
 #include <remat/runtime/tensor/dims.h>
 #include <remat/runtime/tensor/dtype.h>
 
+#include <functional>
 #include <iosfwd>
 #include <memory>
 #include <optional>
@@ -78,6 +79,11 @@ class Tensor {
   Tensor grad() const;
   Tensor& mutable_grad() const;
   void retain_grad() const;
+  // Backward calls the hook with this tensor's gradient, which it must not write to. If it returns a defined tensor,
+  // that takes the gradient's place. Returns the number that remove_hook() takes.
+  template <class Hook>
+  unsigned register_hook(Hook hook) const;
+  void remove_hook(unsigned position) const;
   void backward(const BackwardOptions& options = {}) const;
   void backward(const Tensor& gradient, const BackwardOptions& options = {}) const;
   void backward(const Tensor& gradient, bool retain_graph) const { backward(gradient, {.retain_graph = retain_graph}); }
@@ -120,6 +126,9 @@ class Tensor {
 
   Tensor neg() const;
   Tensor abs() const;
+  Tensor sign() const;
+  Tensor sin() const;
+  Tensor cos() const;
   Tensor exp() const;
   Tensor log() const;
   Tensor sqrt() const;
@@ -136,6 +145,7 @@ class Tensor {
   // No dimensions means all of them.
   Tensor sum(const Dims& dims = {}, bool keepdim = false) const;
   Tensor mean(const Dims& dims = {}, bool keepdim = false) const;
+  Tensor logsumexp(const Dims& dims, bool keepdim = false) const;
   Tensor max() const;
   Tensor min() const;
   // The values, and the index of the first of each.
@@ -170,6 +180,7 @@ class Tensor {
   friend struct internal::TensorAccess;
 
   void require_one_element() const;
+  unsigned add_hook(std::function<Tensor(const Tensor&)> hook) const;
   // Fills numel() elements of `dtype`, in row-major order.
   void read(DType dtype, void* host) const;
 
@@ -190,6 +201,18 @@ std::vector<T> Tensor::to_vector() const {
   };
   if (is_floating_point()) return through(kFloat32, float{});
   return dtype() == kInt64 ? through(kInt64, int64_t{}) : through(dtype(), uint8_t{});
+}
+
+template <class Hook>
+unsigned Tensor::register_hook(Hook hook) const {
+  if constexpr (std::is_void_v<std::invoke_result_t<Hook&, const Tensor&>>) {
+    return add_hook([watch = std::move(hook)](const Tensor& grad) mutable {
+      watch(grad);
+      return Tensor();
+    });
+  } else {
+    return add_hook(std::move(hook));
+  }
 }
 
 // The first few elements, then the shape, dtype and device.

@@ -40,6 +40,12 @@ struct Storage final : Shaped {
 void require_readable(const char* op, const Storage& storage);
 void require_changeable(const char* op, const Storage& storage);
 
+struct GradientHook {
+  std::function<Tensor(const Tensor&)> function;
+  std::atomic<bool> is_removed = false;
+};
+using GradientHooks = std::vector<std::shared_ptr<GradientHook>>;
+
 struct TensorImpl {
   std::shared_ptr<Storage> storage;
   Spec spec;
@@ -49,6 +55,8 @@ struct TensorImpl {
   std::shared_ptr<Node> grad_fn;
   Tensor grad;
   std::mutex grad_mutex;
+  // By position, and null once removed. Those of a tensor that is no leaf run from its node, which may outlive it.
+  GradientHooks hooks;
 
   // For a view: the tensor that owns the storage's history, and what that history was when grad_fn was made.
   std::shared_ptr<TensorImpl> base;

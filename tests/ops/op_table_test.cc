@@ -76,6 +76,21 @@ TEST_P(OpTable, GradientMatchesFiniteDifferences) {
   }
 }
 
+TEST_P(OpTable, OneGradientAloneIsThatOfAWholePass) {
+  const ScopedContext context(kCPU);
+  const OpRun whole = run_case(GetParam(), make_inputs(GetParam(), kFloat32), kCPU);
+  for (size_t i = 0; i < whole.inputs.size(); ++i) {
+    if (!whole.input_grads[i].defined()) continue;
+    Tensors inputs;
+    for (const Tensor& input : make_inputs(GetParam(), kFloat32)) {
+      inputs.push_back(input.detach().requires_grad_(whole.inputs[inputs.size()].requires_grad()));
+    }
+    manual_seed(3);
+    const Tensor alone = autograd::grad({GetParam().apply(inputs)}, {inputs[i]}, {whole.output_grad})[0];
+    EXPECT_EQ(bits(alone), bits(whole.input_grads[i])) << "input " << i;
+  }
+}
+
 TEST_P(OpTable, BFloat16IsCloseToFloat32) {
   const ScopedContext context(kCPU);
   const Tensors narrow = make_inputs(GetParam(), kBFloat16);
