@@ -6,7 +6,10 @@
 #include <remat/device/device.h>
 #include <remat/nn/data/idx.h>
 #include <remat/nn/files/serialize.h>
+#include <remat/nn/modules/build_guard.h>
+#include <remat/nn/modules/containers.h>
 #include <remat/nn/modules/conv_layers.h>
+#include <remat/nn/modules/init.h>
 #include <remat/nn/modules/layers.h>
 #include <remat/nn/modules/module.h>
 #include <remat/nn/modules/norm_layers.h>

@@ -1,7 +1,10 @@
 #include <remat/base/check.h>
+#include <remat/base/json_text.h>
+#include <remat/nn/files/bounded_json.h>
 #include <remat/nn/files/early_files.h>
 #include <remat/nn/files/shards.h>
 #include <remat/runtime/tensor/modes.h>
+#include <remat/runtime/tensor/tensor_impl.h>
 
 #include <charconv>
 
@@ -9,21 +12,23 @@ namespace remat {
 namespace {
 
 using internal::as_stored;
-using internal::fail;
+using internal::naming_file;
 using internal::require;
+using internal::WeightSources;
 
 constexpr const char* kFormat = "remat-checkpoint";
 constexpr int kVersion = 1;
 // The layout is the same with or without it; see early_files.h for what differs.
 constexpr const char* kRevisionKey = "revision";
+constexpr const char* kFrozenKey = "frozen";
 constexpr std::string_view kModelPrefix = "model.";
 constexpr std::string_view kOptimizerPrefix = "optimizer.";
 constexpr std::string_view kSettingPrefix = "setting.";
 
 std::string prefixed(std::string_view prefix, const std::string& name) { return std::string(prefix) + name; }
 
-NamedTensors under(std::string_view prefix, const NamedTensors& tensors) {
-  NamedTensors found;
+WeightSources under(std::string_view prefix, const WeightSources& tensors) {
+  WeightSources found;
   for (const auto& [name, tensor] : tensors) {
     if (name.starts_with(prefix)) found.insert(name.substr(prefix.size()), tensor);
   }
@@ -44,9 +49,9 @@ Integer number_at(const Metadata& metadata, const std::string& key) {
   return number;
 }
 
-bool is_checkpoint(const TensorFile& file) { return text_at(file.metadata, "format") == kFormat; }
+bool is_checkpoint(const internal::StoredFile& file) { return text_at(file.metadata, "format") == kFormat; }
 
-NamedTensors weights_in(const TensorFile& file) {
+WeightSources weights_in(const internal::StoredFile& file) {
   return is_checkpoint(file) ? under(kModelPrefix, file.tensors) : file.tensors;
 }
 
@@ -57,10 +62,10 @@ bool is_early(const internal::StoredFile& file) {
 }
 
 // The file's weights under the model's own names, which need not be UTF-8.
-NamedTensors weights_for(const nn::Module& model, const internal::StoredFile& file) {
+WeightSources weights_for(const nn::Module& model, const internal::StoredFile& file) {
   std::unordered_map<std::string, std::string> own_names;
   for (const auto& item : model.state_dict()) own_names[as_stored(item.key())] = item.key();
-  NamedTensors weights;
+  WeightSources weights;
   for (const auto& [name, tensor] : weights_in(file)) {
     const auto own = own_names.find(name);
     weights.insert(own == own_names.end() ? name : own->second, tensor);
@@ -68,15 +73,38 @@ NamedTensors weights_for(const nn::Module& model, const internal::StoredFile& fi
   return is_early(file) ? internal::without_unused_weights(weights, model) : weights;
 }
 
-template <class Load>
-auto naming_file(const std::string& path, Load load) {
-  try {
-    return load();
-  } catch (const OutOfMemory&) {
-    throw;
-  } catch (const Error& error) {
-    fail("cannot load ", path, ": ", error.what());
+// The model's own names for the parameters that a checkpoint left out.
+std::set<std::string> left_out_of(const internal::StoredFile& file, const nn::Module& model) {
+  if (!is_checkpoint(file) || !file.metadata.contains(kFrozenKey)) return {};
+  const nlohmann::json list =
+      internal::parse_bounded_json(file.metadata.at(kFrozenKey), 1, "its list of frozen weights");
+  require(list.is_array() && std::ranges::all_of(list, [](const auto& name) { return name.is_string(); }),
+          "its frozen weights are not a list of names");
+  const auto stored = list.get<std::set<std::string>>();
+  std::set<std::string> names;
+  for (const auto& item : model.state_dict()) {
+    if (stored.contains(as_stored(item.key()))) names.insert(item.key());
   }
+  return names;
+}
+
+LoadReport load_weights_of(const internal::StoredFile& file, const nn::Module& model, const LoadOptions& options) {
+  return internal::load_state(model, weights_for(model, file), options, left_out_of(file, model));
+}
+
+// One that was frozen after the optimizer had updated it is not among them.
+std::set<std::string> untrained_parameters(const nn::Module& model, const optim::Optimizer& optimizer,
+                                           const NamedTensors& state) {
+  std::set<const internal::TensorImpl*> updated;
+  for (size_t i = 0; i < optimizer.parameters().size(); ++i) {
+    if (state.contains(internal::concat(i, ".step"))) updated.insert(&internal::impl_of(optimizer.parameters()[i]));
+  }
+  std::set<std::string> names;
+  for (const internal::NamedSlot& slot : internal::slots_of(model)) {
+    if (!slot.is_parameter() || !slot.tensor.defined() || slot.tensor.requires_grad()) continue;
+    if (!updated.contains(&internal::impl_of(slot.tensor))) names.insert(slot.name);
+  }
+  return names;
 }
 
 }  // namespace
@@ -85,15 +113,18 @@ void save(const nn::Module& module, const std::string& path) {
   save_safetensors({module.state_dict(), {{"format", "pt"}}}, path);
 }
 
-NamedTensors load_weights(const std::string& path) { return weights_in(internal::load_any_weights(path)); }
+NamedTensors load_weights(const std::string& path) {
+  const internal::StoredFile file = internal::open_any_weights(path);
+  return naming_file(path, [&] { return internal::read_whole(weights_in(file)); });
+}
 
 LoadReport load(nn::Module& module, const std::string& path, const LoadOptions& options) {
-  const internal::StoredFile file = internal::load_any_weights(path);
-  return naming_file(path, [&] { return module.load_state_dict(weights_for(module, file), options); });
+  const internal::StoredFile file = internal::open_any_weights(path);
+  return naming_file(path, [&] { return load_weights_of(file, module, options); });
 }
 
 void save_checkpoint(const std::string& path, const nn::Module& model, const optim::Optimizer& optimizer,
-                     const Progress& progress) {
+                     const Progress& progress, const CheckpointOptions& options) {
   const RngState rng = get_rng_state();
   TensorFile file{{},
                   {{"format", kFormat},
@@ -103,16 +134,20 @@ void save_checkpoint(const std::string& path, const nn::Module& model, const opt
                    {"rng_seed", std::to_string(rng.seed)},
                    {"rng_counter", std::to_string(rng.counter)}}};
   for (const auto& [name, value] : progress.settings) file.metadata[prefixed(kSettingPrefix, name)] = value;
-  for (const auto& [name, tensor] : model.state_dict()) file.tensors.insert(prefixed(kModelPrefix, name), tensor);
-  for (const auto& [name, tensor] : optimizer.state_dict()) {
-    file.tensors.insert(prefixed(kOptimizerPrefix, name), tensor);
+  const NamedTensors state = optimizer.state_dict();
+  std::set<std::string> frozen;
+  if (options.trained_only) frozen = untrained_parameters(model, optimizer, state);
+  if (!frozen.empty()) file.metadata[kFrozenKey] = internal::json_text(frozen);
+  for (const auto& [name, tensor] : model.state_dict()) {
+    if (!frozen.contains(name)) file.tensors.insert(prefixed(kModelPrefix, name), tensor);
   }
+  for (const auto& [name, tensor] : state) file.tensors.insert(prefixed(kOptimizerPrefix, name), tensor);
   save_safetensors(file, path);
 }
 
 int64_t load_checkpoint(const std::string& path, nn::Module& model, optim::Optimizer& optimizer,
                         const Metadata& settings) {
-  const internal::StoredFile file = internal::read_safetensors(path);
+  const internal::StoredFile file = internal::open_safetensors(path);
   return naming_file(path, [&] {
     require(is_checkpoint(file), "it holds tensors, but is not a checkpoint");
     const int version = number_at<int>(file.metadata, "version");
@@ -127,10 +162,10 @@ int64_t load_checkpoint(const std::string& path, nn::Module& model, optim::Optim
                        number_at<uint64_t>(file.metadata, "rng_counter")};
 
     const NamedTensors previous = optimizer.state_dict();
-    const NamedTensors state = under(kOptimizerPrefix, file.tensors);
+    const NamedTensors state = internal::read_whole(under(kOptimizerPrefix, file.tensors));
     optimizer.load_state_dict(is_early(file) ? internal::with_present_positions(state, model, optimizer) : state);
     try {
-      model.load_state_dict(weights_for(model, file));
+      load_weights_of(file, model, {});
     } catch (...) {
       optimizer.load_state_dict(previous);
       throw;

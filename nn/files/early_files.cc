@@ -10,7 +10,7 @@
 
 namespace remat::internal {
 
-NamedTensors without_unused_weights(const NamedTensors& weights, const nn::Module& model) {
+WeightSources without_unused_weights(const WeightSources& weights, const nn::Module& model) {
   const std::vector<NamedSlot> slots = slots_of(model);
   absl::flat_hash_set<const TensorImpl*> saved_rightly;
   for (const NamedSlot& slot : slots) {
@@ -24,9 +24,9 @@ NamedTensors without_unused_weights(const NamedTensors& weights, const nn::Modul
       unused.insert(slot.name);
     }
   }
-  NamedTensors used;
-  for (const auto& [name, tensor] : weights) {
-    if (!unused.contains(name)) used.insert(name, tensor);
+  WeightSources used;
+  for (const auto& [name, source] : weights) {
+    if (!unused.contains(name)) used.insert(name, source);
   }
   return used;
 }

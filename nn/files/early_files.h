@@ -2,12 +2,13 @@
 // `head->weight = embed->weight`: they went on listing the head's first weight, which nothing used, and saved that.
 #pragma once
 
+#include <remat/nn/modules/load_state.h>
 #include <remat/nn/optim/optim.h>
 
 namespace remat::internal {
 
 // Leaves out what was saved for a member that has since been tied to another, or emptied.
-NamedTensors without_unused_weights(const NamedTensors& weights, const nn::Module& model);
+WeightSources without_unused_weights(const WeightSources& weights, const nn::Module& model);
 
 // An optimizer's state goes by the parameters' positions, which counted the unused ones.
 NamedTensors with_present_positions(const NamedTensors& state, const nn::Module& model,

@@ -87,22 +87,35 @@ void require_tiling(std::vector<Entry>& entries, uint64_t data_bytes) {
   require(end == data_bytes, "it has ", data_bytes - end, " bytes after its last tensor");
 }
 
-enum class Part { kHeader, kWhole };
+std::string read_bytes(std::ifstream& in, uint64_t begin, uint64_t bytes) {
+  std::string buffer(bytes, '\0');
+  in.seekg(static_cast<std::streamoff>(begin)).read(buffer.data(), static_cast<std::streamsize>(bytes));
+  require(!in.fail(), "it is cut off, or cannot be read");
+  return buffer;
+}
 
-StoredFile read_file(const std::string& path, Part part) try {
+WeightSource source_for(const Entry& entry, const std::shared_ptr<std::ifstream>& in, uint64_t data_begin,
+                        size_t memory_bytes) {
+  const auto read = [in, memory_bytes, name = entry.name, stored = entry.stored, begin = data_begin + entry.begin](
+                        int64_t first, int64_t count) {
+    const Spec spec = contiguous_spec(count, stored->dtype);
+    require(spec.bytes() <= memory_bytes, "the tensor \"", name, "\" is larger than the memory");
+    const std::string bytes = stored->decode(read_bytes(*in, begin + static_cast<uint64_t>(first) * stored->bytes,
+                                                        static_cast<uint64_t>(count) * stored->bytes));
+    return upload(kCPU, spec, bytes.data());
+  };
+  return {entry.spec.sizes, {}, read};
+}
+
+StoredFile open_file(const std::string& path) {
   std::error_code error;
   const uint64_t file_bytes = std::filesystem::file_size(path, error);
   require(!error, error.message());
-  std::ifstream in(path, std::ios::binary);
-  require(in.is_open(), std::generic_category().message(errno));
-  std::string buffer;
-  const auto read = [&](uint64_t bytes) {
-    buffer.resize(bytes);
-    require(!in.read(buffer.data(), static_cast<std::streamsize>(bytes)).fail(), "it is cut off, or cannot be read");
-  };
+  const auto in = std::make_shared<std::ifstream>(path, std::ios::binary);
+  require(in->is_open(), std::generic_category().message(errno));
 
   uint64_t header_bytes = 0;
-  read(sizeof header_bytes);
+  std::string buffer = read_bytes(*in, 0, sizeof header_bytes);
   require(!buffer.starts_with("PK\3\4"),
           "it is a zip file, such as PyTorch's .pth, not safetensors; tools/pth_to_safetensors.py converts those");
   require(buffer != "version ", "it is a Git LFS pointer, not the weights themselves");
@@ -110,7 +123,7 @@ StoredFile read_file(const std::string& path, Part part) try {
   require(header_bytes <= kLargestHeader, "its header claims ", header_bytes,
           " bytes, above the limit of 32 MiB; is it a safetensors file?");
   require(header_bytes <= file_bytes - sizeof header_bytes, "it is cut off within its header");
-  read(header_bytes);
+  buffer = read_bytes(*in, sizeof header_bytes, header_bytes);
 
   StoredFile file;
   file.has_sorted_fields = buffer.find(R"(":{"data_offsets":[)") != std::string::npos;
@@ -125,19 +138,11 @@ StoredFile read_file(const std::string& path, Part part) try {
     }
   }
   require_tiling(entries, file_bytes - sizeof header_bytes - header_bytes);
-  if (part == Part::kHeader) return file;
   const size_t memory_bytes = stats(kCPU).budget_bytes;
   for (const Entry& entry : entries) {
-    require(entry.spec.bytes() <= memory_bytes, "the tensor \"", entry.name, "\" is larger than the memory");
-    read(entry.bytes());
-    buffer = entry.stored->decode(std::move(buffer));
-    file.tensors.insert(entry.name, upload(kCPU, entry.spec, buffer.data()));
+    file.tensors.insert(entry.name, source_for(entry, in, sizeof header_bytes + header_bytes, memory_bytes));
   }
   return file;
-} catch (const OutOfMemory&) {
-  throw;
-} catch (const Error& error) {
-  fail("cannot load ", path, ": ", error.what());
 }
 
 // Member by member, since an ordered_json object searches all its members at each insertion.
@@ -181,11 +186,25 @@ std::string header_of(const std::vector<NamedTensors::Item>& items, const Metada
 
 std::string internal::as_stored(const std::string& text) { return json::parse(json_text(text)); }
 
-StoredFile internal::read_safetensors(const std::string& path) { return read_file(path, Part::kWhole); }
+StoredFile internal::open_safetensors(const std::string& path) {
+  return naming_file(path, [&] { return open_file(path); });
+}
 
-Metadata load_metadata(const std::string& path) { return read_file(path, Part::kHeader).metadata; }
+NamedTensors internal::read_whole(const WeightSources& tensors) {
+  NamedTensors whole;
+  for (const auto& [name, source] : tensors) {
+    const Tensor flat = source.read(0, contiguous_spec(source.sizes, kUInt8).numel());
+    whole.insert(name, alias(flat, contiguous_spec(source.sizes, flat.dtype())));
+  }
+  return whole;
+}
 
-TensorFile load_safetensors(const std::string& path) { return read_safetensors(path); }
+Metadata load_metadata(const std::string& path) { return open_safetensors(path).metadata; }
+
+TensorFile load_safetensors(const std::string& path) {
+  const StoredFile file = open_safetensors(path);
+  return {naming_file(path, [&] { return read_whole(file.tensors); }), file.metadata};
+}
 
 void save_safetensors(const TensorFile& file, const std::string& path) {
   require(!is_dry_run(), "cannot save ", path, " in a dry run, whose tensors have no values");

@@ -1,5 +1,6 @@
 // Weights and checkpoints, as safetensors files. Writes are atomic: a kill or a full disk leaves the old file. A load
-// that fails names the file and the fault, and changes nothing.
+// that fails names the file and the fault, and changes nothing, unless the disk fails while a large model is being
+// read; the error then says so.
 #pragma once
 
 #include <remat/nn/modules/module.h>
@@ -31,6 +32,7 @@ void save(const nn::Module& module, const std::string& path);
 NamedTensors load_weights(const std::string& path);
 // The files that load_weights() would read: the one file, or the index and then its shards.
 std::vector<std::string> files_of_weights(const std::string& path);
+// Reads the weights in pieces, straight into the module.
 LoadReport load(nn::Module& module, const std::string& path, const LoadOptions& options = {});
 
 template <class Handle>
@@ -47,9 +49,14 @@ struct Progress {
   Metadata settings{};
 };
 
+struct CheckpointOptions {
+  // Leaves out the frozen parameters. Loading the checkpoint then leaves those as they are.
+  bool trained_only = false;
+};
+
 // Also holds the random generator's state, so that a resumed run gives the same bits as an unbroken one.
 void save_checkpoint(const std::string& path, const nn::Module& model, const optim::Optimizer& optimizer,
-                     const Progress& progress);
+                     const Progress& progress, const CheckpointOptions& options = {});
 // Returns the position.
 int64_t load_checkpoint(const std::string& path, nn::Module& model, optim::Optimizer& optimizer,
                         const Metadata& settings = {});

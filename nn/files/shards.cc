@@ -59,13 +59,13 @@ std::string file_or_index(const std::string& path) {
 
 }  // namespace
 
-StoredFile load_any_weights(const std::string& path) {
+StoredFile open_any_weights(const std::string& path) {
   const std::string file = file_or_index(path);
-  if (!file.ends_with(".json")) return read_safetensors(file);
-  std::map<std::string, TensorFile> shards;
+  if (!file.ends_with(".json")) return open_safetensors(file);
+  std::map<std::string, StoredFile> shards;
   StoredFile whole;
   for (const auto& [name, shard] : read_index(file)) {
-    if (!shards.contains(shard)) shards[shard] = load_safetensors(fs::path(file).replace_filename(shard));
+    if (!shards.contains(shard)) shards[shard] = open_safetensors(fs::path(file).replace_filename(shard));
     require(shards[shard].tensors.contains(name), "cannot load ", file, ": it puts ", name, " in ", shard,
             ", which lacks it");
     whole.tensors.insert(name, shards[shard].tensors[name]);

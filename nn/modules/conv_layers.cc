@@ -1,6 +1,6 @@
 #include <remat/nn/modules/conv_layers.h>
 
-#include <remat/nn/modules/init.h>
+#include <remat/nn/modules/first_values.h>
 #include <remat/ops/common.h>
 
 namespace remat::nn {
@@ -16,7 +16,7 @@ ConvImpl<kDimensions, kTransposed>::ConvImpl(int64_t in_channels, int64_t out_ch
                                     (kTransposed ? out_channels : in_channels) / options.groups);
   const int64_t fan_in = contiguous_spec(filter, kFloat32).numel();
   const Tensor values = uniform_for_fan_in(with_inserted(filter, 0, kTransposed ? in_channels : out_channels), fan_in);
-  bind_parameter("weight", weight, as_channels_last(values, kFloat32));
+  bind_parameter("weight", weight, as_channels_last(values, values.dtype()));
   bind_parameter("bias", bias, options.bias ? uniform_for_fan_in(out_channels, fan_in) : Tensor());
 }
 

@@ -1,7 +1,7 @@
 #include <remat/nn/modules/layers.h>
 
 #include <remat/base/check.h>
-#include <remat/nn/modules/init.h>
+#include <remat/nn/modules/first_values.h>
 
 namespace remat::nn {
 
@@ -14,7 +14,7 @@ LinearImpl::LinearImpl(int64_t in_features, int64_t out_features, const LinearOp
 }
 
 EmbeddingImpl::EmbeddingImpl(int64_t num_embeddings, int64_t embedding_dim, const EmbeddingOptions& options) {
-  const Tensor values = randn({num_embeddings, embedding_dim});
+  const Tensor values = internal::standard_normal({num_embeddings, embedding_dim});
   if (const std::optional<int64_t> row = options.padding_idx) {
     require(*row >= -num_embeddings && *row < num_embeddings, "Embedding: padding_idx ", *row, " is not among ",
             num_embeddings, " rows");

@@ -1,5 +1,6 @@
 #include <remat/nn/modules/module.h>
 
+#include <remat/nn/modules/build_guard.h>
 #include <remat/ops/common.h>
 
 #include <absl/container/flat_hash_set.h>
@@ -64,6 +65,15 @@ class Conversion {
 void adopt(const Tensor& tensor, Role role, ModuleId module) {
   ModuleId& owner = impl_of(tensor).owner;
   if (owner == kNoModule) owner = module;
+  const BuildOptions& wanted = build_options();
+  if (wanted.device || wanted.dtype) {
+    const bool takes_dtype = role == Role::kParameter && tensor.is_floating_point() && wanted.dtype;
+    Conversion conversion;
+    conversion.add(tensor, role, owner, [&](const Tensor& given) {
+      return given.to(wanted.device.value_or(given.device()), takes_dtype ? *wanted.dtype : given.dtype());
+    });
+    conversion.apply();
+  }
   end_lineage(tensor, role, owner);
 }
 
@@ -92,6 +102,31 @@ void Module::gather(const std::string& prefix, std::vector<NamedSlot>& into) con
     }
     child->gather(prefix + name + ".", into);
   }
+}
+
+NamedModules Module::named_modules(const std::string& name_prefix, bool include_self) const {
+  NamedModules all;
+  // Modules may live on the stack, so this pointer has no owner.
+  if (include_self) all.insert(name_prefix, {std::shared_ptr<Module>(), const_cast<Module*>(this)});
+  absl::flat_hash_set<const Module*> seen{this};
+  const auto add_children = [&](const auto& self, const Module& parent, const std::string& path) -> void {
+    for (const auto& [name, child] : parent.children_) {
+      if (!seen.insert(child.get()).second) continue;
+      const std::string child_path = path.empty() ? name : concat(path, ".", name);
+      all.insert(child_path, child);
+      self(self, *child, child_path);
+    }
+  };
+  add_children(add_children, *this, name_prefix);
+  return all;
+}
+
+void Module::apply(const std::function<void(Module&)>& function) {
+  for (const std::shared_ptr<Module>& module : modules()) function(*module);
+}
+
+void Module::apply(const std::function<void(const std::string&, Module&)>& function, const std::string& name_prefix) {
+  for (const auto& [name, module] : named_modules(name_prefix)) function(name, *module);
 }
 
 NamedTensors Module::named_parameters() const { return without_repeats(slots_of(*this), true); }

@@ -6,8 +6,11 @@
 #include <remat/runtime/tensor/tensor.h>
 
 #include <atomic>
+#include <concepts>
+#include <functional>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace remat {
@@ -27,11 +30,24 @@ struct LoadReport {
 
 namespace nn {
 class Module;
+class FunctionalImpl;
+template <class Impl>
+class ModuleHolder;
+
+using NamedModules = OrderedDict<std::shared_ptr<Module>>;
 }  // namespace nn
 
 namespace internal {
 // Those of the module and of all below it, in the order of state_dict().
 std::vector<NamedSlot> slots_of(const nn::Module& module);
+
+// The class of a module, from that class or from its holder.
+template <class Impl>
+Impl* class_held_by(const nn::ModuleHolder<Impl>*);
+template <std::derived_from<nn::Module> Impl>
+Impl* class_held_by(const Impl*);
+template <class T>
+using ImplOf = std::remove_pointer_t<decltype(class_held_by(std::declval<const T*>()))>;
 }  // namespace internal
 
 namespace nn {
@@ -65,6 +81,11 @@ class ModuleHolder {
   }
   Impl* operator->() const { return ptr().get(); }
   Impl& operator*() const { return *ptr(); }
+  // For the containers.
+  template <class Key>
+  auto operator[](const Key& key) const {
+    return (*ptr())[key];
+  }
   template <class... Arguments>
   auto operator()(const Arguments&... arguments) const {
     return ptr()->scoped([&] { return ptr()->forward(arguments...); }, arguments...);
@@ -95,6 +116,32 @@ class Module {
     tag_.set_class(typeid(*this));
     return internal::call_module(tag_, body, inputs...);
   }
+
+  // Null if this is another kind of module. `T` is a module's class or its holder.
+  template <class T>
+  internal::ImplOf<T>* as() {
+    return const_cast<internal::ImplOf<T>*>(std::as_const(*this).template as<T>());
+  }
+  template <class T>
+  const internal::ImplOf<T>* as() const {
+    using Impl = internal::ImplOf<T>;
+    static_assert(
+        !std::is_same_v<Impl, FunctionalImpl> || std::is_same_v<T, Impl> || std::is_same_v<T, ModuleHolder<Impl>>,
+        "ReLU and the other modules with no weights share one class; compare name() instead");
+    return dynamic_cast<const Impl*>(this);
+  }
+
+  // Parents come before their children, and a module that is shared appears once. The pointer to this module itself
+  // does not own it.
+  NamedModules named_modules(const std::string& name_prefix = "", bool include_self = true) const;
+  std::vector<std::shared_ptr<Module>> modules(bool include_self = true) const {
+    return named_modules("", include_self).values();
+  }
+  NamedModules named_children() const { return children_; }
+  std::vector<std::shared_ptr<Module>> children() const { return children_.values(); }
+  // Each visits named_modules() as it is at the call, so the function may add and replace modules.
+  void apply(const std::function<void(Module&)>& function);
+  void apply(const std::function<void(const std::string&, Module&)>& function, const std::string& name_prefix = "");
 
   // Names are dotted paths, as in PyTorch. A tensor that is shared appears once, but in state_dict() under each name.
   std::vector<Tensor> parameters() const { return named_parameters().values(); }
@@ -165,7 +212,7 @@ class Module {
 
   internal::ModuleTag tag_;
   OrderedDict<internal::TensorSlot> slots_;
-  OrderedDict<std::shared_ptr<Module>> children_;
+  NamedModules children_;
   std::atomic<bool> lost_a_holder_ = false;  // to an assignment
   bool training_ = true;
 };

@@ -18,6 +18,8 @@ class OrderedDict {
     const Value& value() const { return this->second; }
   };
 
+  using ConstIterator = typename std::vector<Item>::const_iterator;
+
   Value& insert(const std::string& key, Value value) {
     if (!positions_.emplace(key, items_.size()).second) throw Error("the name \"" + key + "\" is taken already");
     return items_.emplace_back(Item{{key, std::move(value)}}).second;
@@ -44,6 +46,12 @@ class OrderedDict {
     throw Error("there is nothing named \"" + key + "\"");
   }
 
+  std::vector<std::string> keys() const {
+    std::vector<std::string> all;
+    all.reserve(items_.size());
+    for (const Item& item : items_) all.push_back(item.first);
+    return all;
+  }
   std::vector<Value> values() const {
     std::vector<Value> all;
     all.reserve(items_.size());

@@ -1,55 +1,14 @@
+// The built-in optimizers. Each updates the float32 parameters of all its groups in one fused op, so if step() runs out
+// of memory, no parameter has changed.
+//
+// The constructors that take groups are templates only so that a braced list which fits both means plain parameters.
 #pragma once
 
-#include <remat/nn/modules/module.h>
+#include <remat/nn/optim/optimizer.h>
 
 #include <tuple>
-#include <vector>
 
-namespace remat {
-namespace internal {
-class RateChain;
-struct UpdateItem;
-}  // namespace internal
-
-namespace optim {
-
-// Updates float32 parameters, all in one fused op. If step() runs out of memory, no parameter has changed.
-class Optimizer {
- public:
-  virtual ~Optimizer() = default;
-
-  // Skips parameters that have no gradient.
-  void step();
-  void zero_grad(bool set_to_none = true) const;
-  virtual double& learning_rate() = 0;
-  const std::vector<Tensor>& parameters() const { return parameters_; }
-
-  // "<parameter's index>.<name>", with PyTorch's names: step, momentum_buffer, exp_avg, exp_avg_sq. The options are
-  // not part of it.
-  NamedTensors state_dict() const;
-  // Any error leaves the optimizer as it was.
-  void load_state_dict(const NamedTensors& state);
-
- private:
-  // Another rule needs no subclass: it updates the parameters in place, under NoGradGuard.
-  friend class SGD;
-  friend class Adam;
-  friend class AdamW;
-  friend class internal::RateChain;
-  explicit Optimizer(std::vector<Tensor> parameters);
-
-  struct State {
-    int64_t step = 0;
-    std::vector<Tensor> moments;
-  };
-
-  virtual std::vector<const char*> moment_names() const = 0;
-  virtual void update(const std::vector<internal::UpdateItem>& items) const = 0;
-
-  std::vector<Tensor> parameters_;
-  std::vector<State> states_;
-  std::weak_ptr<internal::RateChain> schedules_;
-};
+namespace remat::optim {
 
 struct SGDOptions {
   double lr = 1e-3;
@@ -61,17 +20,20 @@ struct SGDOptions {
 
 class SGD : public Optimizer {
  public:
+  template <class = void>
+  explicit SGD(ParamGroups groups, const SGDOptions& defaults = {}) : Optimizer(std::move(groups), defaults) {
+    require_valid_options();
+  }
   explicit SGD(std::vector<Tensor> parameters, const SGDOptions& options = {});
   SGD(std::vector<Tensor> parameters, double lr) : SGD(std::move(parameters), {.lr = lr}) {}
-  // May be changed between steps.
-  SGDOptions& options() { return options_; }
-  double& learning_rate() override { return options_.lr; }
+  // The first group's. They may be changed between steps.
+  SGDOptions& options() { return param_groups()[0].options<SGDOptions>(); }
 
  private:
-  std::vector<const char*> moment_names() const override;
-  void update(const std::vector<internal::UpdateItem>& items) const override;
-
-  SGDOptions options_;
+  void require_valid_options() const;
+  std::vector<StateShape> state_shapes(const Tensor& parameter, const OptimizerParamGroup& group) const override;
+  void require_updatable(const Tensor& parameter) const override;
+  void update(std::span<const ParamUpdate> updates) override;
 };
 
 struct AdamOptions {
@@ -83,16 +45,20 @@ struct AdamOptions {
 
 class Adam : public Optimizer {
  public:
+  template <class = void>
+  explicit Adam(ParamGroups groups, const AdamOptions& defaults = {}) : Optimizer(std::move(groups), defaults) {
+    require_valid_options();
+  }
   explicit Adam(std::vector<Tensor> parameters, const AdamOptions& options = {});
   Adam(std::vector<Tensor> parameters, double lr) : Adam(std::move(parameters), {.lr = lr}) {}
-  AdamOptions& options() { return options_; }
-  double& learning_rate() override { return options_.lr; }
+  // The first group's. They may be changed between steps.
+  AdamOptions& options() { return param_groups()[0].options<AdamOptions>(); }
 
  private:
-  std::vector<const char*> moment_names() const override;
-  void update(const std::vector<internal::UpdateItem>& items) const override;
-
-  AdamOptions options_;
+  void require_valid_options() const;
+  std::vector<StateShape> state_shapes(const Tensor& parameter, const OptimizerParamGroup& group) const override;
+  void require_updatable(const Tensor& parameter) const override;
+  void update(std::span<const ParamUpdate> updates) override;
 };
 
 struct AdamWOptions {
@@ -104,17 +70,20 @@ struct AdamWOptions {
 
 class AdamW : public Optimizer {
  public:
+  template <class = void>
+  explicit AdamW(ParamGroups groups, const AdamWOptions& defaults = {}) : Optimizer(std::move(groups), defaults) {
+    require_valid_options();
+  }
   explicit AdamW(std::vector<Tensor> parameters, const AdamWOptions& options = {});
   AdamW(std::vector<Tensor> parameters, double lr) : AdamW(std::move(parameters), {.lr = lr}) {}
-  AdamWOptions& options() { return options_; }
-  double& learning_rate() override { return options_.lr; }
+  // The first group's. They may be changed between steps.
+  AdamWOptions& options() { return param_groups()[0].options<AdamWOptions>(); }
 
  private:
-  std::vector<const char*> moment_names() const override;
-  void update(const std::vector<internal::UpdateItem>& items) const override;
-
-  AdamWOptions options_;
+  void require_valid_options() const;
+  std::vector<StateShape> state_shapes(const Tensor& parameter, const OptimizerParamGroup& group) const override;
+  void require_updatable(const Tensor& parameter) const override;
+  void update(std::span<const ParamUpdate> updates) override;
 };
 
-}  // namespace optim
-}  // namespace remat
+}  // namespace remat::optim

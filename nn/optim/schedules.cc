@@ -1,75 +1,11 @@
 #include <remat/nn/optim/schedules.h>
 
 #include <remat/nn/optim/hyperparameters.h>
+#include <remat/nn/optim/rate_chain.h>
 
 #include <numbers>
 
-namespace remat {
-namespace internal {
-
-// The schedules of one optimizer. The rate is worked out afresh from all their factors, not scaled step by step, so it
-// recovers from a factor of 0, and has the same bits however the schedules came to their steps.
-class RateChain {
- public:
-  // The chain that the optimizer's schedules share, made to give the rate that it has now.
-  static std::shared_ptr<RateChain> of(optim::Optimizer& optimizer) {
-    std::shared_ptr<RateChain> chain = optimizer.schedules_.lock();
-    // A copy of an optimizer has a rate of its own.
-    if (chain == nullptr || chain->optimizer_ != &optimizer || !chain->go_on_from_current_rate()) {
-      optimizer.schedules_ = chain = std::make_shared<RateChain>(optimizer);
-    }
-    chain->initial_base_ = chain->base_;
-    return chain;
-  }
-
-  explicit RateChain(optim::Optimizer& optimizer)
-      : optimizer_(&optimizer), initial_base_(rate()), base_(rate()), last_given_(rate()) {}
-
-  double rate() const { return optimizer_->learning_rate(); }
-
-  size_t add_link(double floor) {
-    links_.push_back({1, floor});
-    return links_.size() - 1;
-  }
-
-  void set_factor(size_t link, double factor) {
-    links_[link].factor = factor;
-    optimizer_->learning_rate() = last_given_ = rate_from(base_);
-  }
-
-  // If the rate was set by hand, takes the base that would have led to it. False if none would, as with a factor of 0.
-  bool go_on_from_current_rate() {
-    if (rate() == last_given_) return true;
-    double slope = 1;
-    for (const Link& link : links_) slope *= link.factor;
-    const double base = (rate() - rate_from(0)) / slope;
-    if (std::isfinite(base)) base_ = base;
-    return std::isfinite(base);
-  }
-
-  void forget_rates_set_by_hand() { base_ = initial_base_; }
-
- private:
-  struct Link {
-    double factor;
-    double floor;
-  };
-
-  double rate_from(double rate) const {
-    for (const Link& link : links_) rate = rate * link.factor + link.floor * (1 - link.factor);
-    return rate;
-  }
-
-  optim::Optimizer* optimizer_;
-  double initial_base_;
-  double base_;
-  double last_given_;
-  std::vector<Link> links_;
-};
-
-}  // namespace internal
-
-namespace optim {
+namespace remat::optim {
 namespace {
 
 using internal::finite_and_not_negative;
@@ -107,7 +43,7 @@ LambdaLR::LambdaLR(Optimizer& optimizer, double floor, std::function<double(int6
 
 void LambdaLR::step() {
   if (!keeps_rate_set_by_hand_) return set_step(step_ + 1);
-  chain_->go_on_from_current_rate();
+  chain_->go_on_from_current_rates();
   chain_->set_factor(link_, factor_(++step_));
 }
 
@@ -119,7 +55,7 @@ void LambdaLR::set_step(int64_t step) {
   step_ = step;
 }
 
-double LambdaLR::get_last_lr() const { return chain_->rate(); }
+double LambdaLR::get_last_lr() const { return chain_->rate(0); }
 
 StepLR::StepLR(Optimizer& optimizer, int64_t step_size, double gamma)
     : LambdaLR(optimizer, 0,
@@ -148,5 +84,4 @@ CosineWithWarmupLR::CosineWithWarmupLR(Optimizer& optimizer, int64_t warmup_step
                                    : falling_cosine(share_done(std::min(step - warmup_steps, falling), falling));
       }) {}
 
-}  // namespace optim
-}  // namespace remat
+}  // namespace remat::optim

@@ -8,7 +8,7 @@
 
 namespace remat::optim {
 
-// Scales the optimizer's rate by factor(step). The optimizer must outlive it.
+// Scales the rate of each of the optimizer's groups by factor(step). The optimizer must outlive it.
 class LambdaLR {
  public:
   LambdaLR(Optimizer& optimizer, std::function<double(int64_t)> factor);
@@ -18,6 +18,7 @@ class LambdaLR {
   void step();
   // Forgets any rate that was set by hand since the optimizer's last schedule was made.
   void set_step(int64_t step);
+  // The first group's.
   double get_last_lr() const;
 
  protected:

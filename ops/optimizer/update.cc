@@ -108,8 +108,11 @@ struct UpdateKernel {
 template <class Rule>
 class Update final : public Op {
  public:
-  Update(const Rule& rule, std::span<const UpdateItem> items) : rule_(rule) {
-    for (const UpdateItem& item : items) steps_.push_back(item.step);
+  Update(std::vector<Rule> rules, std::span<const UpdateItem> items) : rules_(std::move(rules)) {
+    for (const UpdateItem& item : items) {
+      steps_.push_back(item.step);
+      rule_of_.push_back(item.rule);
+    }
   }
   const char* name() const override { return Rule::kName; }
   Specs outputs(std::span<const Spec> /*inputs*/) const override { return {}; }
@@ -117,14 +120,18 @@ class Update final : public Op {
   void run(const Launch& launch) const override {
     using Kernel = UpdateKernel<Rule>;
     for (size_t i = 0; i < steps_.size();) {
-      Kernel kernel{rule_};
+      const size_t rule = rule_of_[i];
+      Kernel kernel{rules_[rule]};
       int64_t chunks = 0;
-      for (; i < steps_.size() && kernel.size < Kernel::kMostTensors; ++i) {
+      for (; i < steps_.size() && rule_of_[i] == rule && kernel.size < Kernel::kMostTensors; ++i) {
         const std::span<const Operand> state = launch.state.subspan(3 * i, 3);
-        kernel.entries[kernel.size++] = {state[0].as<float>(),      launch.inputs[i].as<float>(),
-                                         state[1].as<float>(),      state[2].as<float>(),
-                                         state[0]->numel(),         chunks,
-                                         rule_.constants(steps_[i])};
+        kernel.entries[kernel.size++] = {state[0].as<float>(),
+                                         launch.inputs[i].as<float>(),
+                                         state[1].as<float>(),
+                                         state[2].as<float>(),
+                                         state[0]->numel(),
+                                         chunks,
+                                         kernel.rule.constants(steps_[i])};
         chunks += ceil_div(state[0]->numel(), Kernel::kChunk);
       }
       for_each_row(launch, chunks, Kernel::kChunk, kernel);
@@ -132,25 +139,28 @@ class Update final : public Op {
   }
 
  private:
-  Rule rule_;
+  std::vector<Rule> rules_;
   std::vector<int64_t> steps_;
+  std::vector<size_t> rule_of_;
 };
 
-template <class Rule>
-void update(std::span<const UpdateItem> items, const Rule& rule) {
+template <class Rule, class Settings>
+void update(std::span<const UpdateItem> items, std::span<const Settings> settings) {
   if (items.empty()) return;
+  std::vector<Rule> rules;
+  for (const Settings& each : settings) rules.push_back(Rule{each});
   Tensors grads;
   Tensors state;
   for (const UpdateItem& item : items) {
     grads.push_back(item.grad);
     state.insert(state.end(), {item.parameter, item.first_moment, item.second_moment});
   }
-  execute(std::make_shared<Update<Rule>>(rule, items), grads, state);
+  execute(std::make_shared<Update<Rule>>(std::move(rules), items), grads, state);
 }
 
 }  // namespace
 
-void sgd_update(std::span<const UpdateItem> items, const SgdRule& rule) { update(items, Sgd{rule}); }
-void adam_update(std::span<const UpdateItem> items, const AdamRule& rule) { update(items, Adam{rule}); }
+void sgd_update(std::span<const UpdateItem> items, std::span<const SgdRule> rules) { update<Sgd>(items, rules); }
+void adam_update(std::span<const UpdateItem> items, std::span<const AdamRule> rules) { update<Adam>(items, rules); }
 
 }  // namespace remat::internal

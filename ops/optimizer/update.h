@@ -11,9 +11,10 @@ namespace remat::internal {
 struct UpdateItem {
   Tensor parameter;
   Tensor grad;
-  Tensor first_moment;   // SGD's momentum; undefined without one
-  Tensor second_moment;  // Adam's alone
-  int64_t step;          // counts from 1
+  Tensor first_moment{};   // SGD's momentum; undefined without one
+  Tensor second_moment{};  // Adam's alone
+  int64_t step;            // counts from 1
+  size_t rule;             // which of the call's rules
 };
 
 struct SgdRule {
@@ -26,7 +27,7 @@ struct AdamRule {
   bool decoupled;  // AdamW
 };
 
-void sgd_update(std::span<const UpdateItem> items, const SgdRule& rule);
-void adam_update(std::span<const UpdateItem> items, const AdamRule& rule);
+void sgd_update(std::span<const UpdateItem> items, std::span<const SgdRule> rules);
+void adam_update(std::span<const UpdateItem> items, std::span<const AdamRule> rules);
 
 }  // namespace remat::internal

@@ -76,10 +76,8 @@ Tensor transfer(const Tensor& source, Device device) {
   return target;
 }
 
-void overwrite_all(TensorList targets, TensorList sources) {
-  for (const Tensor& source : sources) require_readable("loading weights", storage_of(source));
+void make_overwritable(TensorList targets) {
   for (const Tensor& target : targets) require_changeable("loading weights", storage_of(target));
-  for (size_t i = 0; i < targets.size(); ++i) follow_source(storage_of(targets[i]), storage_of(sources[i]));
   std::map<Context*, std::vector<const Storage*>> by_context;
   for (const Tensor& target : targets) by_context[storage_of(target).context.get()].push_back(&storage_of(target));
   for (const auto& group : by_context) {
@@ -89,6 +87,13 @@ void overwrite_all(TensorList targets, TensorList sources) {
     for (const Storage* storage : group.second) values.push_back(storage->value);
     on_device(context.device(), [&] { context.engine().make_writable(values); });
   }
+}
+
+void overwrite_all(TensorList targets, TensorList sources) {
+  for (const Tensor& source : sources) require_readable("loading weights", storage_of(source));
+  for (const Tensor& target : targets) require_changeable("loading weights", storage_of(target));
+  for (size_t i = 0; i < targets.size(); ++i) follow_source(storage_of(targets[i]), storage_of(sources[i]));
+  make_overwritable(targets);
   for (size_t i = 0; i < targets.size(); ++i) {
     copy_bytes(targets[i], sources[i]);
     ++storage_of(targets[i]).version;

@@ -15,5 +15,7 @@ Tensor transfer(const Tensor& source, Device device);
 // Overwrites each target with its source, which is a CPU tensor of the same dtype and layout. If memory runs out, no
 // target has changed.
 void overwrite_all(TensorList targets, TensorList sources);
+// Takes whatever memory overwriting the targets needs, so that they can then be overwritten one by one.
+void make_overwritable(TensorList targets);
 
 }  // namespace remat::internal

@@ -48,14 +48,18 @@ class Package(ProgramTest):
         return f"-DCMAKE_PREFIX_PATH={(self.folder / 'installed').rename(self.folder / 'moved here')}"
 
     def test_installed_and_moved(self):
-        (self.project / "memory.cc").write_text(program_of_page("memory"))
         with open(self.project / "CMakeLists.txt", "a") as lists:
-            lists.write("add_executable(memory memory.cc)\ntarget_link_libraries(memory PRIVATE remat::remat)\n")
+            for page in ("memory", "extending"):
+                (self.project / f"{page}.cc").write_text(program_of_page(page))
+                lists.write(f"add_executable({page} {page}.cc)\ntarget_link_libraries({page} PRIVATE remat::remat)\n")
         package = self.install()
         self.assert_trains(package)
         self.assertRegex(
             self.run_command(self.project / "build" / "memory"), r"(?s)running total.*free of.*smallest budget"
         )
+        # The second run resumes the first one's Lion, and so trains further.
+        first, second = (float(self.run_command(self.project / "build" / "extending")) for _ in range(2))
+        self.assertLess(second, first)
 
         custom_op = shutil.copytree(ROOT / "examples" / "custom_op", self.folder / "custom_op")
         self.run_command(self.build(custom_op, package) / "softplus")
