@@ -111,7 +111,14 @@ class ModuleDictImpl : public Module {
 
   NamedModules modules_;
 };
-using ModuleDict = ModuleHolder<ModuleDictImpl>;
+
+class ModuleDict : public ModuleHolder<ModuleDictImpl> {
+ public:
+  using ModuleHolder::ModuleHolder;
+  ModuleDict() = default;
+  explicit ModuleDict(std::initializer_list<ModuleDictImpl::Items::value_type> items)
+      : ModuleHolder(ModuleDictImpl::Items(items)) {}
+};
 
 }  // namespace nn
 }  // namespace remat

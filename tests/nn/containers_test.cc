@@ -8,12 +8,9 @@ using NameList = std::vector<std::string>;
 struct TwoHeads : nn::Module {
   nn::Linear shared{2, 2};
   nn::ModuleList layers = register_module("layers", nn::ModuleList(shared, nn::ReLU()));
-  nn::ModuleDict heads = register_module("heads", nn::ModuleDict());
+  nn::ModuleDict heads = register_module("heads", nn::ModuleDict({{"wide", nn::Linear(2, 5).ptr()}}));
 
-  TwoHeads() {
-    heads->insert("wide", nn::Linear(2, 5));
-    heads->update({{"same", shared.ptr()}});
-  }
+  TwoHeads() { heads->update({{"same", shared.ptr()}}); }
 };
 
 TEST(Containers, NameTheirChildrenAsPyTorchDoes) {
