@@ -95,7 +95,7 @@ namespace internal {
 class FunctionCall {
  public:
   using Forward = std::function<std::vector<Tensor>(autograd::AutogradContext*)>;
-  using Gradient = std::vector<Tensor> (*)(autograd::AutogradContext*, std::vector<Tensor>);
+  using Gradient = std::vector<Tensor> (*)(autograd::AutogradContext*, std::vector<Tensor>&&);
 
   // Each tensor of a list counts as an argument.
   template <class Argument>
@@ -139,7 +139,7 @@ struct Function {  // NOLINT(bugprone-crtp-constructor-accessibility): nothing c
     variable_list outputs = call.run(
         typeid(Self),
         [&](AutogradContext* ctx) { return variable_list{Self::forward(ctx, std::forward<Arguments>(arguments)...)}; },
-        [](AutogradContext* ctx, variable_list grads) -> variable_list {
+        [](AutogradContext* ctx, variable_list&& grads) -> variable_list {
           return Self::backward(ctx, std::move(grads));
         });
     if constexpr (kGivesOne) {
