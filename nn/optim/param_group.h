@@ -11,9 +11,9 @@
 namespace remat {
 namespace optim {
 
-// An optimizer's options are any struct with a member `double lr`.
+// An optimizer's options are any copyable struct with a member `double lr`.
 template <class Options>
-concept OptimizerOptions = std::copyable<Options> && std::same_as<decltype(Options::lr), double>;
+concept OptimizerOptions = std::same_as<decltype(Options::lr), double>;
 
 }  // namespace optim
 
