@@ -193,8 +193,8 @@ StoredFile internal::open_safetensors(const std::string& path) {
 NamedTensors internal::read_whole(const WeightSources& tensors) {
   NamedTensors whole;
   for (const auto& [name, source] : tensors) {
-    const Tensor flat = source.read(0, contiguous_spec(source.sizes, kUInt8).numel());
-    whole.insert(name, alias(flat, contiguous_spec(source.sizes, flat.dtype())));
+    const Tensor flat = source.read(0, contiguous_spec(source.sizes(), kUInt8).numel());
+    whole.insert(name, alias(flat, contiguous_spec(source.sizes(), flat.dtype())));
   }
   return whole;
 }

@@ -138,7 +138,7 @@ void carry_out(const std::vector<Overwrite>& writes) {
 
 // Old PyTorch files hold a scalar as a list of one.
 bool has_shape_for(const WeightSource& source, const Tensor& target) {
-  return source.sizes == target.sizes() || (target.dim() == 0 && source.sizes == Dims{1});
+  return source.sizes() == target.sizes() || (target.dim() == 0 && source.sizes() == Dims{1});
 }
 
 }  // namespace
@@ -160,7 +160,7 @@ LoadReport load_state(const nn::Module& module, const WeightSources& sources, co
       fitting.insert(name, own[name]);
     } else {
       report.mismatched_keys.push_back(name);
-      wrong_shapes.push_back(concat(name, " has shape ", source.sizes, ", but the model's has ", own[name].sizes()));
+      wrong_shapes.push_back(concat(name, " has shape ", source.sizes(), ", but the model's has ", own[name].sizes()));
     }
   }
   for (const NamedSlot& slot : slots_of(module)) {
@@ -183,7 +183,7 @@ LoadReport load_state(const nn::Module& module, const WeightSources& sources, co
 
 LoadReport nn::Module::load_state_dict(const NamedTensors& state, const LoadOptions& options) {
   internal::WeightSources sources;
-  for (const auto& [name, tensor] : state) sources.insert(name, {tensor.defined() ? tensor.sizes() : Dims(), tensor});
+  for (const auto& [name, tensor] : state) sources.insert(name, {{}, tensor});
   return internal::load_state(*this, sources, options);
 }
 

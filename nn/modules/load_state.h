@@ -9,10 +9,12 @@ namespace remat::internal {
 
 // A weight's new values: a tensor, or else something to read in pieces.
 struct WeightSource {
-  Dims sizes;
+  Dims read_sizes;
   Tensor tensor{};
   // A stretch of the elements in row-major order, as a vector on the CPU.
   std::function<Tensor(int64_t first, int64_t count)> read{};
+
+  const Dims& sizes() const { return read == nullptr ? tensor.sizes() : read_sizes; }
 };
 using WeightSources = OrderedDict<WeightSource>;
 

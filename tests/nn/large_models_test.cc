@@ -97,6 +97,12 @@ TEST_P(LargeModels, AFailedReadSaysWhetherTheModelHasChanged) {
   EXPECT_TRUE(has_parts(load_failing_at(19 << 20), {"the disk failed", "only some of the new weights"}));
 }
 
+TEST(LoadStateDict, AnUndefinedTensorIsAnErrorEvenIfNotStrict) {
+  NamedTensors state;
+  state.insert("weight", Tensor());
+  EXPECT_ERROR(nn::Linear(2, 2)->load_state_dict(state, {.strict = false}), "undefined");
+}
+
 TEST_P(LargeModels, ACheckpointMayHoldOnlyWhatIsTrained) {
   const TemporaryFolder folder;
   const auto make_model = [&] {
