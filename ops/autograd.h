@@ -110,7 +110,8 @@ class FunctionCall {
     }
   }
 
-  std::vector<Tensor> run(const std::type_info& function, const Forward& forward, Gradient gradient) const;
+  static const char* name_of(const std::type_info& function);
+  std::vector<Tensor> run(const char* name, const Forward& forward, Gradient gradient) const;
 
  private:
   std::vector<Tensor> inputs_;
@@ -134,10 +135,11 @@ struct Function {  // NOLINT(bugprone-crtp-constructor-accessibility): nothing c
     using Result = decltype(Self::forward(nullptr, std::forward<Arguments>(arguments)...));
     constexpr bool kGivesOne = std::is_same_v<Result, Tensor>;
     static_assert(kGivesOne || std::is_same_v<Result, variable_list>, "forward() returns a Tensor or a variable_list");
+    static const char* const name = internal::FunctionCall::name_of(typeid(Self));
     internal::FunctionCall call;
     (call.add(arguments), ...);
     variable_list outputs = call.run(
-        typeid(Self),
+        name,
         [&](AutogradContext* ctx) { return variable_list{Self::forward(ctx, std::forward<Arguments>(arguments)...)}; },
         [](AutogradContext* ctx, variable_list&& grads) -> variable_list {
           return Self::backward(ctx, std::move(grads));

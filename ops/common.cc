@@ -60,6 +60,10 @@ Extent2d extent_2d(const char* op, const char* argument, const Dims& values, int
   return {both[0], both[1]};
 }
 
+Tensor reduce_losses(const Tensor& losses, Reduction reduction) {
+  return reduction == Reduction::None ? losses : reduction == Reduction::Sum ? losses.sum() : losses.mean();
+}
+
 Dims batch_sizes(const Tensor& matrices) {
   const Dims& sizes = matrices.sizes();
   return without(without(sizes, sizes.size() - 1), sizes.size() - 2);

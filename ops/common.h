@@ -39,6 +39,8 @@ inline Tensor as_float_vector(const Tensor& tensor) {
   return tensor.defined() ? with_spec(tensor, contiguous_spec(tensor.sizes(), kFloat32)) : tensor;
 }
 
+Tensor reduce_losses(const Tensor& losses, Reduction reduction);
+
 // All but the last two sizes; and such sizes with two more.
 Dims batch_sizes(const Tensor& matrices);
 Dims with_matrix(Dims batch, int64_t rows, int64_t columns);

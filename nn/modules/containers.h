@@ -79,37 +79,30 @@ class ModuleDictImpl : public Module {
   // Replaces the module that has this key, if there is one.
   template <class Child>
   void insert(const std::string& key, const Child& child) {
-    modules_.insert_or_assign(key, contains(key) ? replace_module(key, child) : register_module(key, child));
+    contains(key) ? replace_module(key, child) : register_module(key, child);
   }
   void update(const Items& items) {
     for (const auto& [key, child] : items) insert(key, child);
   }
 
-  size_t size() const { return modules_.size(); }
+  size_t size() const { return children_.size(); }
   bool empty() const { return size() == 0; }
-  bool contains(const std::string& key) const { return modules_.contains(key); }
-  std::vector<std::string> keys() const { return modules_.keys(); }
-  std::vector<std::shared_ptr<Module>> values() const { return modules_.values(); }
+  bool contains(const std::string& key) const { return children_.contains(key); }
+  std::vector<std::string> keys() const { return children_.keys(); }
+  std::vector<std::shared_ptr<Module>> values() const { return children_.values(); }
   Items items() const { return {begin(), end()}; }
-  NamedModules::ConstIterator begin() const { return modules_.begin(); }
-  NamedModules::ConstIterator end() const { return modules_.end(); }
+  NamedModules::ConstIterator begin() const { return children_.begin(); }
+  NamedModules::ConstIterator end() const { return children_.end(); }
 
-  std::shared_ptr<Module> operator[](const std::string& key) const { return modules_[key]; }
+  std::shared_ptr<Module> operator[](const std::string& key) const { return children_[key]; }
   template <class T>
   internal::ImplOf<T>& at(const std::string& key) const {
     return *holder<T>(key);
   }
   template <class T = Module>
   ModuleHolder<internal::ImplOf<T>> holder(const std::string& key) const {
-    return internal::child_as<T>(modules_[key], key);
+    return internal::child_as<T>(children_[key], key);
   }
-
- private:
-  void on_child_replaced(const std::string& name, const std::shared_ptr<Module>& child) override {
-    modules_.insert_or_assign(name, child);
-  }
-
-  NamedModules modules_;
 };
 
 class ModuleDict : public ModuleHolder<ModuleDictImpl> {

@@ -201,6 +201,7 @@ class Module {
  private:
   template <class Impl>
   friend class ModuleHolder;
+  friend class ModuleDictImpl;
   friend std::vector<internal::NamedSlot> internal::slots_of(const Module& module);
 
   void add_slot(const std::string& name, internal::TensorSlot::Kind kind, const Tensor& tensor, const Tensor* member);

@@ -4,10 +4,13 @@
 #include <remat/ops/common.h>
 #include <remat/ops/optimizer/update.h>
 
-namespace remat::optim {
+namespace remat::internal {
 namespace {
 
-using namespace internal;
+using optim::AdamOptions;
+using optim::AdamWOptions;
+using optim::OptimizerParamGroup;
+using optim::SGDOptions;
 
 SgdRule rule_of(const SGDOptions& options) {
   finite_and_not_negative("SGD", "lr", options.lr);
@@ -34,82 +37,62 @@ AdamRule rule_of(const Options& options) {
 }
 
 template <class Options>
-auto rules_of(const Optimizer& optimizer) {
+auto rules_of(const optim::Optimizer& optimizer) {
   std::vector<decltype(rule_of(Options{}))> rules;
   for (const OptimizerParamGroup& group : optimizer.param_groups()) rules.push_back(rule_of(group.options<Options>()));
   return rules;
 }
 
-constexpr const char* kMomentum = "momentum_buffer";
-constexpr const char* kMean = "exp_avg";
-constexpr const char* kMeanSquare = "exp_avg_sq";
-
-std::vector<StateShape> adam_state(const Tensor& parameter) {
-  return {{kMean, parameter.sizes()}, {kMeanSquare, parameter.sizes()}};
+// In the order of UpdateItem's moments.
+std::vector<const char*> moment_names(const SGDOptions& options) {
+  return options.momentum == 0 ? std::vector<const char*>{} : std::vector{"momentum_buffer"};
 }
 
-void require_dense_float32(const Tensor& parameter) {
+template <class Options>
+std::vector<const char*> moment_names(const Options& /*adams*/) {
+  return {"exp_avg", "exp_avg_sq"};
+}
+
+}  // namespace
+
+template <class Options>
+void FusedOptimizer<Options>::require_valid_options() const {
+  rules_of<Options>(*this);
+}
+
+template <class Options>
+std::vector<optim::StateShape> FusedOptimizer<Options>::state_shapes(const Tensor& parameter,
+                                                                     const OptimizerParamGroup& group) const {
+  std::vector<optim::StateShape> shapes;
+  for (const char* name : moment_names(group.options<Options>())) shapes.push_back({name, parameter.sizes()});
+  return shapes;
+}
+
+template <class Options>
+void FusedOptimizer<Options>::require_updatable(const Tensor& parameter) const {
   require(parameter.dtype() == kFloat32 && spec_of(parameter).is_dense(),
           "an optimizer needs dense float32 parameters, got ", parameter.dtype(), " with shape ", parameter.sizes(),
           " and strides ", parameter.strides(), "; for bfloat16, use AutocastGuard");
 }
 
-// With no moments yet.
-UpdateItem item_of(const Optimizer& optimizer, const ParamUpdate& update) {
-  return {.parameter = update.parameter,
-          .grad = with_spec(update.grad, dense_like(spec_of(update.parameter), kFloat32)),
-          .step = update.step,
-          .rule = static_cast<size_t>(&update.group - optimizer.param_groups().data())};
-}
-
 template <class Options>
-void update_by_adam(const Optimizer& optimizer, std::span<const ParamUpdate> updates) {
+void FusedOptimizer<Options>::update(std::span<const optim::ParamUpdate> updates) {
   std::vector<UpdateItem> items;
-  for (const ParamUpdate& update : updates) {
-    UpdateItem& item = items.emplace_back(item_of(optimizer, update));
-    item.first_moment = update.state[kMean];
-    item.second_moment = update.state[kMeanSquare];
+  for (const optim::ParamUpdate& each : updates) {
+    const std::vector<const char*> names = moment_names(each.group.options<Options>());
+    const auto moment = [&](size_t i) { return i < names.size() ? each.state[names[i]] : Tensor(); };
+    items.push_back({each.parameter, with_spec(each.grad, dense_like(spec_of(each.parameter), kFloat32)), moment(0),
+                     moment(1), each.step, static_cast<size_t>(&each.group - param_groups().data())});
   }
-  adam_update(items, rules_of<Options>(optimizer));
-}
-
-}  // namespace
-
-SGD::SGD(std::vector<Tensor> parameters, const SGDOptions& options)
-    : SGD(ParamGroups{std::move(parameters)}, options) {}
-void SGD::require_valid_options() const { rules_of<SGDOptions>(*this); }
-void SGD::require_updatable(const Tensor& parameter) const { require_dense_float32(parameter); }
-
-std::vector<StateShape> SGD::state_shapes(const Tensor& parameter, const OptimizerParamGroup& group) const {
-  if (group.options<SGDOptions>().momentum == 0) return {};
-  return {{kMomentum, parameter.sizes()}};
-}
-
-void SGD::update(std::span<const ParamUpdate> updates) {
-  std::vector<UpdateItem> items;
-  for (const ParamUpdate& update : updates) {
-    UpdateItem& item = items.emplace_back(item_of(*this, update));
-    if (update.group.options<SGDOptions>().momentum != 0) item.first_moment = update.state[kMomentum];
+  if constexpr (std::is_same_v<Options, SGDOptions>) {
+    sgd_update(items, rules_of<Options>(*this));
+  } else {
+    adam_update(items, rules_of<Options>(*this));
   }
-  sgd_update(items, rules_of<SGDOptions>(*this));
 }
 
-Adam::Adam(std::vector<Tensor> parameters, const AdamOptions& options)
-    : Adam(ParamGroups{std::move(parameters)}, options) {}
-void Adam::require_valid_options() const { rules_of<AdamOptions>(*this); }
-void Adam::require_updatable(const Tensor& parameter) const { require_dense_float32(parameter); }
-std::vector<StateShape> Adam::state_shapes(const Tensor& parameter, const OptimizerParamGroup& /*group*/) const {
-  return adam_state(parameter);
-}
-void Adam::update(std::span<const ParamUpdate> updates) { update_by_adam<AdamOptions>(*this, updates); }
+template class FusedOptimizer<SGDOptions>;
+template class FusedOptimizer<AdamOptions>;
+template class FusedOptimizer<AdamWOptions>;
 
-AdamW::AdamW(std::vector<Tensor> parameters, const AdamWOptions& options)
-    : AdamW(ParamGroups{std::move(parameters)}, options) {}
-void AdamW::require_valid_options() const { rules_of<AdamWOptions>(*this); }
-void AdamW::require_updatable(const Tensor& parameter) const { require_dense_float32(parameter); }
-std::vector<StateShape> AdamW::state_shapes(const Tensor& parameter, const OptimizerParamGroup& /*group*/) const {
-  return adam_state(parameter);
-}
-void AdamW::update(std::span<const ParamUpdate> updates) { update_by_adam<AdamWOptions>(*this, updates); }
-
-}  // namespace remat::optim
+}  // namespace remat::internal

@@ -52,8 +52,9 @@ void lead_to(const std::shared_ptr<Node>& node, size_t output, const Tensor& ten
 
 }  // namespace
 
-Tensors FunctionCall::run(const std::type_info& function, const Forward& forward, Gradient gradient) const {
-  const char* name = lasting_name(short_name(function));
+const char* FunctionCall::name_of(const std::type_info& function) { return lasting_name(short_name(function)); }
+
+Tensors FunctionCall::run(const char* name, const Forward& forward, Gradient gradient) const {
   const bool records = wants_gradient(inputs_);
   autograd::AutogradContext context;
   std::vector<Edge> edges;

@@ -11,10 +11,10 @@ namespace remat::internal {
 struct UpdateItem {
   Tensor parameter;
   Tensor grad;
-  Tensor first_moment{};   // SGD's momentum; undefined without one
-  Tensor second_moment{};  // Adam's alone
-  int64_t step;            // counts from 1
-  size_t rule;             // which of the call's rules
+  Tensor first_moment;   // SGD's momentum; undefined without one
+  Tensor second_moment;  // Adam's alone
+  int64_t step;          // counts from 1
+  size_t rule;           // which of the call's rules
 };
 
 struct SgdRule {

@@ -182,7 +182,7 @@ Tensor mse_loss(const Tensor& input, const Tensor& target, Reduction reduction) 
   require(broadcast_sizes(input.sizes(), target.sizes()).has_value(), "mse_loss: shapes ", input.sizes(), " and ",
           target.sizes(), " do not broadcast");
   const Tensor squares = (autocast(input, kFloat32) - autocast(target, kFloat32)).pow(2);
-  return reduction == Reduction::None ? squares : reduction == Reduction::Sum ? squares.sum() : squares.mean();
+  return reduce_losses(squares, reduction);
 }
 
 }  // namespace remat

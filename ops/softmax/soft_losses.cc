@@ -21,9 +21,7 @@ Tensor checked_weight(const char* op, const char* name, const Tensor& weight, co
 }
 
 Tensor reduced(const Tensor& losses, Reduction reduction, const Tensor& input) {
-  const Tensor loss = reduction == Reduction::None  ? losses
-                      : reduction == Reduction::Sum ? losses.sum()
-                                                    : losses.mean();
+  const Tensor loss = reduce_losses(losses, reduction);
   return is_autocast_enabled() ? loss : loss.to(input.dtype());
 }
 
