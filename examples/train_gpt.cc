@@ -12,7 +12,8 @@ ABSL_FLAG(std::string, model, "",
           "gpt2-tiny, gpt2, gpt2-medium, gpt2-large or gpt2-xl (default: that of --weights; else gpt2 on a GPU, "
           "gpt2-tiny on the CPU)");
 ABSL_FLAG(std::string, data, "synthetic",
-          "a text file or a file of tokens, gzipped or not; or \"synthetic\" for one random batch");
+          "a text file or a file of tokens (as make_tokens.py writes), gzipped or not; or \"synthetic\" for one random "
+          "batch");
 ABSL_FLAG(std::string, format, "",
           "bytes or tokens, or tokens16, tokens32 or tokens64 to state their width (default: tokens if the file ends "
           "in .bin or .bin.gz, else bytes)");
@@ -43,6 +44,7 @@ class GptTask final : public Task {
     if (file_) describe(*file_);
     const remat::NamedTensors weights = run.weights.empty() ? remat::NamedTensors() : read_gpt_weights(run.weights);
     configure(weights, file_ && file_->is_text());
+    if (const auto stated = file_ ? file_->vocabulary() : std::nullopt) fit_vocabulary(*stated, weights.size() > 0);
     batch_size = run.batch.value_or(device_.is_cuda() ? 16 : 4);
     if (file_) {
       split_file(run);
@@ -97,6 +99,16 @@ class GptTask final : public Task {
     context_ = GetFlag(FLAGS_context).value_or(config_.context);
     require(context_ > 0 && context_ <= config_.context, "--context must be from 1 to ", config_.context,
             " for this model");
+  }
+
+  void fit_vocabulary(int64_t stated, bool has_weights) {
+    constexpr int64_t kMostPadding = 127;
+    if (!has_weights) {
+      config_.vocabulary = stated;
+    } else if (stated > config_.vocabulary || stated + kMostPadding < config_.vocabulary) {
+      std::cerr << "warning: " << GetFlag(FLAGS_data) << " has a vocabulary of " << stated << ", but the weights have "
+                << config_.vocabulary << "; make it with their tokenizer\n";
+    }
   }
 
   // The last twentieth is held out, up to a few hundred samples.
