@@ -1,5 +1,5 @@
-// The built-in optimizers. Each updates the float32 parameters of all its groups in one fused op, so if step() runs out
-// of memory, no parameter has changed.
+// The built-in optimizers. Each updates the parameters of all its groups in one fused op, so if step() runs out of
+// memory, no parameter has changed. SGD needs float32. The Adams also take bfloat16, which they round stochastically.
 #pragma once
 
 #include <remat/nn/optim/optimizer.h>
@@ -22,6 +22,7 @@ struct AdamOptions {
   std::tuple<double, double> betas{0.9, 0.999};
   double eps = 1e-8;
   double weight_decay = 0;
+  std::optional<DType> moment_dtype{};  // each parameter's own
 };
 
 struct AdamWOptions {
@@ -29,6 +30,7 @@ struct AdamWOptions {
   std::tuple<double, double> betas{0.9, 0.999};
   double eps = 1e-8;
   double weight_decay = 1e-2;
+  std::optional<DType> moment_dtype{};  // each parameter's own
 };
 
 }  // namespace optim

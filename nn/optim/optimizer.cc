@@ -14,13 +14,14 @@ using namespace internal;
 constexpr const char* kGroupsKey = "param_groups";
 
 // State of its parameter's shape also has its layout.
-Spec state_spec(const Tensor& parameter, const Dims& sizes) {
-  return sizes == parameter.sizes() ? dense_like(spec_of(parameter), kFloat32) : contiguous_spec(sizes, kFloat32);
+Spec state_spec(const Tensor& parameter, const StateShape& shape) {
+  return shape.sizes == parameter.sizes() ? dense_like(spec_of(parameter), shape.dtype)
+                                          : contiguous_spec(shape.sizes, shape.dtype);
 }
 
-// With the parameter's device and layout, which both may have changed since the last step.
-Tensor as_state_of(const Tensor& parameter, const Tensor& tensor) {
-  Tensor state = with_spec(tensor.to(parameter.device()), state_spec(parameter, tensor.sizes()));
+// With the device, the layout and the dtype that it now needs. Each may have changed since the last step.
+Tensor as_state_of(const Tensor& parameter, const StateShape& shape, const Tensor& tensor) {
+  Tensor state = with_spec(tensor.to(parameter.device()), state_spec(parameter, shape));
   end_lineage(state, Role::kOptimizerState, impl_of(parameter).owner);
   return state;
 }
@@ -68,12 +69,15 @@ void Optimizer::prepare_state(size_t parameter) {
   // As when SGD is given a momentum in mid-run: the count starts again with the state.
   if (!has_all(state.tensors, shapes)) {
     state = {state.group};
-    for (const auto& [name, sizes] : shapes) {
-      state.tensors.insert(name, as_state_of(owner, full_with_spec(state_spec(owner, sizes), owner.device(), 0)));
+    for (const StateShape& shape : shapes) {
+      state.tensors.insert(shape.name,
+                           as_state_of(owner, shape, full_with_spec(state_spec(owner, shape), owner.device(), 0)));
     }
   }
-  for (const auto& [name, tensor] : state.tensors) {
-    if (tensor.device() != owner.device()) state.tensors.insert_or_assign(name, as_state_of(owner, tensor));
+  for (const StateShape& shape : shapes) {
+    const Tensor& tensor = state.tensors[shape.name];
+    if (tensor.device() != owner.device() || tensor.dtype() != shape.dtype)
+      state.tensors.insert_or_assign(shape.name, as_state_of(owner, shape, tensor));
   }
 }
 
@@ -152,9 +156,9 @@ void Optimizer::load_state_dict(const NamedTensors& state) {
     loaded[i].step = take(concat(i, ".step"), {}).to(kInt64).item<int64_t>();
     require(loaded[i].step > 0, "the optimizer's state has the step ", loaded[i].step, " for parameter ", i);
     // They wait on the host until the next step, so that old and new state never share the budget.
-    for (const auto& [name, sizes] : checked_shapes(i)) {
-      const Tensor on_host = take(concat(i, ".", name), sizes).to(kCPU);
-      loaded[i].tensors.insert(name, copy_with_spec(on_host, state_spec(parameters_[i], sizes)));
+    for (const StateShape& shape : checked_shapes(i)) {
+      const Tensor on_host = take(concat(i, ".", shape.name), shape.sizes).to(kCPU);
+      loaded[i].tensors.insert(shape.name, copy_with_spec(on_host, state_spec(parameters_[i], shape)));
     }
   }
   for (const auto& item : state) {

@@ -13,10 +13,11 @@ class RateChain;
 
 namespace optim {
 
-// A tensor that an optimizer keeps for a parameter from step to step. It is float32, and starts as zeros.
+// A tensor that an optimizer keeps for a parameter from step to step. It starts as zeros.
 struct StateShape {
   std::string name;
   Dims sizes;
+  DType dtype = kFloat32;
 };
 
 // One parameter's part in a step.

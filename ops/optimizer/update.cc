@@ -2,6 +2,7 @@
 
 #include <remat/ops/common.h>
 #include <remat/ops/kernel/launch.h>
+#include <remat/ops/random/philox.h>
 
 namespace remat::internal {
 namespace {
@@ -52,17 +53,32 @@ struct Adam {
   }
 };
 
+// Rounds up with the probability of the fraction that is cut off. So an update far smaller than a bfloat16's last
+// place, which rounding to nearest would drop every time, still counts on average.
+template <class T>
+REMAT_KERNEL T round_by_chance(float value, uint32_t random) {
+  if constexpr (std::is_same_v<T, float>) {
+    return value;
+  } else {
+    uint32_t bits = 0;
+    memcpy(&bits, &value, sizeof bits);
+    return std::isnan(value) ? narrow<T>(value) : T{static_cast<uint16_t>((bits + (random & 0xFFFFU)) >> 16U)};
+  }
+}
+
 // Many tensors for each launch: the table travels as the kernel's argument, which may be up to 4 KiB.
-template <class Rule>
+template <class Rule, class Weight, class Moment>
 struct UpdateKernel {
-  static constexpr int kMostTensors = 64;
+  static constexpr bool kRounds = !std::is_same_v<Weight, float> || !std::is_same_v<Moment, float>;
+  static constexpr int kMostTensors = kRounds ? 32 : 64;
   static constexpr int64_t kChunk = 256;
+  static constexpr int kWidth = kPackWidth<float>;
 
   struct Entry {
-    float* weight;
-    const float* grad;
-    float* first;
-    float* second;
+    Weight* weight;
+    const Weight* grad;
+    Moment* first;
+    Moment* second;
     int64_t count;
     int64_t first_chunk;
     StepConstants step;
@@ -71,6 +87,7 @@ struct UpdateKernel {
   Rule rule;
   int size = 0;
   Array<Entry, kMostTensors> entries{};
+  Array<RngState, kRounds ? kMostTensors : 1> roundings{};  // one for each entry, if any
 
   REMAT_KERNEL void operator()(int64_t chunk) const {
     int low = 0;
@@ -78,29 +95,40 @@ struct UpdateKernel {
       if (low + width < size && entries[low + width].first_chunk <= chunk) low += width;
     }
     const Entry entry = entries[low];
+    const RngState rounding = roundings[kRounds ? low : 0];
     const int64_t begin = (chunk - entry.first_chunk) * kChunk;
     const int64_t end = lesser(begin + kChunk, entry.count);
-    const auto address = [](const float* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
-    constexpr int kWidth = kPackWidth<float>;
+    const auto address = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
     if (end - begin < kChunk ||
         (address(entry.weight) | address(entry.grad) | address(entry.first) | address(entry.second)) % 16 != 0) {
-      for (int64_t i = begin + Team::lane(); i < end; i += Team::size()) update<1>(entry, i);
+      for (int64_t i = begin + Team::lane(); i < end; i += Team::size()) update<1>(entry, rounding, i);
     } else {
-      for (int64_t i = Team::lane(); i < kChunk / kWidth; i += Team::size()) update<kWidth>(entry, begin + i * kWidth);
+      for (int64_t i = Team::lane(); i < kChunk / kWidth; i += Team::size())
+        update<kWidth>(entry, rounding, begin + i * kWidth);
     }
   }
 
   template <int N>
-  REMAT_KERNEL void update(const Entry& entry, int64_t at) const {
+  REMAT_KERNEL void update(const Entry& entry, RngState rounding, int64_t at) const {
     Floats<N> weight = load_floats<N>(entry.weight + at);
     const Floats<N> grad = load_floats<N>(entry.grad + at);
     Floats<N> first = entry.first != nullptr ? load_floats<N>(entry.first + at) : Floats<N>{};
     Floats<N> second = entry.second != nullptr ? load_floats<N>(entry.second + at) : Floats<N>{};
     REMAT_UNROLL
     for (int i = 0; i < N; ++i) rule(entry.step, weight[i], grad[i], first[i], second[i]);
-    store_floats(entry.weight + at, weight);
-    if (entry.first != nullptr) store_floats(entry.first + at, first);
-    if (entry.second != nullptr) store_floats(entry.second + at, second);
+    // An element has one random word, and its three values take their 16 bits from different places in it.
+    const RandomWords words = kRounds ? philox(rounding, static_cast<uint64_t>(at / kWidth)) : RandomWords{};
+    const int first_word = N == kWidth ? 0 : static_cast<int>(at % kWidth);
+    const auto store = [&](auto* tensor, const Floats<N>& values, uint32_t shift) {
+      using T = std::remove_pointer_t<decltype(tensor)>;
+      Pack<T, N> pack;
+      REMAT_UNROLL
+      for (int i = 0; i < N; ++i) pack[i] = round_by_chance<T>(values[i], words[first_word + i] >> shift);
+      store_pack(tensor + at, pack);
+    };
+    store(entry.weight, weight, 16);
+    if (entry.first != nullptr) store(entry.first, first, 8);
+    if (entry.second != nullptr) store(entry.second, second, 0);
   }
 };
 
@@ -110,38 +138,71 @@ class Update final : public Op {
  public:
   Update(std::vector<Rule> rules, std::span<const UpdateItem> items) : rules_(std::move(rules)) {
     for (const UpdateItem& item : items) {
-      steps_.push_back(item.step);
-      rule_of_.push_back(item.rule);
+      const DType moments = item.first_moment.defined() ? item.first_moment.dtype() : kFloat32;
+      parts_.push_back({{item.rule, item.parameter.dtype(), moments}, item.step, item.number});
     }
   }
   const char* name() const override { return Rule::kName; }
   Specs outputs(std::span<const Spec> /*inputs*/) const override { return {}; }
 
   void run(const Launch& launch) const override {
-    using Kernel = UpdateKernel<Rule>;
-    for (size_t i = 0; i < steps_.size();) {
-      const size_t rule = rule_of_[i];
-      Kernel kernel{rules_[rule]};
-      int64_t chunks = 0;
-      for (; i < steps_.size() && rule_of_[i] == rule && kernel.size < Kernel::kMostTensors; ++i) {
-        const std::span<const Operand> state = launch.state.subspan(3 * i, 3);
-        kernel.entries[kernel.size++] = {state[0].as<float>(),
-                                         launch.inputs[i].as<float>(),
-                                         state[1].as<float>(),
-                                         state[2].as<float>(),
-                                         state[0]->numel(),
-                                         chunks,
-                                         kernel.rule.constants(steps_[i])};
-        chunks += ceil_div(state[0]->numel(), Kernel::kChunk);
+    for (size_t next = 0; next < parts_.size();) {
+      if constexpr (std::is_same_v<Rule, Sgd>) {
+        next = launch_from<float, float>(launch, next);
+      } else {
+        const auto visit = [](DType dtype, auto use) { dtype == kFloat32 ? use(float{}) : use(BFloat16{}); };
+        const Kind kind = parts_[next].kind;
+        visit(kind.weight, [&](auto weight) {
+          visit(kind.moments,
+                [&](auto moment) { next = launch_from<decltype(weight), decltype(moment)>(launch, next); });
+        });
       }
-      for_each_row(launch, chunks, Kernel::kChunk, kernel);
     }
   }
 
  private:
+  // Neighbours of one kind share a launch.
+  struct Kind {
+    size_t rule;
+    DType weight, moments;
+
+    bool operator==(const Kind&) const = default;
+  };
+  struct Part {
+    Kind kind;
+    int64_t step;
+    size_t number;
+  };
+
+  // Returns the first part that it left.
+  template <class Weight, class Moment>
+  size_t launch_from(const Launch& launch, size_t i) const {
+    // Any number that no one gives to manual_seed().
+    constexpr uint64_t kRoundingSeed = 0x9E3779B97F4A7C15;
+    using Kernel = UpdateKernel<Rule, Weight, Moment>;
+    static_assert(sizeof(Kernel) < 4000);
+    const Kind kind = parts_[i].kind;
+    Kernel kernel{rules_[kind.rule]};
+    int64_t chunks = 0;
+    for (; i < parts_.size() && parts_[i].kind == kind && kernel.size < Kernel::kMostTensors; ++i) {
+      const std::span<const Operand> state = launch.state.subspan(3 * i, 3);
+      if constexpr (Kernel::kRounds)
+        kernel.roundings[kernel.size] = {kRoundingSeed + parts_[i].number, static_cast<uint64_t>(parts_[i].step)};
+      kernel.entries[kernel.size++] = {state[0].as<Weight>(),
+                                       launch.inputs[i].as<Weight>(),
+                                       state[1].as<Moment>(),
+                                       state[2].as<Moment>(),
+                                       state[0]->numel(),
+                                       chunks,
+                                       kernel.rule.constants(parts_[i].step)};
+      chunks += ceil_div(state[0]->numel(), Kernel::kChunk);
+    }
+    for_each_row(launch, chunks, Kernel::kChunk, kernel);
+    return i;
+  }
+
   std::vector<Rule> rules_;
-  std::vector<int64_t> steps_;
-  std::vector<size_t> rule_of_;
+  std::vector<Part> parts_;
 };
 
 template <class Rule, class Settings>

@@ -7,7 +7,8 @@
 
 namespace remat::internal {
 
-// Dense float32 tensors on one device, each with its parameter's layout.
+// Dense tensors on one device, each with its parameter's layout. They are float32; for Adam, the parameter with its
+// gradient may be bfloat16, and so may the two moments.
 struct UpdateItem {
   Tensor parameter;
   Tensor grad;
@@ -15,6 +16,7 @@ struct UpdateItem {
   Tensor second_moment;  // Adam's alone
   int64_t step;          // counts from 1
   size_t rule;           // which of the call's rules
+  size_t number;         // of the parameter. With the step, it decides how bfloat16 is rounded
 };
 
 struct SgdRule {
