@@ -31,7 +31,11 @@ void Backend::raise_fault() {
     fail("cross_entropy: the label ", report.value, " is out of range for ", report.limit, " classes");
   }
   if (report.fault == Fault::kIndexOutOfRange) {
-    fail("embedding, index_select or gather: the index ", report.value, " is out of range for size ", report.limit);
+    fail("embedding, index_select, gather or scatter: the index ", report.value, " is out of range for size ",
+         report.limit);
+  }
+  if (report.fault == Fault::kBadWeights) {
+    fail("multinomial: the weights in row ", report.value, " must be finite, not negative, and not all 0");
   }
   fail("a kernel wrote past the end of its block, at guard byte ", report.value);
 }

@@ -28,7 +28,7 @@ constexpr Throughput gpu_throughput(double multiprocessors) {
 }
 
 // A mistake that only a kernel can see. A GPU reports it at the next synchronization, and stays usable.
-enum class Fault : int32_t { kNone, kLabelOutOfRange, kIndexOutOfRange, kGuardOverwritten };
+enum class Fault : int32_t { kNone, kLabelOutOfRange, kIndexOutOfRange, kBadWeights, kGuardOverwritten };
 
 struct FaultReport {
   Fault fault = Fault::kNone;

@@ -26,6 +26,7 @@ remat_add_layer(ops
     views/views.cc
   PORTABLE_SOURCES
     attention/blockwise.cc
+    attention/rotary.cc
     batch_norm/batch_norm.cc
     convolution/fold.cc
     copy/copy_kernel.cc
@@ -35,11 +36,14 @@ remat_add_layer(ops
     elementwise/unary.cc
     elementwise/where.cc
     indexing/indexing.cc
+    indexing/sorting.cc
     norm/group_norm.cc
     norm/row_norm.cc
     optimizer/update.cc
     pooling/pooling.cc
+    random/multinomial.cc
     random/random.cc
+    reduction/cumsum.cc
     reduction/reduction.cc
     softmax/losses.cc
     softmax/softmax.cc

@@ -56,6 +56,9 @@ inline Tensor randint(int64_t high, const Dims& sizes, const TensorOptions& opti
 }
 Tensor rand_like(const Tensor& model, const TensorOptions& options = {});
 Tensor randn_like(const Tensor& model, const TensorOptions& options = {});
+inline Tensor multinomial(const Tensor& input, int64_t num_samples, bool replacement = false) {
+  return input.multinomial(num_samples, replacement);
+}
 Tensor dropout(const Tensor& input, double p = 0.5, bool train = true);
 
 inline Tensor add(const Tensor& a, const Tensor& b, const Scalar& alpha = 1) { return a.add(b, alpha); }
@@ -172,6 +175,19 @@ inline Tensor mean(const Tensor& input, const Dims& dims = {}, bool keepdim = fa
 inline Tensor logsumexp(const Tensor& input, const Dims& dims, bool keepdim = false) {
   return input.logsumexp(dims, keepdim);
 }
+inline Tensor cumsum(const Tensor& input, int64_t dim, std::optional<DType> dtype = {}) {
+  return input.cumsum(dim, dtype);
+}
+inline std::tuple<Tensor, Tensor> sort(const Tensor& input, int64_t dim = -1, bool descending = false) {
+  return input.sort(dim, descending);
+}
+inline std::tuple<Tensor, Tensor> topk(const Tensor& input, int64_t k, int64_t dim = -1, bool largest = true,
+                                       bool sorted = true) {
+  return input.topk(k, dim, largest, sorted);
+}
+inline Tensor argsort(const Tensor& input, int64_t dim = -1, bool descending = false) {
+  return input.argsort(dim, descending);
+}
 inline Tensor argmax(const Tensor& input, std::optional<int64_t> dim = {}, bool keepdim = false) {
   return input.argmax(dim, keepdim);
 }
@@ -197,6 +213,15 @@ inline Tensor index_select(const Tensor& input, int64_t dim, const Tensor& index
   return input.index_select(dim, index);
 }
 inline Tensor gather(const Tensor& input, int64_t dim, const Tensor& index) { return input.gather(dim, index); }
+inline Tensor scatter(const Tensor& input, int64_t dim, const Tensor& index, const Tensor& src) {
+  return input.scatter(dim, index, src);
+}
+inline Tensor scatter(const Tensor& input, int64_t dim, const Tensor& index, const Scalar& value) {
+  return input.scatter(dim, index, value);
+}
+inline Tensor scatter_add(const Tensor& input, int64_t dim, const Tensor& index, const Tensor& src) {
+  return input.scatter_add(dim, index, src);
+}
 // A pair of amounts for each of the last dimensions, the last first; negative ones cut. The modes are "constant",
 // "reflect", "replicate" and "circular".
 Tensor pad(const Tensor& input, const Dims& pad, std::string_view mode = "constant", const Scalar& value = 0);

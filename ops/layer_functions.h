@@ -16,11 +16,32 @@ Tensor embedding(const Tensor& weight, const Tensor& indices, int64_t padding_id
 // is added to the scores. In bfloat16 on a GPU, with no mask and no dropout, it runs cuDNN's fused kernels.
 Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                                     const Tensor& attn_mask = {}, double dropout_p = 0, bool is_causal = false,
-                                    std::optional<double> scale = {});
+                                    std::optional<double> scale = {}, bool enable_gqa = false);
 // The same on [batch, positions, 3, heads, width], as one projection makes it, to [batch, positions, heads, width]. The
 // gradient is written in that layout too, which saves gathering its three parts.
 Tensor packed_attention(const Tensor& qkv, double dropout_p = 0, bool is_causal = false,
                         std::optional<double> scale = {});
+
+// A query sees a key only if all of these allow it.
+struct AttentionOptions {
+  Tensor attn_mask{};
+  double dropout_p = 0;
+  bool is_causal = false;
+  std::optional<double> scale{};
+  // The keys and the values may have fewer heads, in dimension -3. Each serves a run of the query's heads.
+  bool enable_gqa = false;
+  // Query i sees key j if |i - j| is less than this.
+  std::optional<int64_t> window{};
+  // int64 [batch, positions], for inputs of four dimensions. A query sees the keys that have its own number.
+  Tensor documents{};
+};
+// scaled_dot_product_attention, with the masks that need no [queries, keys] tensor.
+Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, const AttentionOptions& options);
+
+// Turns pairs of features by the angles whose cosines and sines are given, as [..., pairs]. All but their last
+// dimension broadcast to the input's. Feature i goes with i + pairs, as in Hugging Face's Llama; or if `interleaved`,
+// 2i with 2i + 1. Features past the pairs stay as they are. It computes in float32, and gives the input's dtype.
+Tensor rotary_embedding(const Tensor& input, const Tensor& cos, const Tensor& sin, bool interleaved = false);
 
 // A size along the spatial dimensions is one number for all, or one for each. Results are stored channels-last.
 Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& bias = {}, const Dims& stride = 1,

@@ -13,8 +13,8 @@ endif()
 add_library(remat_test_support STATIC
   programs/instructions.cc programs/loop_instructions.cc programs/machine.cc programs/random_loop.cc
   programs/random_program.cc
-  support/elementwise_cases.cc support/layer_cases.cc support/layout_cases.cc support/op_cases.cc support/testing.cc
-  support/transformer_cases.cc support/volume_cases.cc)
+  support/elementwise_cases.cc support/language_cases.cc support/layer_cases.cc support/layout_cases.cc
+  support/op_cases.cc support/testing.cc support/transformer_cases.cc support/volume_cases.cc)
 target_include_directories(remat_test_support PUBLIC .)
 target_link_libraries(remat_test_support PUBLIC example_models remat_internals $<TARGET_NAME_IF_EXISTS:remat_cuda_libraries>)
 # The tests' own code is quicker to run than to optimize.

@@ -7,13 +7,15 @@ namespace remat::internal {
 
 struct AttentionInputs {
   Tensor query, key, value;
-  Tensor mask;  // bool or floating, with four sizes that broadcast to the scores'; may be undefined
+  Tensor mask;       // bool or floating, with four sizes that broadcast to the scores'; may be undefined
+  Tensor documents;  // contiguous [batch, positions]; may be undefined
 };
 
 struct AttentionSettings {
   float scale;
   bool causal;
   double dropout;
+  int64_t window = 0;  // 0 for none
 };
 
 // A block of queries at a time, in float32. It serves any device, dtype and mask.

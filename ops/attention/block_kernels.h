@@ -10,7 +10,8 @@ struct QueryBlock {
   int64_t batch, heads;
   int64_t first;  // its first query
   int64_t rows;
-  int64_t keys;  // those that its queries can see
+  int64_t first_key;
+  int64_t keys;  // from that one on; its queries can see no others
 
   REMAT_KERNEL int64_t all_rows() const { return batch * heads * rows; }
 };
@@ -22,9 +23,18 @@ struct AttentionWeightsKernel {
   Divider rows, heads;
   float scale;
   bool causal;
-  const Mask* mask;  // may be null
+  int64_t window;            // 0 for none
+  const int64_t* documents;  // may be null
+  int64_t positions;         // in each of its rows
+  const Mask* mask;          // may be null
   Array<int64_t, 4> mask_strides;
   float* scores;
+
+  REMAT_KERNEL bool sees(int64_t item, int64_t query, int64_t key) const {
+    if (causal && key > query) return false;
+    if (window > 0 && greater(query - key, key - query) >= window) return false;
+    return documents == nullptr || documents[item * positions + query] == documents[item * positions + key];
+  }
 
   REMAT_KERNEL float masked(float score, int64_t at) const {
     if (mask == nullptr) return score;
@@ -45,8 +55,9 @@ struct AttentionWeightsKernel {
     const int64_t begin = row * block.keys;
     walk_row(scores, begin, block.keys, [&](auto run, const auto& products) {
       run.store(scores, [&](int i) {
-        const int64_t key = run.at - begin + i;
-        return causal && key > query ? -INFINITY : masked(products[i] * scale, mask_row + key * mask_strides[3]);
+        const int64_t key = block.first_key + run.at - begin + i;
+        return sees(in_batch.quotient, query, key) ? masked(products[i] * scale, mask_row + key * mask_strides[3])
+                                                   : -INFINITY;
       });
     });
     const RowStatistics statistics = row_statistics(scores, begin, block.keys);
@@ -100,7 +111,8 @@ struct BiasGradientKernel {
       }
     }
     const int64_t query = sizes[2] == 1 ? 0 : block.first + row;
-    bias_grad[((item * sizes[1] + head) * sizes[2] + query) * sizes[3] + key] += static_cast<float>(total);
+    bias_grad[((item * sizes[1] + head) * sizes[2] + query) * sizes[3] + block.first_key + key] +=
+        static_cast<float>(total);
   }
 };
 

@@ -15,6 +15,7 @@ namespace remat::internal {
 namespace {
 
 constexpr int64_t kQueriesPerBlock = 128;
+constexpr int64_t kKeyUnit = 8;
 
 // A block's three kinds of matrix product, by what the result has a row for. Each is done for every head.
 enum class BlockProduct {
@@ -27,15 +28,17 @@ enum class BlockProduct {
 struct BlockwiseShape {
   int64_t batch, heads, queries, keys, key_width, value_width;
   bool causal;
+  int64_t window;
 
-  BlockwiseShape(const AttentionInputs& inputs, bool is_causal)
+  BlockwiseShape(const AttentionInputs& inputs, const AttentionSettings& settings)
       : batch(inputs.query.size(0)),
         heads(inputs.query.size(1)),
         queries(inputs.query.size(2)),
         keys(inputs.key.size(2)),
         key_width(inputs.key.size(3)),
         value_width(inputs.value.size(3)),
-        causal(is_causal) {}
+        causal(settings.causal),
+        window(settings.window) {}
 
   // None if there are no scores, or no values to weigh; all results are then zeros.
   std::vector<QueryBlock> blocks() const {
@@ -43,7 +46,11 @@ struct BlockwiseShape {
     for (int64_t first = 0; first < queries && std::min({batch, heads, keys, value_width}) > 0;
          first += kQueriesPerBlock) {
       const int64_t end = std::min(first + kQueriesPerBlock, queries);
-      all.push_back({batch, heads, first, end - first, causal ? std::min(end, keys) : keys});
+      const int64_t end_key = std::min(causal ? end : window > 0 ? end + window - 1 : keys, keys);
+      // At least one key, which a query past them all does not see; and a start that is as aligned as the tensor's.
+      const int64_t first_key =
+          window > 0 ? std::clamp<int64_t>(first - window + 1, 0, end_key - 1) / kKeyUnit * kKeyUnit : 0;
+      all.push_back({batch, heads, first, end - first, first_key, end_key - first_key});
     }
     return all;
   }
@@ -61,17 +68,20 @@ struct BlockwiseShape {
   size_t matrices_bytes(int64_t rows, int64_t columns) const {
     return align_up(contiguous_spec({batch, heads, rows, columns}, kFloat32).bytes());
   }
-  size_t scores_bytes() const { return matrices_bytes(std::min(queries, kQueriesPerBlock), keys); }
+  int64_t most_keys_of_a_block() const {
+    return window > 0 ? std::min(keys, kQueriesPerBlock + (causal ? 1 : 2) * window + kKeyUnit) : keys;
+  }
+  size_t scores_bytes() const { return matrices_bytes(std::min(queries, kQueriesPerBlock), most_keys_of_a_block()); }
   // For the largest product that is not scores.
   size_t part_bytes(bool backward) const {
     const int64_t rows = std::min(queries, kQueriesPerBlock);
-    return backward ? matrices_bytes(std::max(rows, keys), std::max(key_width, value_width))
+    return backward ? matrices_bytes(std::max(rows, most_keys_of_a_block()), std::max(key_width, value_width))
                     : matrices_bytes(rows, value_width);
   }
 };
 
-// The inputs are the query, the key and the value in contiguous float32, the mask, and going backward the result's
-// gradient, like the first three. The outputs are the result, or the gradients in contiguous float32.
+// The inputs are the query, the key and the value in contiguous float32, the mask, the documents, and going backward
+// the result's gradient, like the first three. The outputs are the result, or the gradients in contiguous float32.
 class BlockwiseOp final : public Op {
  public:
   BlockwiseOp(const BlockwiseShape& shape, float scale, bool tf32, std::vector<OpPtr> dropouts, Specs outputs)
@@ -79,7 +89,8 @@ class BlockwiseOp final : public Op {
 
   const char* name() const override { return is_backward() ? "blockwise_attention_backward" : "blockwise_attention"; }
   uint64_t variant() const override {
-    return (shape_.causal ? 1U : 0U) | (tf32_ ? 2U : 0U) | (dropouts_.empty() ? 0U : 4U);
+    return (shape_.causal ? 1U : 0U) | (tf32_ ? 2U : 0U) | (dropouts_.empty() ? 0U : 4U) |
+           static_cast<uint64_t>(shape_.window) << 3U;
   }
 
   Specs outputs(std::span<const Spec> inputs) const override {
@@ -120,7 +131,7 @@ class BlockwiseOp final : public Op {
     for (const QueryBlock& block : blocks) {
       auto* weights = reinterpret_cast<float*>(launch.workspace + shape_.part_bytes(is_backward()));
       multiply(launch, block, BlockProduct::kScores, shape_.key_width, rows_of(launch.inputs[kQuery], block),
-               launch.inputs[kKey].as<float>(), weights);
+               keys_of(launch.inputs[kKey], block), weights);
       weigh(launch, block, weights);
       is_backward() ? add_gradients(launch, block, weights) : write_result(launch, block, weights);
     }
@@ -128,7 +139,7 @@ class BlockwiseOp final : public Op {
 
  private:
   // The gradients come in this order too.
-  enum Input : size_t { kQuery, kKey, kValue, kMask, kGrad };
+  enum Input : size_t { kQuery, kKey, kValue, kMask, kDocuments, kGrad };
   // cuBLASLt's, by the block's first query, the product and the width.
   using Products = std::map<std::tuple<int64_t, BlockProduct, int64_t>, Preparation>;
 
@@ -139,6 +150,10 @@ class BlockwiseOp final : public Op {
   }
   static float* rows_of(const Operand& tensor, const QueryBlock& block) {
     return tensor.as<float>() + block.first * tensor->sizes[3];
+  }
+
+  static float* keys_of(const Operand& tensor, const QueryBlock& block) {
+    return tensor.as<float>() + block.first_key * tensor->sizes[3];
   }
 
   std::vector<std::pair<BlockProduct, int64_t>> products() const {
@@ -189,8 +204,9 @@ class BlockwiseOp final : public Op {
     const auto run_with = [&](auto type) {
       using Mask = decltype(type);
       for_each_row(launch, block.all_rows(), block.keys,
-                   AttentionWeightsKernel<Mask>{block, block.rows, block.heads, scale_, shape_.causal, mask.as<Mask>(),
-                                                strides, scores});
+                   AttentionWeightsKernel<Mask>{block, block.rows, block.heads, scale_, shape_.causal, shape_.window,
+                                                launch.inputs[kDocuments].as<int64_t>(), shape_.queries,
+                                                mask.as<Mask>(), strides, scores});
     };
     mask && mask->dtype != kBool ? visit_floating(mask->dtype, run_with) : run_with(bool{});
   }
@@ -208,7 +224,7 @@ class BlockwiseOp final : public Op {
 
   void write_result(const Launch& launch, const QueryBlock& block, float* weights) const {
     multiply(launch, block, BlockProduct::kQueries, shape_.value_width, dropped(launch, block, weights, weights),
-             launch.inputs[kValue].as<float>(), reinterpret_cast<float*>(launch.workspace));
+             keys_of(launch.inputs[kValue], block), reinterpret_cast<float*>(launch.workspace));
     Spec rows = outputs_[0];
     rows.sizes[2] = block.rows;
     const Spec part = contiguous_spec(rows.sizes, kFloat32);
@@ -227,18 +243,18 @@ class BlockwiseOp final : public Op {
                part);
       for_each_index(launch, block.batch * block.heads * size, 1,
                      AddPartKernel{size, total->sizes[2] * width, scale, part,
-                                   input == kQuery ? rows_of(total, block) : total.as<float>()});
+                                   input == kQuery ? rows_of(total, block) : keys_of(total, block)});
     };
     float* result_grad = rows_of(launch.inputs[kGrad], block);
     const size_t scores = shape_.scores_bytes() / sizeof(float);
     float* grad = weights + scores;
     add_product(kValue, 1, dropped(launch, block, weights, grad), result_grad);
-    multiply(launch, block, BlockProduct::kScores, shape_.value_width, result_grad, launch.inputs[kValue].as<float>(),
-             grad);
+    multiply(launch, block, BlockProduct::kScores, shape_.value_width, result_grad,
+             keys_of(launch.inputs[kValue], block), grad);
     for_each_row(launch, block.all_rows(), block.keys,
                  ScoresGradientKernel{block.keys, weights, dropped(launch, block, grad, grad)});
     add_product(kKey, scale_, grad, rows_of(launch.inputs[kQuery], block));
-    add_product(kQuery, scale_, grad, launch.inputs[kKey].as<float>());
+    add_product(kQuery, scale_, grad, keys_of(launch.inputs[kKey], block));
 
     // A bias that is the same for all keys changes no weight, so its gradient stays 0.
     if (outputs_.size() <= kMask || outputs_[kMask].sizes[3] == 1) return;
@@ -266,19 +282,21 @@ BlockwiseAttention::BlockwiseAttention(const AttentionSettings& settings, int64_
 }
 
 Tensor BlockwiseAttention::forward(const AttentionInputs& inputs) const {
-  const BlockwiseShape shape(inputs, settings_.causal);
+  const BlockwiseShape shape(inputs, settings_);
   const Spec result =
       dense_in_order({shape.batch, shape.heads, shape.queries, shape.value_width}, inputs.query.dtype(), {0, 2, 1, 3});
-  return execute(std::make_shared<BlockwiseOp>(shape, settings_.scale, tf32_, dropouts_, Specs{result}),
-                 {in_float32(inputs.query), in_float32(inputs.key), in_float32(inputs.value), inputs.mask})[0];
+  return execute(
+      std::make_shared<BlockwiseOp>(shape, settings_.scale, tf32_, dropouts_, Specs{result}),
+      {in_float32(inputs.query), in_float32(inputs.key), in_float32(inputs.value), inputs.mask, inputs.documents})[0];
 }
 
 Results BlockwiseAttention::backward(const AttentionInputs& inputs, const Tensor& grad, bool reaches_mask) const {
   Specs grads{float_spec_of(inputs.query), float_spec_of(inputs.key), float_spec_of(inputs.value)};
   if (reaches_mask) grads.push_back(float_spec_of(inputs.mask));
   return execute(
-      std::make_shared<BlockwiseOp>(BlockwiseShape(inputs, settings_.causal), settings_.scale, tf32_, dropouts_, grads),
-      {in_float32(inputs.query), in_float32(inputs.key), in_float32(inputs.value), inputs.mask, in_float32(grad)});
+      std::make_shared<BlockwiseOp>(BlockwiseShape(inputs, settings_), settings_.scale, tf32_, dropouts_, grads),
+      {in_float32(inputs.query), in_float32(inputs.key), in_float32(inputs.value), inputs.mask, inputs.documents,
+       in_float32(grad)});
 }
 
 }  // namespace remat::internal

@@ -58,7 +58,9 @@ std::optional<AttentionSlices> slices_for(const AttentionInputs& inputs, const A
                               .dtype = query.dtype(),
                               .has_mask = inputs.mask.defined(),
                               .has_dropout = settings.dropout > 0,
-                              .backward = backward};
+                              .backward = backward,
+                              .has_window = settings.window > 0,
+                              .has_documents = inputs.documents.defined()};
   const std::optional<std::string> refusal =
       why_not_fused(request, gpu_libraries(query).attention_platform(query.device()));
   if (!refusal) return slice_attention(request);

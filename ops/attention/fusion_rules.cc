@@ -62,6 +62,8 @@ std::optional<std::string> why_not_fused(const FusionRequest& request, const Fus
   if (platform.capability_major < 8) return "the GPU is older than Ampere";
   if (request.dtype != kBFloat16) return concat("it is in ", request.dtype, ", not bfloat16");
   if (request.has_mask) return "it has a mask or a bias";
+  if (request.has_window) return "it has a sliding window";
+  if (request.has_documents) return "it has packed documents";
   if (request.has_dropout) return "it has dropout";
   if (request.key_width % 8 != 0 || request.value_width % 8 != 0) return "a head's width is not a multiple of 8";
   const AttentionSlices slices = slice_attention(request);

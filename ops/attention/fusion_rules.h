@@ -21,6 +21,8 @@ struct FusionRequest {
   bool has_mask = false;
   bool has_dropout = false;
   bool backward = false;
+  bool has_window = false;
+  bool has_documents = false;
 };
 
 // A clause that can follow "because", or nothing if cuDNN may be asked. It can still refuse.

@@ -142,9 +142,72 @@ class GatherOffsets final : public Op {
   size_t dim_;
 };
 
+// In place. Its inputs are the target, the source, and SortIndices' two outputs.
+class Scatter final : public Op {
+ public:
+  explicit Scatter(bool adds) : adds_(adds) {}
+  const char* name() const override { return adds_ ? "scatter_add" : "scatter"; }
+  Specs outputs(std::span<const Spec> inputs) const override { return {inputs[0]}; }
+
+  void run(const Launch& launch) const override {
+    const Operand& source = launch.inputs[1];
+    visit_any(source->dtype, [&](auto type) {
+      using T = decltype(type);
+      for_each_index(launch, source->numel(), 1,
+                     ScatterKernel<T>{source->numel(), adds_, source.as<T>(), launch.inputs[2].as<int64_t>(),
+                                      launch.inputs[3].as<int64_t>(), launch.outputs[0].as<T>()});
+    });
+  }
+
+ private:
+  bool adds_;
+};
+
 void require_indices(const char* op, const Tensor& input, const Tensor& index) {
   require_same_device(op, {input, index});
   require(index.dtype() == kInt64, op, ": the indices must be int64, got ", index.dtype());
+}
+
+// Where in the contiguous input each element of gather's or scatter's index points.
+Tensor offsets_for(const char* op, const Tensor& input, int64_t dim, const Tensor& index) {
+  require_indices(op, input, index);
+  const size_t axis = wrap_dim(op, dim, input.sizes());
+  bool fits = index.dim() == input.dim();
+  for (size_t other = 0; fits && other < input.sizes().size(); ++other)
+    fits = other == axis || index.sizes()[other] <= input.sizes()[other];
+  require(fits, op, ": an index of shape ", index.sizes(), " does not lie within ", input.sizes(),
+          " apart from dimension ", dim);
+  require(input.numel() > 0 || index.numel() == 0, op, ": dimension ", axis, " of ", input.sizes(), " is empty");
+  if (input.dim() == 0) return offsets_for(op, input.unsqueeze(0), 0, index.unsqueeze(0));
+  return execute(std::make_shared<GatherOffsets>(contiguous_spec(input.sizes(), input.dtype()), axis),
+                 {index.contiguous()})[0];
+}
+
+Tensor scatter_into(const Tensor& input, int64_t dim, const Tensor& index, Tensor source, bool adds) {
+  const char* name = adds ? "scatter_add" : "scatter";
+  require_same_device(name, {input, source});
+  require_same_dtype(name, input, {source});
+  const Tensor offsets = offsets_for(name, input, dim, index);
+  require(source.dim() == index.dim() && std::ranges::equal(index.sizes(), source.sizes(), std::less_equal()), name,
+          ": an index of shape ", index.sizes(), " does not lie within a source of shape ", source.sizes());
+  for (int64_t axis = 0; axis < index.dim(); ++axis) {
+    if (index.size(axis) < source.size(axis)) source = source.narrow(axis, 0, index.size(axis));
+  }
+  Tensor result = copy_with_spec(input.detach(), contiguous_spec(input.sizes(), input.dtype()));
+  if (index.numel() > 0) {
+    const Results sorted = execute(std::make_shared<SortIndices>(input.numel(), -1), {offsets});
+    execute_in_place(std::make_shared<Scatter>(adds), {result, source.detach().contiguous(), sorted[0], sorted[1]},
+                     result);
+  }
+  if (wants_gradient({input, source})) {
+    attach_gradient(result, name, {input, source}, {index}, [=](const Backward& b) {
+      return Tensors{!b.needs(0) ? Tensor()
+                     : adds      ? b.grad
+                                 : b.grad.scatter(dim, b.saved[0], 0),
+                     b.needs(1) ? b.grad.gather(dim, b.saved[0]) : Tensor()};
+    });
+  }
+  return result;
 }
 
 // The row `skipped` gets no gradient.
@@ -184,16 +247,20 @@ Tensor Tensor::index_select(int64_t dim, const Tensor& index) const {
 }
 
 Tensor Tensor::gather(int64_t dim, const Tensor& index) const {
-  require_indices("gather", *this, index);
-  const size_t axis = wrap_dim("gather", dim, sizes());
-  bool fits = index.dim() == this->dim();
-  for (size_t other = 0; fits && other < sizes().size(); ++other)
-    fits = other == axis || index.sizes()[other] <= sizes()[other];
-  require(fits, "gather: an index of shape ", index.sizes(), " does not lie within ", sizes(), " apart from dimension ",
-          dim);
-  if (this->dim() == 0) return unsqueeze(0).gather(0, index.unsqueeze(0)).squeeze(0);
-  const OpPtr locate = std::make_shared<GatherOffsets>(contiguous_spec(sizes(), dtype()), axis);
-  return take_rows("gather", flatten(), 0, execute(locate, {index.contiguous()})[0]).view(index.sizes());
+  const Tensor offsets = offsets_for("gather", *this, dim, index);
+  return take_rows("gather", flatten(), 0, offsets).view(index.sizes());
+}
+
+Tensor Tensor::scatter(int64_t dim, const Tensor& index, const Tensor& src) const {
+  return scatter_into(*this, dim, index, src, false);
+}
+
+Tensor Tensor::scatter(int64_t dim, const Tensor& index, const Scalar& value) const {
+  return scatter(dim, index, full(index.sizes(), value, {.dtype = dtype(), .device = device()}));
+}
+
+Tensor Tensor::scatter_add(int64_t dim, const Tensor& index, const Tensor& src) const {
+  return scatter_into(*this, dim, index, src, true);
 }
 
 Tensor embedding(const Tensor& weight, const Tensor& indices, int64_t padding_idx) {

@@ -93,6 +93,33 @@ struct AddRowsKernel {
   }
 };
 
+// Writes elements at the sorted offsets `keys`. The last of each run of equal keys writes its own, or the run's sum.
+template <class T>
+struct ScatterKernel {
+  int64_t count;
+  bool adds;
+  const T* source;
+  const int64_t* keys;
+  const int64_t* positions;
+  T* target;
+
+  REMAT_KERNEL void operator()(int64_t last) const {
+    const int64_t key = keys[last];
+    if (last + 1 < count && keys[last + 1] == key) return;
+    if (!adds) {
+      target[key] = source[positions[last]];
+      return;
+    }
+    int64_t next = last;
+    while (next > 0 && keys[next - 1] == key) --next;
+    // Unsigned, so that an overflow wraps around.
+    using Total = std::conditional_t<std::is_integral_v<T>, uint64_t, float>;
+    auto total = static_cast<Total>(widen(target[key]));
+    for (; next <= last; ++next) total += static_cast<Total>(widen(source[positions[next]]));
+    target[key] = narrow<T>(total);
+  }
+};
+
 // Turns gather's indices into offsets in the contiguous source. A bad one is reported, and becomes 0.
 struct GatherOffsetsKernel {
   int rank;

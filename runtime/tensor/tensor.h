@@ -112,7 +112,19 @@ class Tensor {
   // On a GPU, an index out of range is reported by the next call that waits for the device.
   Tensor index_select(int64_t dim, const Tensor& index) const;
   Tensor gather(int64_t dim, const Tensor& index) const;
+  // Where several indices name one place, the last one in row-major order wins; or they add up in that order.
+  Tensor scatter(int64_t dim, const Tensor& index, const Tensor& src) const;
+  Tensor scatter(int64_t dim, const Tensor& index, const Scalar& value) const;
+  Tensor scatter_add(int64_t dim, const Tensor& index, const Tensor& src) const;
   Tensor masked_fill(const Tensor& mask, const Scalar& value) const;
+
+  // The values and their indices. Equal values keep their order, and NaN counts as the largest.
+  std::tuple<Tensor, Tensor> sort(int64_t dim = -1, bool descending = false) const;
+  std::tuple<Tensor, Tensor> topk(int64_t k, int64_t dim = -1, bool largest = true, bool sorted = true) const;
+  Tensor argsort(int64_t dim = -1, bool descending = false) const;
+  // Draws indices by the weights in this vector, or in each row of this matrix. Bad weights are reported like an index
+  // out of range.
+  Tensor multinomial(int64_t num_samples, bool replacement = false) const;
 
   Tensor add(const Tensor& other, const Scalar& alpha = 1) const;
   Tensor add(const Scalar& other) const;
@@ -146,6 +158,7 @@ class Tensor {
   Tensor sum(const Dims& dims = {}, bool keepdim = false) const;
   Tensor mean(const Dims& dims = {}, bool keepdim = false) const;
   Tensor logsumexp(const Dims& dims, bool keepdim = false) const;
+  Tensor cumsum(int64_t dim, std::optional<DType> dtype = {}) const;
   Tensor max() const;
   Tensor min() const;
   // The values, and the index of the first of each.
@@ -158,6 +171,13 @@ class Tensor {
   Tensor copy_(const Tensor& source) const;
   Tensor fill_(const Scalar& value) const;
   Tensor zero_() const { return fill_(0); }
+  Tensor scatter_(int64_t dim, const Tensor& index, const Tensor& src) const { return copy_(scatter(dim, index, src)); }
+  Tensor scatter_(int64_t dim, const Tensor& index, const Scalar& value) const {
+    return copy_(scatter(dim, index, value));
+  }
+  Tensor scatter_add_(int64_t dim, const Tensor& index, const Tensor& src) const {
+    return copy_(scatter_add(dim, index, src));
+  }
   Tensor uniform_(double from = 0, double to = 1) const;
   Tensor normal_(double mean = 0, double std = 1) const;
   Tensor add_(const Tensor& other, const Scalar& alpha = 1) const;

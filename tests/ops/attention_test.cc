@@ -59,6 +59,45 @@ TEST_P(AttentionPaths, ABroadcastBiasAgreesWithAttentionWrittenOut) {
   }
 }
 
+// The lengths and windows lie on both sides of a block's edges, and some queries see nothing.
+TEST_P(AttentionPaths, AWindowAndDocumentsAgreeWithTheMaskWrittenOut) {
+  std::mt19937 random(2);
+  const auto one_of = [&](const Dims& choices) { return choices[random() % choices.size()]; };
+  const TensorOptions here{.device = remat};
+  for (int trial = 0; trial < repeats(24, 4); ++trial) {
+    const bool has_documents = trial % 3 == 0;
+    const int64_t queries = one_of({1, 127, 129, 400});
+    const int64_t keys = has_documents ? queries : one_of({1, 128, 290, 400});
+    const int64_t window = one_of({1, 2, 9, 128, 129, 399, 400});
+    const bool causal = random() % 2 == 0;
+    SCOPED_TRACE(::testing::Message() << queries << " x " << keys << " in " << window << ", trial " << trial);
+    const Tensor documents = has_documents ? (rand({2, keys}, here) < 0.02).cumsum(1) : Tensor();
+    Tensor seen = (arange(queries, here).unsqueeze(1) - arange(keys, here)).abs() < window;
+    if (has_documents) seen = logical_and(seen, documents.view({2, 1, keys, 1}) == documents.view({2, 1, 1, keys}));
+    const Tensors inputs{randn({2, 4, queries, 3}, here), randn({2, 2, keys, 3}, here), randn({2, 2, keys, 5}, here),
+                         randn({queries, keys}, here)};
+    const Tensors got = with_gradients(inputs, [&](const Tensors& x) {
+      return attention(x[0], x[1], x[2], {x[3], 0, causal, {}, true, window, documents});
+    });
+    const Tensors wanted = with_gradients(inputs, [&](const Tensors& x) {
+      const Tensor group = tensor({0, 0, 1, 1}, here);
+      return scaled_dot_product_attention(x[0], x[1].index_select(1, group), x[2].index_select(1, group),
+                                          where(seen, x[3], -INFINITY), 0, causal);
+    });
+    for (size_t i = 0; i < got.size(); ++i) EXPECT_LT((got[i] - wanted[i]).abs().max().item<float>(), 2e-4) << i;
+  }
+}
+
+TEST_P(AttentionPaths, MistakesInTheOptionsAreNamed) {
+  const Tensor query = zeros({1, 6, 5, 8}, {.device = remat});
+  const Tensor key = query.narrow(1, 0, 4);
+  EXPECT_ERROR(attention(query, key, key, {}), "set enable_gqa");
+  EXPECT_ERROR(attention(query, key, key, {.enable_gqa = true}), "multiple", "[1, 4, 5, 8]");
+  EXPECT_ERROR(attention(query, query, query, {.window = 0}), "window must be positive");
+  EXPECT_ERROR(attention(query, query, query, {.documents = arange(5, {.device = remat})}), "[batch, positions]",
+               "[5]");
+}
+
 TEST_P(AttentionPaths, EmptyDimensionsGiveZerosOrPlainAverages) {
   const auto attend = [&](int64_t batch, int64_t queries, int64_t keys, int64_t width, int64_t value_width) {
     const auto all_ones = [&](int64_t rows, int64_t columns) {
@@ -240,6 +279,18 @@ TEST(SlowerPaths, AreNotedWithTheirReasons) {
   };
   EXPECT_EQ(notes_after([&] { attend(64, {}); }), "");
   EXPECT_TRUE(has_parts(notes_after([&] { attend(64, narrow(64)); }), {"attention runs", "slower", "mask"}));
+  const auto notes_with = [&](const AttentionOptions& options) {
+    return notes_after([&] {
+      attention(narrow({1, 4, 64, 64}), narrow({1, 2, 64, 64}), narrow({1, 2, 64, 64}), options);
+    });
+  };
+  EXPECT_EQ(notes_with({.enable_gqa = true, .window = 64}), "");
+  EXPECT_TRUE(has_parts(notes_with({.enable_gqa = true, .window = 63}), {"sliding window"}));
+  EXPECT_TRUE(has_parts(notes_after([&] {
+                          const Tensor x = narrow({1, 1, 64, 64});
+                          attention(x, x, x, {.documents = x[0][0].narrow(0, 0, 1).to(kInt64)});
+                        }),
+                        {"packed documents"}));
   EXPECT_TRUE(has_parts(notes_after([&] { attend(32'768, {}); }), {"attention's backward pass", "512 MiB"}));
   EXPECT_EQ(notes_after([&] { linear(narrow({4096, 768}), narrow({50'304, 768})); }), "");
   EXPECT_EQ(notes_after([&] { linear(narrow({64, 768}), narrow({10, 768})); }), "");

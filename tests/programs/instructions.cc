@@ -229,6 +229,18 @@ std::vector<Machine::Kind> Machine::op_kinds() {
          const Tensor index = randint(x.size(dim), x.sizes(), {.device = m.device_});
          m.keep(m.choose(2) == 0 ? x.gather(dim, index) : x.index_select(dim, index.flatten().slice(0, 0, 4)));
        }},
+      {"order", 3,
+       [](Machine& m) {
+         const Tensor x = m.pick([](const Tensor& t) { return t.dim() > 0 && t.numel() > 0; });
+         const int64_t dim = m.pick_dim(x);
+         const uint32_t which = m.choose(5);
+         const Tensor index = randint(x.size(dim), x.sizes(), {.device = m.device_});
+         m.keep(which == 0   ? x.cumsum(dim)
+                : which == 1 ? std::get<0>(x.topk((x.size(dim) + 1) / 2, dim))
+                : which == 2 ? x.scatter(dim, index, x)
+                : which == 3 ? x.scatter_add(dim, index, x)
+                             : multinomial(index.flatten() + 0.5, x.numel()));
+       }},
       {"where and pad", 2,
        [](Machine& m) {
          const Tensor a = m.pick([](const Tensor& t) { return t.dim() > 0 && t.numel() > 0; });
@@ -238,11 +250,13 @@ std::vector<Machine::Kind> Machine::op_kinds() {
       {"transformer", 4,
        [](Machine& m) {
          const Tensor x = m.pick([](const Tensor& t) { return t.dim() > 1 && t.size(-1) == 4; }).to(kFloat32);
-         const uint32_t which = m.choose(4);
+         const uint32_t which = m.choose(6);
          const Tensor labels = randint(4, internal::without(x.sizes(), x.sizes().size() - 1), {.device = m.device_});
          m.keep(which == 0   ? layer_norm(x, 4, m.parameters_[3])
                 : which == 1 ? rms_norm(x, 4) + embedding(m.parameters_[1], labels)
                 : which == 2 ? scaled_dot_product_attention(x, x, x, {}, 0, true)
+                : which == 3 ? attention(x, x, x, {.window = 2})
+                : which == 4 ? rotary_embedding(x, m.parameters_[3].narrow(0, 0, 2), m.parameters_[3].narrow(0, 2, 2))
                              : linear_cross_entropy(x, m.parameters_[1], labels, m.parameters_[3]));
        }},
       {"U-Net", 3,

@@ -9,7 +9,7 @@ const std::vector<OpCase>& op_cases() {
   static const std::vector<OpCase> all = [] {
     std::vector<OpCase> cases;
     for (const auto& family :
-         {elementwise_cases(), layout_cases(), layer_cases(), transformer_cases(), volume_cases()}) {
+         {elementwise_cases(), layout_cases(), layer_cases(), transformer_cases(), language_cases(), volume_cases()}) {
       cases.insert(cases.end(), family.begin(), family.end());
     }
     return cases;

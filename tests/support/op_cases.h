@@ -28,6 +28,7 @@ std::vector<OpCase> elementwise_cases();
 std::vector<OpCase> layout_cases();
 std::vector<OpCase> layer_cases();
 std::vector<OpCase> transformer_cases();
+std::vector<OpCase> language_cases();
 std::vector<OpCase> volume_cases();
 const std::vector<OpCase>& op_cases();
 
