@@ -5,7 +5,7 @@ include(CMakePackageConfigHelpers)
 if(TARGET remat-report)
   install(TARGETS remat-replay remat-report OPTIONAL)
 endif()
-install(PROGRAMS tools/pth_to_safetensors.py TYPE BIN)
+install(PROGRAMS tools/make_tokens.py tools/pth_to_safetensors.py TYPE BIN)
 install(FILES LICENSE TYPE DOC)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/remat)

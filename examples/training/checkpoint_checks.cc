@@ -12,17 +12,22 @@ namespace {
 constexpr const char* kContentsSetting = "data contents";
 constexpr const char* kDatesSetting = "data dates";
 
-// On the host, as a save reads it, so that the check fits any budget that the save does.
+// On the host, as a save reads it, so that the check fits any budget that the save does. A large matrix goes in pieces.
 bool is_finite(const remat::Tensor& tensor) {
+  constexpr int64_t kPiece = 1 << 22;
   if (!tensor.is_floating_point()) return true;
+  if (tensor.numel() > kPiece && tensor.size(0) > 1) return std::ranges::all_of(tensor.detach().chunk(2), is_finite);
   const std::vector<float> values = tensor.to_vector<float>();
   return std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); });
 }
 
 }  // namespace
 
-std::optional<std::string> first_not_finite(const remat::nn::Module& model, const remat::optim::Optimizer& optimizer) {
+std::optional<std::string> first_not_finite(const remat::nn::Module& model, const remat::optim::Optimizer& optimizer,
+                                            Frozen frozen) {
+  const remat::NamedTensors buffers = model.named_buffers();
   for (const auto& [name, tensor] : model.state_dict()) {
+    if (frozen == Frozen::kSkipped && !tensor.requires_grad() && !buffers.contains(name)) continue;
     if (!is_finite(tensor)) return name;
   }
   for (const auto& [name, tensor] : optimizer.state_dict()) {

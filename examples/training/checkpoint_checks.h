@@ -7,9 +7,12 @@
 
 namespace examples {
 
+enum class Frozen : uint8_t { kChecked, kSkipped };
+
 // The name of a weight, a buffer or a part of the optimizer's state that holds NaN or infinity. It waits for the
 // device.
-std::optional<std::string> first_not_finite(const remat::nn::Module& model, const remat::optim::Optimizer& optimizer);
+std::optional<std::string> first_not_finite(const remat::nn::Module& model, const remat::optim::Optimizer& optimizer,
+                                            Frozen frozen);
 
 // The settings under which a checkpoint keeps the digest of its data.
 remat::Metadata settings_of(const DataDigest& digest);

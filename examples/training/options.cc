@@ -7,7 +7,6 @@
 #include <limits>
 
 #include "flag_values.h"
-#include "training/run_files.h"
 
 ABSL_FLAG(std::string, device, "",
           "cpu, cuda, cpu+remat or cuda+remat, with an optional :index (default: cuda+remat if there is a GPU, else "
@@ -26,7 +25,7 @@ ABSL_FLAG(std::string, dtype, "", "bf16, fp32 or tf32 (default: bf16 on a GPU th
 ABSL_FLAG(std::optional<double>, lr, std::nullopt, "the learning rate at its peak, after which it decays");
 ABSL_FLAG(uint64_t, seed, 0, "seeds the weights and the order of the data");
 ABSL_FLAG(std::string, weights, "", "start from this safetensors file, index of shards, or folder with either");
-ABSL_FLAG(std::string, save, "", "write the trained weights to this safetensors file");
+ABSL_FLAG(std::string, save, "", "write the trained weights to this safetensors file; for train_llama, to this folder");
 ABSL_FLAG(std::string, checkpoint, "", "resume from this file if it exists; save to it now and then, and at the end");
 ABSL_FLAG(double, checkpoint_every, 60, "seconds between checkpoints");
 ABSL_FLAG(std::string, stats, "", "write the memory statistics to this JSON file");
@@ -84,18 +83,20 @@ void apply_conv_workspace() {
 
 }  // namespace
 
-Options apply_flags() {
+Options apply_flags(const NameOwnFiles& name_own_files) {
   check_numbers();
-  require_no_file_is_lost({.save = {"--save", GetFlag(FLAGS_save)},
-                           .checkpoint = {"--checkpoint", GetFlag(FLAGS_checkpoint)},
-                           .accounts = {{"--stats", GetFlag(FLAGS_stats)},
-                                        {"--trace", GetFlag(FLAGS_trace)},
-                                        {"--report", GetFlag(FLAGS_report)},
-                                        {"--timeline", GetFlag(FLAGS_timeline)},
-                                        {"--profile", GetFlag(FLAGS_profile)}},
-                           .plan_cache = plan_cache_path(),
-                           .weights = GetFlag(FLAGS_weights),
-                           .data = flag_if_any("data") == "synthetic" ? "" : flag_if_any("data")});
+  RunFiles files{.save = {"--save", GetFlag(FLAGS_save)},
+                 .checkpoint = {"--checkpoint", GetFlag(FLAGS_checkpoint)},
+                 .accounts = {{"--stats", GetFlag(FLAGS_stats)},
+                              {"--trace", GetFlag(FLAGS_trace)},
+                              {"--report", GetFlag(FLAGS_report)},
+                              {"--timeline", GetFlag(FLAGS_timeline)},
+                              {"--profile", GetFlag(FLAGS_profile)}},
+                 .plan_cache = plan_cache_path(),
+                 .weights = GetFlag(FLAGS_weights),
+                 .data = flag_if_any("data") == "synthetic" ? "" : flag_if_any("data")};
+  if (name_own_files) name_own_files(files);
+  require_no_file_is_lost(files);
   const remat::Device device = !GetFlag(FLAGS_device).empty() ? GetFlag(FLAGS_device)
                                : remat::cuda::is_available()  ? "cuda+remat"
                                                               : "cpu+remat";

@@ -1,6 +1,7 @@
 // The flags that the training programs share.
 #pragma once
 
+#include "training/run_files.h"
 #include "training/task.h"
 
 namespace examples {
@@ -26,7 +27,7 @@ struct Options {
 };
 
 // Checks the flags, and applies those that are settings of the process.
-Options apply_flags();
+Options apply_flags(const NameOwnFiles& name_own_files);
 // For --help.
 const char* source_file_of_flags();
 

@@ -57,6 +57,7 @@ void require_no_file_is_lost(const RunFiles& files) {
   outputs.push_back(files.plan_cache);
   if (!files.weights.empty()) require_weights_kept(files, outputs);
   require_data_kept(files.data, outputs);
+  for (const NamedPath& input : files.other_inputs) require_apart(outputs, input);
 }
 
 }  // namespace examples

@@ -23,6 +23,7 @@ void require_fit(bool fits, const Parts&... message) {
 // One step of the task, on the "+remat" form of the run's device. It prints nothing.
 remat::Forecast forecast_of(Run run, const MakeTask& make_task) {
   run.device = remat::Device(run.device.type(), run.device.index(), true);
+  run.is_dry = true;
   const absl::Cleanup speak_again = [output = std::cout.rdbuf(nullptr), warnings = std::cerr.rdbuf(nullptr)] {
     std::cout.rdbuf(output);
     std::cerr.rdbuf(warnings);

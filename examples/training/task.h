@@ -17,27 +17,39 @@ struct Run {
   std::optional<int64_t> batch;
   std::optional<double> lr;
   std::string weights;
-  bool by_steps;  // --steps was given
+  bool by_steps;        // --steps was given
+  bool is_dry = false;  // only shapes count, so no weights need be read
 
   remat::DType input_dtype() const { return precision == "bf16" ? remat::kBFloat16 : remat::kFloat32; }
 };
 
-// What one program trains. Its constructor fills in the fields, with the model on the CPU; a dry run makes one too.
+// What one program trains. Its constructor fills in the fields; a dry run makes one too. The model may be on the CPU
+// still.
 class Task {
  public:
   virtual ~Task() = default;
 
   // It must depend on the step alone, for a run to resume to the same bits. Autocast is set.
-  virtual remat::Tensor loss(int64_t step) = 0;
+  virtual remat::Tensor loss(int64_t /*step*/) { fail("a task must override loss() or for_each_loss()"); }
+  // The same for a step of several batches, whose losses add up.
+  virtual void for_each_loss(int64_t step, const std::function<void(const remat::Tensor&)>& use) {
+    use(model->scoped([&] { return loss(step); }));
+  }
   // Prints the result on held-out data, if any, unless stop_requested() comes first. Gradients are off.
   virtual void test() {}
+  // Prints something that the trained model makes, if the flags ask for it. Gradients are off.
+  virtual void show_sample() {}
+  virtual void save(const std::string& path) const { remat::save(model, path); }
   std::string title(const Run& run) const {
     return model_name + ", batch " + std::to_string(batch_size) + ", " + run.precision;
   }
   // One step of training. It returns the loss.
   remat::Tensor step(int64_t number) {
-    remat::Tensor value = model->scoped([&] { return loss(number); });
-    value.backward();
+    remat::Tensor value;
+    for_each_loss(number, [&](const remat::Tensor& part) {
+      part.backward();
+      value = value.defined() ? value.detach() + part.detach() : part;
+    });
     if (largest_gradient_norm) remat::nn::utils::clip_grad_norm_(optimizer->parameters(), *largest_gradient_norm);
     optimizer->step();
     optimizer->zero_grad();
@@ -51,10 +63,12 @@ class Task {
   int64_t warm_up_steps = 40;
   int64_t steps_per_decay = 250;  // the rate falls by a quarter over so many
   int64_t batch_size = 0;
+  int64_t batches_per_step = 1;
   int64_t steps_per_epoch = 0;  // 0 if the data is endless
   int64_t endless_steps = 20;   // how many to run by default then
   std::string unit = "images";
   int64_t units_per_sample = 1;
+  remat::CheckpointOptions checkpoint_options;
   remat::Metadata settings;                 // whatever else decides the result
   std::function<DataDigest()> digest_data;  // null without files; it reads them, so only a checkpoint calls it
 };

@@ -54,8 +54,8 @@ class Trainer {
       return std::min(1.0, static_cast<double>(step + 1) / static_cast<double>(task_.warm_up_steps)) *
              std::pow(0.75, static_cast<double>(step) / static_cast<double>(task_.steps_per_decay));
     });
-    ProgressLine line(run_.device, progress_.position, last_step_, task_.batch_size * task_.units_per_sample,
-                      task_.unit);
+    ProgressLine line(run_.device, progress_.position, last_step_,
+                      task_.batches_per_step * task_.batch_size * task_.units_per_sample, task_.unit);
     const Clock::time_point started_at = Clock::now();
     Clock::time_point saved_at = started_at;
     const std::string& trace = options_.trace;
@@ -103,7 +103,7 @@ class Trainer {
     require_finite_state();
     if (save_checkpoint()) std::cout << "Saved the checkpoint " << options_.checkpoint << '\n';
     if (path.empty()) return;
-    remat::save(task_.model, path);
+    task_.save(path);
     std::cout << "Saved the weights to " << path << '\n';
   }
 
@@ -129,12 +129,12 @@ class Trainer {
   void require_finite_start() const {
     const std::string& source = saved_step_ ? options_.checkpoint : run_.weights;
     if (source.empty()) return;
-    if (const auto name = first_not_finite(*task_.model, *task_.optimizer))
+    if (const auto name = first_not_finite(*task_.model, *task_.optimizer, Frozen::kChecked))
       fail("cannot train from ", source, ": ", *name, " is not finite");
   }
 
   void require_finite_state() const {
-    if (const auto name = first_not_finite(*task_.model, *task_.optimizer)) fail_as_diverged(*name);
+    if (const auto name = first_not_finite(*task_.model, *task_.optimizer, Frozen::kSkipped)) fail_as_diverged(*name);
   }
 
   [[noreturn]] void fail_as_diverged(const std::string& what) const {
@@ -147,7 +147,7 @@ class Trainer {
 
   bool save_checkpoint() {
     if (options_.checkpoint.empty()) return false;
-    remat::save_checkpoint(options_.checkpoint, *task_.model, *task_.optimizer, progress_);
+    remat::save_checkpoint(options_.checkpoint, *task_.model, *task_.optimizer, progress_, task_.checkpoint_options);
     saved_step_ = progress_.position;
     return true;
   }
@@ -189,10 +189,10 @@ void load_all_but_new_head(remat::nn::Module& model, const remat::NamedTensors& 
   std::cout << "Loaded " << path << (is_new ? ", with a new head" : "") << '\n';
 }
 
-int run_training(int argc, char** argv, Usage usage, const MakeTask& make_task) {
+int run_training(int argc, char** argv, Usage usage, const MakeTask& make_task, const NameOwnFiles& name_own_files) {
   usage.shared_source_file = source_file_of_flags();
   return run_program(argc, argv, usage, [&](const std::vector<std::string>& /*arguments*/) {
-    Options options = apply_flags();
+    Options options = apply_flags(name_own_files);
     const Run& run = options.run;
     const std::optional<size_t> budget = settle_batch_and_budget(options, make_task);
     if (options.dry_run) {
@@ -210,11 +210,10 @@ int run_training(int argc, char** argv, Usage usage, const MakeTask& make_task) 
     phase.reset();
     const remat::AutocastGuard autocast(run.precision == "bf16");
     Trainer(options, *task).train();
-    if (!run.by_steps || task->steps_per_epoch == 0) {
-      task->model->eval();
-      const remat::NoGradGuard no_grad;
-      task->test();
-    }
+    task->model->eval();
+    const remat::NoGradGuard no_grad;
+    if (!run.by_steps || task->steps_per_epoch == 0) task->test();
+    if (!stop_requested()) task->show_sample();
 
     remat::synchronize(run.device);
     const remat::Stats stats = remat::stats(run.device);

@@ -1,6 +1,7 @@
 // The loop, the checkpoints and the statistics that the training programs share.
 #pragma once
 
+#include "training/run_files.h"
 #include "training/task.h"
 
 namespace examples {
@@ -11,6 +12,7 @@ void print_accuracy(int64_t correct, int64_t seen);
 void load_all_but_new_head(remat::nn::Module& model, const remat::NamedTensors& weights, const std::string& path,
                            const std::string& head = "");
 
-int run_training(int argc, char** argv, Usage usage, const MakeTask& make_task);
+int run_training(int argc, char** argv, Usage usage, const MakeTask& make_task,
+                 const NameOwnFiles& name_own_files = {});
 
 }  // namespace examples

@@ -1,0 +1,261 @@
+// Fine-tunes a model of the Llama family under a memory budget.
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+
+#include <cmath>
+#include <filesystem>
+#include <iostream>
+#include <numeric>
+
+#include "common.h"
+#include "flag_values.h"
+#include "models/llama_folder.h"
+#include "training/trainer.h"
+
+ABSL_FLAG(std::string, model, "",
+          "a Hugging Face folder; or llama-tiny, llama-1b, llama-3b or llama-8b for that shape with random weights "
+          "(default: the folder in --weights; else llama-1b on a GPU, llama-tiny on the CPU)");
+ABSL_FLAG(std::string, data, "synthetic",
+          "a file from tools/make_tokens.py, or other tokens; or \"synthetic\" for one random batch");
+ABSL_FLAG(std::string, format, "",
+          "for a file with no header: bytes or tokens, or tokens16, tokens32 or tokens64 to state their width");
+ABSL_FLAG(std::optional<int64_t>, length, std::nullopt, "tokens in a sample (default: 2048 on a GPU, 256 on the CPU)");
+ABSL_FLAG(int64_t, lora, 0, "train adapters of this rank, and leave the weights frozen; 0 trains the weights");
+ABSL_FLAG(double, lora_alpha, 8, "an adapter counts this over its rank times");
+ABSL_FLAG(int64_t, accumulate, 1, "add up the gradients of this many batches for each step");
+ABSL_FLAG(std::string, weight_dtype, "",
+          "bf16 or fp32, for the weights and their optimizer state (default: bf16 if they are frozen and --dtype is "
+          "bf16, else fp32)");
+ABSL_FLAG(int64_t, sample, 0, "at the end, print up to this many tokens that the model writes");
+ABSL_FLAG(double, temperature, 0, "of the sample; 0 takes the likeliest tokens");
+
+namespace examples {
+namespace {
+
+using absl::GetFlag;
+using remat::Tensor;
+
+// Empty if the model is one of the named shapes.
+std::string model_folder(const std::string& weights) {
+  const std::string model = GetFlag(FLAGS_model);
+  if (named_llama_config(model)) return "";
+  const std::string& folder = model.empty() ? weights : model;
+  require(folder.empty() || std::filesystem::is_directory(folder), "there is no folder ", folder,
+          "; give --model a folder with a config.json, or llama-tiny, llama-1b, llama-3b or llama-8b");
+  return folder;
+}
+
+// --save names a folder here, and the model's folder holds more than weights.
+void name_own_files(RunFiles& files) {
+  if (const std::string folder = model_folder(files.weights); !folder.empty()) {
+    for (const std::string& path : files_of_llama(folder)) files.other_inputs.push_back({"the model's", path});
+    if (files.weights.empty()) files.weights = folder;
+  }
+  const NamedPath save = std::exchange(files.save, {});
+  if (save.path.empty()) return;
+  std::error_code error;
+  std::filesystem::create_directories(save.path, error);
+  require(!error, "--save: cannot make the folder ", save.path, ": ", error.message());
+  for (const std::string& path : files_to_save(save.path, GetFlag(FLAGS_lora) > 0))
+    files.accounts.push_back({save.name, path});
+}
+
+void check_own_flags() {
+  constexpr int64_t kMost = 1 << 16;
+  require(GetFlag(FLAGS_lora) >= 0 && GetFlag(FLAGS_lora) <= kMost, "--lora must be from 0 to ", kMost);
+  require(GetFlag(FLAGS_lora_alpha) > 0 && std::isfinite(GetFlag(FLAGS_lora_alpha)),
+          "--lora-alpha must be above 0 and finite");
+  require(GetFlag(FLAGS_accumulate) > 0 && GetFlag(FLAGS_accumulate) <= kMost, "--accumulate must be from 1 to ",
+          kMost);
+  require(GetFlag(FLAGS_sample) >= 0, "--sample cannot be negative");
+  require(GetFlag(FLAGS_temperature) == 0 || GetFlag(FLAGS_temperature) >= 1e-6,
+          "--temperature must be 0, or at least 1e-6");
+}
+
+remat::DType weight_dtype(const Run& run) {
+  const std::string name = GetFlag(FLAGS_weight_dtype);
+  if (name.empty()) return GetFlag(FLAGS_lora) > 0 ? run.input_dtype() : remat::kFloat32;
+  const std::string precision = precision_of(name, run.device);
+  require(precision == "fp32" || (precision == "bf16" && run.precision == "bf16"),
+          "--weight-dtype must be fp32, or bf16 with --dtype bf16");
+  return precision == "bf16" ? remat::kBFloat16 : remat::kFloat32;
+}
+
+// It is opened and packed once, though each dry run makes a task of its own.
+struct Corpus {
+  std::shared_ptr<TokenFile> file = std::make_shared<TokenFile>(GetFlag(FLAGS_data), GetFlag(FLAGS_format), kFlagNames);
+  PackedDocuments documents;
+
+  explicit Corpus(int64_t length) : documents(file, length) {}
+};
+
+class LlamaTask final : public Task {
+ public:
+  explicit LlamaTask(const Run& run) : device_(run.device), folder_(model_folder(run.weights)) {
+    check_own_flags();
+    const LlamaConfig config = configure();
+    batch_size = run.batch.value_or(device_.is_cuda() ? 4 : 2);
+    batches_per_step = GetFlag(FLAGS_accumulate);
+    settings = {{"--data", "synthetic"},
+                {"--length", std::to_string(length_)},
+                {"--accumulate", std::to_string(batches_per_step)},
+                {"--lora", std::to_string(GetFlag(FLAGS_lora))},
+                {"--lora-alpha", absl::StrFormat("%.9g", GetFlag(FLAGS_lora_alpha))},
+                {"--weight-dtype", remat::dtype_name(weight_dtype(run))}};
+    if (GetFlag(FLAGS_data) == "synthetic") {
+      synthetic_ = remat::randint(config.vocabulary, {batch_size, length_ + 1});
+    } else {
+      open_corpus(run, config);
+    }
+    require(GetFlag(FLAGS_sample) == 0 || (corpus_ != nullptr && corpus_->file->has_texts()),
+            "--sample needs --data from tools/make_tokens.py, which holds the tokens' texts");
+    build_model(run, config);
+
+    std::vector<Tensor> trained = model->parameters();
+    std::erase_if(trained, [](const Tensor& parameter) { return !parameter.requires_grad(); });
+    const double rate = llama_->lora() ? 2e-4 : folder_.empty() && run.weights.empty() ? 6e-4 : 2e-5;
+    optimizer = std::make_unique<remat::optim::AdamW>(
+        trained, remat::optim::AdamWOptions{.lr = run.lr.value_or(rate), .weight_decay = 0});
+    checkpoint_options.trained_only = true;
+    largest_gradient_norm = 1;
+    warm_up_steps = 10;
+    steps_per_decay = 2000;
+    unit = "tokens";
+    units_per_sample = length_;
+  }
+
+  // Each batch counts by its targets, so that a step is the same however it is cut into batches.
+  void for_each_loss(int64_t step, const std::function<void(const Tensor&)>& use) override {
+    std::vector<PackedBatch> batches;
+    int64_t learned = 0;
+    const std::vector<int64_t> rows = order_ ? order_->indices(step) : std::vector<int64_t>();
+    for (int64_t i = 0; i < batches_per_step; ++i) {
+      batches.push_back(
+          order_ ? batch_of({rows.begin() + i * batch_size, rows.begin() + (i + 1) * batch_size})
+                 : PackedBatch{synthetic_.narrow(1, 0, length_), synthetic_.narrow(1, 1, length_), {}, {}, 1});
+      learned += batches.back().learned;
+    }
+    for (const PackedBatch& batch : batches)
+      use(model->scoped([&] { return loss_of(batch); }) *
+          (static_cast<double>(batch.learned) / static_cast<double>(learned)));
+  }
+
+  void test() override {
+    double total = 0;
+    int64_t learned = 0;
+    for (int64_t first = training_rows_; first < all_rows_; first += batch_size) {
+      if (stop_requested()) return;
+      std::vector<int64_t> rows(static_cast<size_t>(std::min(batch_size, all_rows_ - first)));
+      std::iota(rows.begin(), rows.end(), first);
+      const PackedBatch batch = batch_of(rows);
+      total += loss_of(batch).item<double>() * static_cast<double>(batch.learned);
+      learned += batch.learned;
+    }
+    if (learned == 0) return;
+    const double mean = total / static_cast<double>(learned);
+    std::cout << absl::StrFormat("test loss %.4f, perplexity %.2f (%d held-out tokens)\n", mean, std::exp(mean),
+                                 learned);
+  }
+
+  // It goes on from the start of the last row: in a chat from the first question, and in a text from a few words.
+  void show_sample() override {
+    constexpr int64_t kTextPrompt = 16;
+    if (GetFlag(FLAGS_sample) == 0) return;
+    const PackedBatch row = batch_of({all_rows_ - 1});
+    const int64_t question = (row.targets >= 0).argmax().item<int64_t>() + 1;
+    const int64_t length = question > 1 ? question : std::min(kTextPrompt, (row.documents == 0).sum().item<int64_t>());
+    const std::vector<int64_t> prompt = row.tokens[0].narrow(0, 0, length).to_vector<int64_t>();
+    std::cout << "\nGiven:\n" << corpus_->file->text_of(prompt) << "\nthe model writes:\n" << std::flush;
+    std::cout << corpus_->file->text_of(llama_->generate(prompt, GetFlag(FLAGS_sample), GetFlag(FLAGS_temperature)))
+              << '\n';
+  }
+
+  void save(const std::string& path) const override { save_llama(*llama_, path, folder_); }
+
+ private:
+  LlamaConfig configure() {
+    model_name = GetFlag(FLAGS_model).empty() ? device_.is_cuda() ? "llama-1b" : "llama-tiny" : GetFlag(FLAGS_model);
+    LlamaConfig config = folder_.empty() ? named_llama_config(model_name).value() : read_llama_config(folder_);
+    if (!folder_.empty())
+      model_name = concat(config.family, " with ", config.windows.size(), " layers of ", config.width);
+    if (!config.unknown_settings.empty())
+      std::cerr << "warning: these settings in config.json are unknown, and have no effect: "
+                << absl::StrJoin(config.unknown_settings, ", ") << '\n';
+    length_ = GetFlag(FLAGS_length).value_or(std::min<int64_t>(config.context, device_.is_cuda() ? 2048 : 256));
+    require(length_ > 0 && length_ <= kMostSamples, "--length must be from 1 to ", kMostSamples);
+    if (length_ > config.context && config.rope.type == "default")
+      std::cerr << "warning: --length " << length_ << " is beyond the model's max_position_embeddings, "
+                << config.context << '\n';
+    return config;
+  }
+
+  // The last twentieth of the rows is held out, up to a few hundred.
+  void open_corpus(const Run& run, const LlamaConfig& config) {
+    static Corpus corpus(length_);
+    corpus_ = &corpus;
+    const std::string path = GetFlag(FLAGS_data);
+    TokenFile& file = *corpus.file;
+    require(!file.is_text() || folder_.empty() || GetFlag(FLAGS_format) == "bytes", path,
+            " holds no tokens; make them with: python tools/make_tokens.py --tokenizer ", folder_, " ", path,
+            " --output FILE");
+    require(file.vocabulary().value_or(0) <= config.vocabulary, path, " was made by a tokenizer of ",
+            file.vocabulary().value_or(0), " tokens, but the model has ", config.vocabulary);
+    if (!file.doubt().empty()) std::cerr << "warning: " << file.doubt() << '\n';
+    all_rows_ = corpus.documents.size();
+    require(all_rows_ > 0, path, " has nothing to learn");
+    std::cout << file.size() << " tokens in " << path << " make " << all_rows_ << " samples of " << length_ << '\n';
+    training_rows_ = all_rows_ - std::min<int64_t>(all_rows_ / 20, 256);
+    if (!run.batch) batch_size = std::clamp<int64_t>(training_rows_ / batches_per_step, 1, batch_size);
+    ArgumentNames names = kFlagNames;
+    if (batches_per_step > 1) names.batch_size = "--batch or --accumulate";
+    steps_per_epoch = order_.emplace(training_rows_, batch_size * batches_per_step, run.seed, "training samples", names)
+                          .steps_per_epoch();
+    settings["--data"] = file.fingerprint();
+    digest_data = [&file] { return file.digest(); };
+  }
+
+  void build_model(const Run& run, const LlamaConfig& config) {
+    model = llama_ = std::make_shared<Llama>(config, device_, weight_dtype(run));
+    const std::string& weights = run.weights.empty() ? folder_ : run.weights;
+    if (weights.empty()) llama_->initialize();
+    if (GetFlag(FLAGS_lora) > 0) llama_->add_adapters({GetFlag(FLAGS_lora), GetFlag(FLAGS_lora_alpha)});
+    if (weights.empty() || run.is_dry) return;
+    load_llama(*llama_, weights);
+    std::cout << "Loaded " << weights << '\n';
+    // The checkpoint will not hold them, so it must know them again.
+    if (llama_->lora() && !flag_if_any("checkpoint").empty())
+      settings["the frozen weights"] = digest_of("", remat::files_of_weights(weights)).contents;
+  }
+
+  PackedBatch batch_of(const std::vector<int64_t>& rows) const {
+    return corpus_->documents.rows(rows, llama_->config().vocabulary);
+  }
+
+  Tensor loss_of(const PackedBatch& batch) const {
+    LlamaInput input{batch.tokens.to(device_)};
+    if (corpus_ != nullptr && !corpus_->documents.has_one_document_a_row()) {
+      input.positions = batch.positions.to(device_);
+      input.documents = batch.documents.to(device_);
+    }
+    return llama_->loss(input, batch.targets.to(device_));
+  }
+
+  remat::Device device_;
+  std::string folder_;
+  std::shared_ptr<Llama> llama_;
+  int64_t length_ = 0;
+  Tensor synthetic_;
+  Corpus* corpus_ = nullptr;  // null for synthetic data
+  std::optional<ShuffledBatches> order_;
+  int64_t training_rows_ = 0;
+  int64_t all_rows_ = 0;
+};
+
+}  // namespace
+}  // namespace examples
+
+int main(int argc, char** argv) {
+  return examples::run_training(
+      argc, argv, {"train_llama [flags]: fine-tunes a model of the Llama family under a memory budget.", __FILE__},
+      [](const examples::Run& run) { return std::make_unique<examples::LlamaTask>(run); }, examples::name_own_files);
+}
