@@ -15,6 +15,7 @@
 #include <remat/nn/modules/norm_layers.h>
 #include <remat/nn/modules/sequential.h>
 #include <remat/nn/optim/clip.h>
+#include <remat/nn/optim/grad_scaler.h>
 #include <remat/nn/optim/optim.h>
 #include <remat/nn/optim/schedules.h>
 #include <remat/ops/autograd.h>

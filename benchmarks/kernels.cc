@@ -11,7 +11,7 @@
 #include "flag_values.h"
 
 ABSL_FLAG(std::string, device, "cuda", "cuda or cpu");
-ABSL_FLAG(std::string, dtype, "", "bf16 or fp32 (default: bf16, unless the GPU lacks it)");
+ABSL_FLAG(std::string, dtype, "", "bf16, fp16 or fp32 (default: bf16, unless the GPU lacks it)");
 ABSL_FLAG(int64_t, batch, 256, "scales all tensors; they should be far larger than the cache");
 
 namespace {
@@ -189,8 +189,7 @@ int benchmark(const std::vector<std::string>& /*arguments*/) {
   // The plain copy goes around the arena, so nothing else would notice that it does not fit.
   const auto most = static_cast<int64_t>(remat::stats(device).budget_bytes / (2 * kCopiedPerSample));
   examples::require(batch >= 1 && batch <= most, "--batch must be from 1 to ", most, " on ", device);
-  const bool in_bf16 = examples::precision_of(GetFlag(FLAGS_dtype), device, "bf16") == "bf16";
-  const BandwidthTable table(device, in_bf16 ? remat::kBFloat16 : remat::kFloat32);
+  const BandwidthTable table(device, examples::dtype_of(examples::precision_of(GetFlag(FLAGS_dtype), device, "bf16")));
   add_batch_norm(table, {batch, 256, 56, 56});
   add_batch_norm(table, {batch, 64, 56, 56});
   add_batch_norm(table, {batch, 1024, 14, 14});

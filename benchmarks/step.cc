@@ -20,7 +20,7 @@ ABSL_FLAG(std::string, device, "cuda+remat", "as for train_resnet");
 ABSL_FLAG(std::string, budget, "", "in bytes, as in 2GiB");
 ABSL_FLAG(std::string, policy, "auto", "as for train_resnet");
 ABSL_FLAG(int64_t, batch, 256, "samples in a step");
-ABSL_FLAG(std::string, dtype, "", "bf16, fp32 or tf32 (default: bf16, unless the GPU lacks it)");
+ABSL_FLAG(std::string, dtype, "", "bf16, fp16, fp32 or tf32 (default: bf16, unless the GPU lacks it)");
 ABSL_FLAG(int, warmup, 9, "steps before the timing");
 ABSL_FLAG(int, steps, 6, "steps in each of three timed runs, whose median is reported");
 ABSL_FLAG(bool, tune, true, "choose convolution engines by timing them");
@@ -43,7 +43,7 @@ struct Workload {
   std::shared_ptr<remat::optim::Optimizer> optimizer;
 
   void step() const {
-    const remat::AutocastGuard autocast(GetFlag(FLAGS_dtype) == "bf16");
+    const remat::AutocastGuard autocast = examples::autocast_to(GetFlag(FLAGS_dtype));
     loss().backward();
     optimizer->step();
     optimizer->zero_grad();
@@ -61,7 +61,7 @@ Workload make_workload(remat::Device device) {
   using namespace examples;
   const std::string name = GetFlag(FLAGS_model);
   const int64_t batch_size = GetFlag(FLAGS_batch);
-  const remat::DType dtype = GetFlag(FLAGS_dtype) == "bf16" ? remat::kBFloat16 : remat::kFloat32;
+  const remat::DType dtype = examples::dtype_of(GetFlag(FLAGS_dtype));
   if (name.starts_with("gpt2")) {
     const GptConfig config = gpt_config(name);
     const auto model = model_on<Gpt>(device, config);

@@ -6,7 +6,8 @@ namespace remat::internal {
 
 void Card::require_bf16(const char* op) const {
   require(has_bf16(), op, ": bfloat16 needs a GPU of compute capability 8.0 or later, and the ", name, " has ", major,
-          ".", minor, "; use float32, with no AutocastGuard (cuda::is_bf16_supported() tells which)");
+          ".", minor,
+          "; use AutocastGuard(kFloat16) with a GradScaler, or float32 (cuda::is_bf16_supported() tells which)");
 }
 
 void Card::require_usable_with(int cuda_major) const {

@@ -24,8 +24,7 @@ ABSL_FLAG(int64_t, lora, 0, "train adapters of this rank, and leave the weights 
 ABSL_FLAG(double, lora_alpha, 8, "an adapter counts this over its rank times");
 ABSL_FLAG(int64_t, accumulate, 1, "add up the gradients of this many batches for each step");
 ABSL_FLAG(std::string, weight_dtype, "",
-          "bf16 or fp32, for the weights and their optimizer state (default: bf16 if they are frozen and --dtype is "
-          "bf16, else fp32)");
+          "bf16 or fp32, for the weights and their optimizer state (default: as --dtype with --lora, else fp32)");
 ABSL_FLAG(int64_t, sample, 0, "at the end, print up to this many tokens that the model writes");
 ABSL_FLAG(double, temperature, 0, "of the sample; 0 takes the likeliest tokens");
 
@@ -49,7 +48,6 @@ std::string model_folder(const std::string& weights) {
 void name_own_files(RunFiles& files) {
   if (const std::string folder = model_folder(files.weights); !folder.empty()) {
     for (const std::string& path : files_of_llama(folder)) files.other_inputs.push_back({"the model's", path});
-    if (files.weights.empty()) files.weights = folder;
   }
   const NamedPath save = std::exchange(files.save, {});
   if (save.path.empty()) return;
@@ -116,7 +114,7 @@ class LlamaTask final : public Task {
     const double rate = llama_->lora() ? 2e-4 : folder_.empty() && run.weights.empty() ? 6e-4 : 2e-5;
     optimizer = std::make_unique<remat::optim::AdamW>(
         trained, remat::optim::AdamWOptions{.lr = run.lr.value_or(rate), .weight_decay = 0});
-    checkpoint_options.trained_only = true;
+    checkpoints_trained_only = true;
     largest_gradient_norm = 1;
     warm_up_steps = 10;
     steps_per_decay = 2000;
@@ -216,15 +214,26 @@ class LlamaTask final : public Task {
 
   void build_model(const Run& run, const LlamaConfig& config) {
     model = llama_ = std::make_shared<Llama>(config, device_, weight_dtype(run));
-    const std::string& weights = run.weights.empty() ? folder_ : run.weights;
-    if (weights.empty()) llama_->initialize();
-    if (GetFlag(FLAGS_lora) > 0) llama_->add_adapters({GetFlag(FLAGS_lora), GetFlag(FLAGS_lora_alpha)});
-    if (weights.empty() || run.is_dry) return;
-    load_llama(*llama_, weights);
-    std::cout << "Loaded " << weights << '\n';
-    // The checkpoint will not hold them, so it must know them again.
-    if (llama_->lora() && !flag_if_any("checkpoint").empty())
-      settings["the frozen weights"] = digest_of("", remat::files_of_weights(weights)).contents;
+    const bool has_adapters = GetFlag(FLAGS_lora) > 0;
+    // --weights may be a checkpoint of adapters, which goes on top of the model's own weights.
+    const bool needs_own_weights = run.weights.empty() || (has_adapters && run.weights != folder_);
+    if (needs_own_weights && folder_.empty()) llama_->initialize();
+    if (has_adapters) llama_->add_adapters({GetFlag(FLAGS_lora), GetFlag(FLAGS_lora_alpha)});
+    if (remat::is_dry_run()) return;
+    std::vector<std::string> files;
+    for (const std::string& path : {needs_own_weights ? folder_ : "", run.weights}) {
+      if (path.empty()) continue;
+      load_llama(*llama_, path);
+      std::cout << "Loaded " << path << '\n';
+      std::ranges::copy(remat::files_of_weights(path), std::back_inserter(files));
+    }
+    // The checkpoint will not hold them, so it must know them again. It may be its own --weights.
+    const std::string checkpoint = flag_if_any("checkpoint");
+    std::erase_if(files, [&](const std::string& path) {
+      std::error_code absent;
+      return std::filesystem::equivalent(path, checkpoint, absent);
+    });
+    if (has_adapters && !checkpoint.empty()) settings["the frozen weights"] = digest_of("", files).contents;
   }
 
   PackedBatch batch_of(const std::vector<int64_t>& rows) const {

@@ -11,7 +11,7 @@ Tensor autocast(const Tensor& tensor, DType dtype) {
 Tensor cast_if_defined(const Tensor& tensor, DType dtype) { return tensor.defined() ? tensor.to(dtype) : tensor; }
 
 void require_floating(const char* op, const Tensor& tensor) {
-  require(tensor.is_floating_point(), op, ": needs float32 or bfloat16, got ", tensor.dtype(), " of shape ",
+  require(tensor.is_floating_point(), op, ": needs float32, bfloat16 or float16, got ", tensor.dtype(), " of shape ",
           tensor.sizes());
 }
 

@@ -13,7 +13,7 @@
 namespace remat::internal {
 
 // Under autocast, a floating tensor as `dtype`; otherwise, or if undefined, the tensor itself.
-Tensor autocast(const Tensor& tensor, DType dtype);
+Tensor autocast(const Tensor& tensor, DType dtype = get_autocast_dtype());
 // An undefined tensor stays so.
 Tensor cast_if_defined(const Tensor& tensor, DType dtype);
 

@@ -13,7 +13,7 @@ Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias = {}
 Tensor embedding(const Tensor& weight, const Tensor& indices, int64_t padding_idx = -1);
 
 // On [..., positions, width]; memory is linear in the positions. A bool mask says what may be seen, and a floating one
-// is added to the scores. In bfloat16 on a GPU, with no mask and no dropout, it runs cuDNN's fused kernels.
+// is added to the scores. In 16 bits on a GPU, with no mask and no dropout, it runs cuDNN's fused kernels.
 Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                                     const Tensor& attn_mask = {}, double dropout_p = 0, bool is_causal = false,
                                     std::optional<double> scale = {}, bool enable_gqa = false);
@@ -87,7 +87,7 @@ Tensor batch_norm_add_relu(const Tensor& input, const Tensor& residual, const Te
                            double eps = 1e-5);
 
 // These three compute in float32 and give the input's dtype, under autocast too. `dtype` asks for another, which saves
-// a cast before a bfloat16 product.
+// a cast before a 16-bit product.
 Tensor layer_norm(const Tensor& input, const Dims& normalized_shape, const Tensor& weight = {}, const Tensor& bias = {},
                   double eps = 1e-5, std::optional<DType> dtype = {});
 Tensor rms_norm(const Tensor& input, const Dims& normalized_shape, const Tensor& weight = {},

@@ -15,7 +15,7 @@ constexpr double kDeviation = 0.02;
 
 // The residual stream stays float32; what goes into a product is made in that product's dtype.
 Tensor normalized(const nn::LayerNorm& norm, const Tensor& x) {
-  return norm->forward_as(x, remat::is_autocast_enabled() ? remat::kBFloat16 : x.dtype());
+  return norm->forward_as(x, remat::is_autocast_enabled() ? remat::get_autocast_dtype() : x.dtype());
 }
 
 // A linear layer whose weight is [in, out].

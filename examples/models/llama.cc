@@ -10,7 +10,7 @@ using remat::Tensor;
 
 // What goes into a product is made in that product's dtype, which saves a cast for each one.
 Tensor normalized_for_products(const nn::RMSNorm& norm, const Tensor& x) {
-  return norm->forward_as(x, remat::is_autocast_enabled() ? remat::kBFloat16 : x.dtype());
+  return norm->forward_as(x, remat::is_autocast_enabled() ? remat::get_autocast_dtype() : x.dtype());
 }
 
 class AdaptableLinear : public nn::LinearImpl {

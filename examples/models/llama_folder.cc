@@ -58,6 +58,8 @@ void save_whole(const Llama& model, const fs::path& folder, const fs::path& sour
 }  // namespace
 
 void load_llama(Llama& model, const std::string& path) {
+  require(!exists(fs::path(path) / kAdapterConfig), path,
+          " holds an adapter, which cannot be loaded; go on from its run's checkpoint");
   const remat::LoadReport report = remat::load(model, path, {.strict = false});
   const std::string unfit = "the weights in " + path + " do not fit the model: ";
   for (const std::string& key : report.mismatched_keys)
@@ -71,7 +73,8 @@ std::vector<std::string> files_of_llama(const std::string& folder) {
   std::vector<std::string> files;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     const std::string name = entry.path().filename();
-    if (name == kConfig || std::ranges::count(kCompanions, name) > 0) files.push_back(entry.path());
+    if (name == kConfig || name.find(".safetensors") != std::string::npos || std::ranges::count(kCompanions, name) > 0)
+      files.push_back(entry.path());
   }
   return files;
 }
@@ -82,6 +85,8 @@ std::vector<std::string> files_to_save(const std::string& folder, bool has_adapt
           has_adapters ? "an adapter" : "a whole model", " in ", folder, ", which holds ",
           has_adapters ? "a whole model" : "an adapter", "; name another folder");
   if (has_adapters) return {root / kAdapterConfig, root / kAdapterWeights};
+  require(!exists(root / "model.safetensors.index.json"), "cannot save in ", folder,
+          ", which holds a model in shards; name another folder");
   std::vector<std::string> files{root / kConfig, root / kWeights};
   for (const char* name : kCompanions) files.push_back(root / name);
   return files;

@@ -21,7 +21,7 @@ ABSL_FLAG(bool, dry_run, false,
 ABSL_FLAG(std::optional<int64_t>, steps, std::nullopt, "train up to this many steps");
 ABSL_FLAG(std::optional<int64_t>, epochs, std::nullopt, "train up to this many epochs, then test (default: 1)");
 ABSL_FLAG(std::optional<double>, time_limit, std::nullopt, "end the training after this many seconds");
-ABSL_FLAG(std::string, dtype, "", "bf16, fp32 or tf32 (default: bf16 on a GPU that has it, else fp32)");
+ABSL_FLAG(std::string, dtype, "", "bf16, fp16, fp32 or tf32 (default: bf16 on a GPU that has it, else fp32)");
 ABSL_FLAG(std::optional<double>, lr, std::nullopt, "the learning rate at its peak, after which it decays");
 ABSL_FLAG(uint64_t, seed, 0, "seeds the weights and the order of the data");
 ABSL_FLAG(std::string, weights, "", "start from this safetensors file, index of shards, or folder with either");

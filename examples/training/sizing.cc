@@ -23,7 +23,6 @@ void require_fit(bool fits, const Parts&... message) {
 // One step of the task, on the "+remat" form of the run's device. It prints nothing.
 remat::Forecast forecast_of(Run run, const MakeTask& make_task) {
   run.device = remat::Device(run.device.type(), run.device.index(), true);
-  run.is_dry = true;
   const absl::Cleanup speak_again = [output = std::cout.rdbuf(nullptr), warnings = std::cerr.rdbuf(nullptr)] {
     std::cout.rdbuf(output);
     std::cerr.rdbuf(warnings);
@@ -33,8 +32,9 @@ remat::Forecast forecast_of(Run run, const MakeTask& make_task) {
     const std::shared_ptr<Task> task = make_task(run);
     task->model->to(run.device);
     return [&run, task] {
-      const remat::AutocastGuard autocast(run.precision == "bf16");
-      task->step(0);
+      const remat::AutocastGuard autocast = autocast_to(run.precision);
+      remat::amp::GradScaler scaler({.enabled = run.precision == "fp16"});
+      task->step(0, scaler);
     };
   });
 }

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "common.h"
+#include "flag_values.h"
 
 namespace examples {
 
@@ -12,15 +13,15 @@ namespace examples {
 struct Run {
   remat::Device device;
   std::string policy;
-  std::string precision;  // bf16, fp32 or tf32
+  std::string precision;  // bf16, fp16, fp32 or tf32
   uint64_t seed;
   std::optional<int64_t> batch;
   std::optional<double> lr;
   std::string weights;
   bool by_steps;        // --steps was given
-  bool is_dry = false;  // only shapes count, so no weights need be read
 
-  remat::DType input_dtype() const { return precision == "bf16" ? remat::kBFloat16 : remat::kFloat32; }
+
+  remat::DType input_dtype() const { return dtype_of(precision); }
 };
 
 // What one program trains. Its constructor fills in the fields; a dry run makes one too. The model may be on the CPU
@@ -44,14 +45,16 @@ class Task {
     return model_name + ", batch " + std::to_string(batch_size) + ", " + run.precision;
   }
   // One step of training. It returns the loss.
-  remat::Tensor step(int64_t number) {
+  remat::Tensor step(int64_t number, remat::amp::GradScaler& scaler) {
     remat::Tensor value;
     for_each_loss(number, [&](const remat::Tensor& part) {
-      part.backward();
+      scaler.scale(part).backward();
       value = value.defined() ? value.detach() + part.detach() : part;
     });
+    scaler.unscale_(*optimizer);
     if (largest_gradient_norm) remat::nn::utils::clip_grad_norm_(optimizer->parameters(), *largest_gradient_norm);
-    optimizer->step();
+    scaler.step(*optimizer);
+    scaler.update();
     optimizer->zero_grad();
     return value;
   }
@@ -68,7 +71,7 @@ class Task {
   int64_t endless_steps = 20;   // how many to run by default then
   std::string unit = "images";
   int64_t units_per_sample = 1;
-  remat::CheckpointOptions checkpoint_options;
+  bool checkpoints_trained_only = false;
   remat::Metadata settings;                 // whatever else decides the result
   std::function<DataDigest()> digest_data;  // null without files; it reads them, so only a checkpoint calls it
 };

@@ -67,7 +67,7 @@ class Trainer {
       if (!trace.empty()) remat::start_trace(run_.device);
       if (options_.profile.any()) remat::start_profile(run_.device);
       schedule.set_step(progress_.position);
-      const remat::Tensor loss = task_.step(progress_.position);
+      const remat::Tensor loss = task_.step(progress_.position, scaler_);
       const bool shows = line.is_due(++progress_.position);
       const bool saves = !options_.checkpoint.empty() && seconds_since(saved_at) >= options_.checkpoint_every;
       ends_early = stop_requested() || seconds_since(started_at) >= time_limit;
@@ -112,7 +112,7 @@ class Trainer {
     if (path.empty()) return;
     const bool exists = std::filesystem::exists(path);
     if (exists) {
-      progress_.position = remat::load_checkpoint(path, *task_.model, *task_.optimizer, progress_.settings);
+      progress_.position = remat::load_checkpoint(path, *task_.model, *task_.optimizer, progress_.settings, &scaler_);
       require(progress_.position >= 0, "cannot resume from ", path, ": its position is negative");
     }
     if (task_.digest_data) {
@@ -147,7 +147,8 @@ class Trainer {
 
   bool save_checkpoint() {
     if (options_.checkpoint.empty()) return false;
-    remat::save_checkpoint(options_.checkpoint, *task_.model, *task_.optimizer, progress_, task_.checkpoint_options);
+    remat::save_checkpoint(options_.checkpoint, *task_.model, *task_.optimizer, progress_,
+                           {.trained_only = task_.checkpoints_trained_only, .scaler = &scaler_});
     saved_step_ = progress_.position;
     return true;
   }
@@ -156,6 +157,7 @@ class Trainer {
   const Run& run_;
   Task& task_;
   remat::Progress progress_;
+  remat::amp::GradScaler scaler_{{.enabled = run_.precision == "fp16"}};
   int64_t last_step_ = 0;
   std::optional<int64_t> saved_step_;  // the one in the checkpoint's file
 };
@@ -208,7 +210,7 @@ int run_training(int argc, char** argv, Usage usage, const MakeTask& make_task, 
     phase.emplace("move to " + run.device.str(), run.device);
     task->model->to(run.device);
     phase.reset();
-    const remat::AutocastGuard autocast(run.precision == "bf16");
+    const remat::AutocastGuard autocast = autocast_to(run.precision);
     Trainer(options, *task).train();
     task->model->eval();
     const remat::NoGradGuard no_grad;

@@ -21,6 +21,8 @@ constexpr int kVersion = 1;
 // The layout is the same with or without it; see early_files.h for what differs.
 constexpr const char* kRevisionKey = "revision";
 constexpr const char* kFrozenKey = "frozen";
+constexpr const char* kScaleKey = "loss_scale";
+constexpr const char* kScaleStepsKey = "loss_scale_steps";
 constexpr std::string_view kModelPrefix = "model.";
 constexpr std::string_view kOptimizerPrefix = "optimizer.";
 constexpr std::string_view kSettingPrefix = "setting.";
@@ -40,10 +42,10 @@ std::string text_at(const Metadata& metadata, const std::string& key) {
   return found == metadata.end() ? "" : found->second;
 }
 
-template <class Integer>
-Integer number_at(const Metadata& metadata, const std::string& key) {
+template <class Number>
+Number number_at(const Metadata& metadata, const std::string& key) {
   const std::string text = text_at(metadata, key);
-  Integer number = 0;
+  Number number = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   require(error == std::errc{} && end == text.data() + text.size(), "its ", key, " is missing or is not a number");
   return number;
@@ -134,6 +136,10 @@ void save_checkpoint(const std::string& path, const nn::Module& model, const opt
                    {"rng_seed", std::to_string(rng.seed)},
                    {"rng_counter", std::to_string(rng.counter)}}};
   for (const auto& [name, value] : progress.settings) file.metadata[prefixed(kSettingPrefix, name)] = value;
+  if (options.scaler != nullptr && options.scaler->is_enabled()) {
+    file.metadata[kScaleKey] = internal::json_text(options.scaler->state().scale);
+    file.metadata[kScaleStepsKey] = std::to_string(options.scaler->state().good_steps);
+  }
   const NamedTensors state = optimizer.state_dict();
   std::set<std::string> frozen;
   if (options.trained_only) frozen = untrained_parameters(model, optimizer, state);
@@ -146,7 +152,7 @@ void save_checkpoint(const std::string& path, const nn::Module& model, const opt
 }
 
 int64_t load_checkpoint(const std::string& path, nn::Module& model, optim::Optimizer& optimizer,
-                        const Metadata& settings) {
+                        const Metadata& settings, amp::GradScaler* scaler) {
   const internal::StoredFile file = internal::open_safetensors(path);
   return naming_file(path, [&] {
     require(is_checkpoint(file), "it holds tensors, but is not a checkpoint");
@@ -160,6 +166,10 @@ int64_t load_checkpoint(const std::string& path, nn::Module& model, optim::Optim
     const auto position = number_at<int64_t>(file.metadata, "position");
     const RngState rng{number_at<uint64_t>(file.metadata, "rng_seed"),
                        number_at<uint64_t>(file.metadata, "rng_counter")};
+    amp::GradScaler loaded_scaler = scaler != nullptr ? *scaler : amp::GradScaler();
+    if (file.metadata.contains(kScaleKey))
+      loaded_scaler.set_state(
+          {number_at<double>(file.metadata, kScaleKey), number_at<int64_t>(file.metadata, kScaleStepsKey)});
 
     const NamedTensors previous = optimizer.state_dict();
     const NamedTensors state = internal::read_whole(under(kOptimizerPrefix, file.tensors));
@@ -171,6 +181,7 @@ int64_t load_checkpoint(const std::string& path, nn::Module& model, optim::Optim
       throw;
     }
     set_rng_state(rng);
+    if (scaler != nullptr) *scaler = loaded_scaler;
     return position;
   });
 }

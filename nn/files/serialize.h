@@ -4,6 +4,7 @@
 #pragma once
 
 #include <remat/nn/modules/module.h>
+#include <remat/nn/optim/grad_scaler.h>
 #include <remat/nn/optim/optim.h>
 
 #include <map>
@@ -52,13 +53,14 @@ struct Progress {
 struct CheckpointOptions {
   // Leaves out the frozen parameters. Loading the checkpoint then leaves those as they are.
   bool trained_only = false;
+  const amp::GradScaler* scaler = nullptr;
 };
 
 // Also holds the random generator's state, so that a resumed run gives the same bits as an unbroken one.
 void save_checkpoint(const std::string& path, const nn::Module& model, const optim::Optimizer& optimizer,
                      const Progress& progress, const CheckpointOptions& options = {});
-// Returns the position.
+// Returns the position. If the checkpoint has no scaler, the one given stays as it is.
 int64_t load_checkpoint(const std::string& path, nn::Module& model, optim::Optimizer& optimizer,
-                        const Metadata& settings = {});
+                        const Metadata& settings = {}, amp::GradScaler* scaler = nullptr);
 
 }  // namespace remat

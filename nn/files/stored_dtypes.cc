@@ -1,26 +1,13 @@
 #include <remat/nn/files/stored_dtypes.h>
 
+#include <remat/ops/kernel/half_floats.h>
+
 #include <algorithm>
 #include <array>
-#include <bit>
-#include <cmath>
 #include <cstring>
 
 namespace remat::internal {
 namespace {
-
-struct Float16 {
-  uint16_t bits;
-
-  explicit operator float() const {
-    const uint32_t magnitude = bits & 0x7FFFU;
-    // Shifted into place, the bits read as the value over 2^112, subnormals included.
-    const float size = magnitude < 0x7C00U    ? std::bit_cast<float>(magnitude << 13U) * 0x1p112F
-                       : magnitude == 0x7C00U ? INFINITY
-                                              : NAN;
-    return bits == magnitude ? size : -size;
-  }
-};
 
 std::string unchanged(std::string stored) { return stored; }
 
@@ -57,6 +44,8 @@ const StoredDType* find_stored_dtype(std::string_view code) {
 }
 
 std::string_view stored_code(DType dtype) {
+  // It still loads as float32, which programs of release 0.1 count on.
+  if (dtype == kFloat16) return "F16";
   return std::find_if(kStoredDTypes.begin(), kStoredDTypes.end(),
                       [&](const StoredDType& type) { return type.dtype == dtype; })
       ->code;

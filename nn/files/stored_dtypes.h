@@ -1,4 +1,4 @@
-// The element types of safetensors files. Those that remat lacks are converted as they load.
+// The element types of safetensors files. Some are converted as they load.
 #pragma once
 
 #include <remat/runtime/tensor/dtype.h>

@@ -96,7 +96,7 @@ Tensor attend(const Tensors& sources, const AttentionOptions& options) {
 Tensor checked_attention(const char* name, const Tensor& query, const Tensor& key, const Tensor& value,
                          AttentionOptions options) {
   require_same_device(name, {query, key, value, options.attn_mask, options.documents});
-  Tensors sources{autocast(query, kBFloat16), autocast(key, kBFloat16), autocast(value, kBFloat16)};
+  Tensors sources{autocast(query), autocast(key), autocast(value)};
   require_floating(name, sources[0]);
   require_same_dtype(name, sources[0], sources);
   if (options.enable_gqa) {
@@ -161,7 +161,7 @@ Tensor packed_attention(const Tensor& qkv, double dropout_p, bool is_causal, std
   require_floating("packed_attention", qkv);
   require(qkv.dim() == 5 && qkv.size(2) == 3, "packed_attention: needs [batch, positions, 3, heads, width], got ",
           qkv.sizes());
-  return attend({autocast(qkv, kBFloat16)}, {{}, dropout_p, is_causal, scale}).transpose(1, 2);
+  return attend({autocast(qkv)}, {{}, dropout_p, is_causal, scale}).transpose(1, 2);
 }
 
 }  // namespace remat

@@ -1,5 +1,6 @@
 #include <remat/device/cuda/cuda_backend.h>
 #include <remat/ops/attention/cudnn_attention.h>
+#include <remat/ops/cudnn_dtype.h>
 #include <remat/ops/problem_cache.h>
 #include <remat/runtime/tensor/context.h>
 
@@ -16,7 +17,7 @@ using namespace attention_operands;
 class AttentionCall final : public LibraryCall {
  public:
   AttentionCall(CudaBackend& backend, AttentionProblem problem) : problem_(std::move(problem)) {
-    description_.set_io_data_type(fe::DataType_t::BFLOAT16)
+    description_.set_io_data_type(cudnn_dtype(problem_.operands[kQuery].dtype))
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
     problem_.is_backward() ? add_backward() : add_forward();
@@ -56,7 +57,7 @@ class AttentionCall final : public LibraryCall {
     return tensor.set_uid(uid(operand))
         .set_dim({problem_.slices.batch.length, problem_.slices.heads.length, spec.sizes[2], spec.sizes[3]})
         .set_stride(spec.strides)
-        .set_data_type(spec.dtype == kFloat32 ? fe::DataType_t::FLOAT : fe::DataType_t::BFLOAT16);
+        .set_data_type(cudnn_dtype(spec.dtype));
   }
 
   std::shared_ptr<Attributes> given(size_t operand) {
@@ -93,7 +94,7 @@ class AttentionCall final : public LibraryCall {
 std::shared_ptr<const AttentionCall> attention_call(const Tensor& query, const AttentionProblem& problem) {
   static auto* const cache = new ProblemCache<const AttentionCall>;
   std::vector<int64_t> key{query.device().index(), std::bit_cast<int32_t>(problem.settings.scale),
-                           problem.settings.causal ? 1 : 0};
+                           problem.settings.causal ? 1 : 0, static_cast<int64_t>(query.dtype())};
   for (const Spec& spec : problem.operands) {
     key.insert(key.end(), spec.sizes.begin(), spec.sizes.end());
     key.insert(key.end(), spec.strides.begin(), spec.strides.end());

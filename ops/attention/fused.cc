@@ -26,7 +26,8 @@ class FusedAttention final : public Op {
     for (const Operand& input : launch.inputs) pointers[next++] = input.data;
     for (const Operand& output : launch.outputs) pointers[next++] = output.data;
     for (; backward_ && next < kScratch; ++next) {
-      pointers[next] = pointers[next - 1] + static_cast<size_t>(outputs_[0].strides[2]) * element_size(kBFloat16);
+      pointers[next] =
+          pointers[next - 1] + static_cast<size_t>(outputs_[0].strides[2]) * element_size(outputs_[0].dtype);
     }
     pointers[kScratch] = preparation_.workspace_bytes > 0 ? launch.workspace : nullptr;
     if constexpr (kWithCuda) run_cudnn_attention(launch, pointers);
@@ -76,7 +77,7 @@ std::optional<Preparation> preparation_for(const Tensor& query, const AttentionP
   return std::nullopt;
 }
 
-Spec heads_inside_positions(const Dims& sizes) { return dense_in_order(sizes, kBFloat16, {0, 2, 1, 3}); }
+Spec heads_inside_positions(const Dims& sizes, DType dtype) { return dense_in_order(sizes, dtype, {0, 2, 1, 3}); }
 
 // cuDNN takes any strides that keep each row whole and aligned.
 Tensor as_fusable(const Tensor& tensor) {
@@ -84,7 +85,7 @@ Tensor as_fusable(const Tensor& tensor) {
   const auto is_aligned = [](int64_t elements) { return elements > 0 && elements % 8 == 0; };
   const bool suits = spec.strides[3] == 1 && spec.offset % 8 == 0 &&
                      std::all_of(spec.strides.begin(), spec.strides.end() - 1, is_aligned);
-  return suits ? tensor : copy_with_spec(tensor, heads_inside_positions(spec.sizes));
+  return suits ? tensor : copy_with_spec(tensor, heads_inside_positions(spec.sizes, spec.dtype));
 }
 
 }  // namespace
@@ -95,8 +96,9 @@ std::optional<Results> fused_attention(const AttentionInputs& inputs, const Atte
   const std::optional<AttentionSlices> slices = slices_for(inputs, settings, false);
   if (!slices) return std::nullopt;
   const Tensors operands{as_fusable(inputs.query), as_fusable(inputs.key), as_fusable(inputs.value)};
-  const Specs outputs{heads_inside_positions({sizes[0], sizes[1], sizes[2], inputs.value.size(3)}),
-                      contiguous_spec({sizes[0], sizes[1], sizes[2], 1}, kFloat32)};
+  const Specs outputs{
+      heads_inside_positions({sizes[0], sizes[1], sizes[2], inputs.value.size(3)}, inputs.query.dtype()),
+      contiguous_spec({sizes[0], sizes[1], sizes[2], 1}, kFloat32)};
   const auto preparation = preparation_for(
       inputs.query,
       {{spec_of(operands[0]), spec_of(operands[1]), spec_of(operands[2]), outputs[0], outputs[1]}, settings, *slices});
@@ -108,6 +110,7 @@ std::optional<Results> fused_attention_backward(const AttentionInputs& inputs, c
                                                 const Tensor& result, const Tensor& statistics, const Tensor& grad,
                                                 bool packed) {
   const Dims& sizes = inputs.query.sizes();
+  const DType dtype = inputs.query.dtype();
   const std::optional<AttentionSlices> slices = slices_for(inputs, settings, true);
   if (!slices) return std::nullopt;
   const Tensors operands{as_fusable(inputs.query),
@@ -115,17 +118,17 @@ std::optional<Results> fused_attention_backward(const AttentionInputs& inputs, c
                          as_fusable(inputs.value),
                          result,
                          statistics,
-                         with_spec(grad, heads_inside_positions(grad.sizes()))};
+                         with_spec(grad, heads_inside_positions(grad.sizes(), dtype))};
   AttentionProblem problem{{}, settings, *slices};
   for (const Tensor& operand : operands) problem.operands.push_back(spec_of(operand));
   Specs outputs;
   if (packed) {
-    const Spec& all = outputs.emplace_back(contiguous_spec({sizes[0], sizes[2], 3, sizes[1], sizes[3]}, kBFloat16));
+    const Spec& all = outputs.emplace_back(contiguous_spec({sizes[0], sizes[2], 3, sizes[1], sizes[3]}, dtype));
     problem.operands.insert(problem.operands.end(), 3,
-                            {kBFloat16, sizes, {all.strides[0], all.strides[3], all.strides[1], 1}});
+                            {dtype, sizes, {all.strides[0], all.strides[3], all.strides[1], 1}});
   } else {
     for (size_t i = 0; i < 3; ++i)
-      problem.operands.push_back(outputs.emplace_back(heads_inside_positions(operands[i].sizes())));
+      problem.operands.push_back(outputs.emplace_back(heads_inside_positions(operands[i].sizes(), dtype)));
   }
   const auto preparation = preparation_for(inputs.query, problem);
   if (!preparation) return std::nullopt;

@@ -15,7 +15,7 @@ constexpr int64_t kAlignedStatistics = 4;
 
 int64_t units_in(int64_t number, int64_t unit) { return (number + unit - 1) / unit; }
 
-// One head's, in bfloat16. cuDNN pads them to whole tiles.
+// One head's, in 16 bits. cuDNN pads them to whole tiles.
 int64_t score_bytes(int64_t queries, int64_t keys) {
   constexpr int64_t kTileQueries = 64;
   constexpr int64_t kTileKeys = 128;
@@ -60,7 +60,7 @@ std::optional<std::string> why_not_backward(const FusionRequest& request, const 
 
 std::optional<std::string> why_not_fused(const FusionRequest& request, const FusionPlatform& platform) {
   if (platform.capability_major < 8) return "the GPU is older than Ampere";
-  if (request.dtype != kBFloat16) return concat("it is in ", request.dtype, ", not bfloat16");
+  if (request.dtype == kFloat32) return "it is in float32, not bfloat16 or float16";
   if (request.has_mask) return "it has a mask or a bias";
   if (request.has_window) return "it has a sliding window";
   if (request.has_documents) return "it has packed documents";

@@ -61,7 +61,7 @@ Tensor convolve(Convolution conv, ConvPass pass, const Tensor& first, const Tens
   if (conv.batch == 0) return full_with_spec(conv.result_spec(first.dtype()), first.device(), 0);
   const bool on_cuda = first.device().is_cuda();
   conv.has_addend = addend.defined() && on_cuda && conv.is_pointwise();
-  // OpenBLAS has no bfloat16, so the CPU widens the operands and rounds the result.
+  // OpenBLAS has no floats of 16 bits, so the CPU widens the operands and rounds the result.
   const DType dtype = on_cuda ? first.dtype() : kFloat32;
   const Tensors inputs{as_channels_last(first, dtype), as_channels_last(second, dtype),
                        conv.has_addend ? as_channels_last(addend, dtype) : Tensor()};

@@ -1,4 +1,5 @@
 #include <remat/ops/convolution/cudnn_algorithms.h>
+#include <remat/ops/cudnn_dtype.h>
 
 #include <remat/device/cuda/cuda_backend.h>
 
@@ -79,7 +80,7 @@ class CudnnConvCall final : public LibraryCall {
 
 CudnnAlgorithms::CudnnAlgorithms(CudaBackend& backend, const Convolution& conv, DType dtype)
     : pass_(conv.pass), description_(std::make_shared<fe::graph::Graph>()) {
-  description_->set_io_data_type(dtype == kFloat32 ? fe::DataType_t::FLOAT : fe::DataType_t::BFLOAT16)
+  description_->set_io_data_type(cudnn_dtype(dtype))
       .set_intermediate_data_type(fe::DataType_t::FLOAT)
       .set_compute_data_type(fe::DataType_t::FLOAT);
   add_operation(*description_, conv);

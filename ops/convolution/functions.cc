@@ -67,7 +67,7 @@ Convolution describe(const ConvCall& call, const Tensor& input, const Tensor& we
 }
 
 Tensor apply_weights(const Convolution& conv, bool transposed, const Tensor& x, const Tensor& w, const Tensor& bias) {
-  const bool uses_tensor_cores = x.dtype() == kBFloat16 || conv.tf32;
+  const bool uses_tensor_cores = x.dtype() != kFloat32 || conv.tf32;
   if (!transposed && uses_tensor_cores && gains_from_folding(conv))
     return conv2d(fold_input(conv, x), fold_weight(conv, w), bias);
   Tensor result =
@@ -108,7 +108,7 @@ Tensor run_convolution(const ConvCall& call, const Tensor& input, const Tensor& 
             bias.sizes(), " does not go with a weight of shape ", weight.sizes());
   }
 
-  const DType dtype = is_autocast_enabled() ? kBFloat16 : input.dtype();
+  const DType dtype = is_autocast_enabled() ? get_autocast_dtype() : input.dtype();
   const auto operand = [&](const Tensor& tensor) {
     return as_channels_last(call.spatial == 1 ? tensor.unsqueeze(2) : tensor, dtype);
   };

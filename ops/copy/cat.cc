@@ -20,7 +20,7 @@ class Cat final : public Op {
       require(input.rank() == sizes.size() && without(input.sizes, dim_) == without(sizes, dim_), "cat: shapes ",
               inputs[0].sizes, " and ", input.sizes, " must agree in all but dimension ", dim_);
       sizes[dim_] += input.sizes[dim_];
-      dtype = std::max(dtype, input.dtype);
+      dtype = promote_types(dtype, input.dtype);
     }
     const bool channels_last = std::all_of(inputs.begin(), inputs.end(), std::mem_fn(&Spec::is_channels_last)) &&
                                !std::all_of(inputs.begin(), inputs.end(), std::mem_fn(&Spec::is_contiguous));

@@ -35,10 +35,11 @@ struct Extreme {
   }
 };
 
+template <class Narrow>
 struct WideningAddKernel {
   static constexpr int kWidth = kPackWidth<float>;
   const float* wide;
-  const BFloat16* narrow;
+  const Narrow* narrow;
   float* out;
 
   REMAT_KERNEL void operator()(int64_t pack) const {
@@ -50,22 +51,26 @@ struct WideningAddKernel {
   }
 };
 
-// float32 + bfloat16 with no cast between, which is every residual connection of a transformer under autocast.
+// float32 + a 16-bit float with no cast between, which is every residual connection of a transformer under autocast.
 class WideningAdd final : public Op {
  public:
   static bool suits(const Tensor& wide, const Tensor& narrow) {
     const Spec& a = spec_of(wide);
     const Spec& b = spec_of(narrow);
-    return a.dtype == kFloat32 && b.dtype == kBFloat16 && a.is_dense() && same_layout(a, b) &&
-           (a.numel() | a.offset | b.offset) % WideningAddKernel::kWidth == 0;
+    return a.dtype == kFloat32 && (b.dtype == kBFloat16 || b.dtype == kFloat16) && a.is_dense() && same_layout(a, b) &&
+           (a.numel() | a.offset | b.offset) % kPackWidth<float> == 0;
   }
 
   const char* name() const override { return "add"; }
   Specs outputs(std::span<const Spec> inputs) const override { return {dense_like(inputs[0], kFloat32)}; }
   void run(const Launch& launch) const override {
-    for_each_index(launch, launch.outputs[0]->numel() / WideningAddKernel::kWidth, WideningAddKernel::kWidth,
-                   WideningAddKernel{launch.inputs[0].as<float>(), launch.inputs[1].as<BFloat16>(),
-                                     launch.outputs[0].as<float>()});
+    const auto run_as = [&](auto type) {
+      using Kernel = WideningAddKernel<decltype(type)>;
+      for_each_index(
+          launch, launch.outputs[0]->numel() / Kernel::kWidth, Kernel::kWidth,
+          Kernel{launch.inputs[0].as<float>(), launch.inputs[1].as<decltype(type)>(), launch.outputs[0].as<float>()});
+    };
+    launch.inputs[1]->dtype == kBFloat16 ? run_as(BFloat16{}) : run_as(Float16{});
   }
 };
 

@@ -22,7 +22,7 @@ inline DType promote(const Side& a, const Side& b) {
   const auto dtype = [](const Side& side) { return side.tensor.defined() ? side.tensor.dtype() : side.scalar.dtype(); };
   const auto weight = [](const Side& side) { return !side.tensor.defined() ? 0 : side.tensor.dim() == 0 ? 1 : 2; };
   const auto kind = [](DType type) { return is_floating_point(type) ? 2 : type == kBool ? 0 : 1; };
-  if (weight(a) == weight(b) || kind(dtype(a)) != kind(dtype(b))) return std::max(dtype(a), dtype(b));
+  if (weight(a) == weight(b) || kind(dtype(a)) != kind(dtype(b))) return promote_types(dtype(a), dtype(b));
   return dtype(weight(a) > weight(b) ? a : b);
 }
 

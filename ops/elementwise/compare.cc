@@ -19,7 +19,8 @@ struct Compare {
 Tensor compare(const Side& a, Side b, unsigned outcomes) {
   const DType dtype = promote(a, b);
   // As in PyTorch, a bfloat16 0.1 equals the number 0.1.
-  if (dtype == kBFloat16) b.scalar = widen(round_to_bfloat16(b.scalar.to<float>()));
+  if (is_floating_point(dtype))
+    visit_floating(dtype, [&](auto type) { b.scalar = widen(narrow<decltype(type)>(b.scalar.to<float>())); });
   return run_binary(std::make_shared<Binary<Compare>>("compare", Compare{outcomes}, a, b), a, b, dtype);
 }
 

@@ -1,18 +1,13 @@
 // Element types, for kernels that compile for both the CPU and CUDA.
 #pragma once
 
+#include <remat/ops/kernel/half_floats.h>
 #include <remat/runtime/tensor/dtype.h>
 
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
-
-#ifdef __CUDACC__
-#define REMAT_KERNEL __host__ __device__ __forceinline__
-#else
-#define REMAT_KERNEL inline
-#endif
 
 #ifdef __CUDA_ARCH__
 #define REMAT_UNROLL _Pragma("unroll")
@@ -22,44 +17,19 @@
 
 namespace remat::internal {
 
-struct BFloat16 {
-  uint16_t bits;
-};
-
 // What arithmetic on T is done in.
 template <class T>
 using Compute = std::conditional_t<std::is_integral_v<T>, int64_t, float>;
 
 template <class T>
 REMAT_KERNEL Compute<T> widen(T value) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    const uint32_t bits = uint32_t{value.bits} << 16U;
-    float wide = 0;
-    memcpy(&wide, &bits, sizeof wide);
-    return wide;
-  } else {
-    return value;
-  }
-}
-
-// To nearest, ties to even.
-REMAT_KERNEL BFloat16 round_to_bfloat16(float value) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-  BFloat16 rounded;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(value));
-  return rounded;
-#else
-  constexpr uint32_t kNan = 0x7FFF;
-  uint32_t bits = 0;
-  memcpy(&bits, &value, sizeof bits);
-  return {static_cast<uint16_t>(std::isnan(value) ? kNan : (bits + 0x7FFFU + ((bits >> 16U) & 1U)) >> 16U)};
-#endif
+  return static_cast<Compute<T>>(value);
 }
 
 template <class T, class Wide>
 REMAT_KERNEL T narrow(Wide value) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    return round_to_bfloat16(static_cast<float>(value));
+  if constexpr (std::is_same_v<T, BFloat16> || std::is_same_v<T, Float16>) {
+    return T::nearest(static_cast<float>(value));
   } else if constexpr (std::is_same_v<T, uint8_t>) {
     return static_cast<uint8_t>(static_cast<int64_t>(value));
   } else {
@@ -163,7 +133,7 @@ REMAT_KERNEL void store_floats(T* at, const Floats<N>& values) {
 // Each calls `visit` with a value of the dtype's C++ type. The dtype must be one of those that it serves.
 template <class Visit>
 void visit_floating(DType dtype, Visit visit) {
-  dtype == kFloat32 ? visit(float{}) : visit(BFloat16{});
+  dtype == kFloat32 ? visit(float{}) : dtype == kBFloat16 ? visit(BFloat16{}) : visit(Float16{});
 }
 template <class Visit>
 void visit_arithmetic(DType dtype, Visit visit) {
@@ -176,7 +146,7 @@ void visit_any(DType dtype, Visit visit) {
 
 // How many channels a kernel takes at once: a full vector where the channels divide evenly, else one.
 inline int channel_pack_width(DType dtype, int64_t channels) {
-  const int width = dtype == kFloat32 ? kPackWidth<float> : kPackWidth<BFloat16>;
+  const int width = static_cast<int>(16 / element_size(dtype));
   return channels % width == 0 ? width : 1;
 }
 
@@ -189,11 +159,10 @@ struct PackKind {
 template <class Visit>
 void visit_channel_packs(DType dtype, int64_t channels, Visit visit) {
   const bool packed = channel_pack_width(dtype, channels) > 1;
-  if (dtype == kFloat32) {
-    packed ? visit(PackKind<float, kPackWidth<float>>{}) : visit(PackKind<float, 1>{});
-  } else {
-    packed ? visit(PackKind<BFloat16, kPackWidth<BFloat16>>{}) : visit(PackKind<BFloat16, 1>{});
-  }
+  visit_floating(dtype, [&](auto type) {
+    using T = decltype(type);
+    packed ? visit(PackKind<T, kPackWidth<T>>{}) : visit(PackKind<T, 1>{});
+  });
 }
 
 }  // namespace remat::internal

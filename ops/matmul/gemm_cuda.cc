@@ -40,7 +40,10 @@ class Descriptors {
   void describe(cublasLtMatrixLayoutOpaque_t& layout, DType dtype, int64_t rows, int64_t columns,
                 MatrixLayout stored) const {
     if (stored.transposed) std::swap(rows, columns);
-    check(cublasLtMatrixLayoutInit(&layout, dtype == kFloat32 ? CUDA_R_32F : CUDA_R_16BF,
+    check(cublasLtMatrixLayoutInit(&layout,
+                                   dtype == kFloat32    ? CUDA_R_32F
+                                   : dtype == kBFloat16 ? CUDA_R_16BF
+                                                        : CUDA_R_16F,
                                    static_cast<uint64_t>(columns), static_cast<uint64_t>(rows), stored.leading),
           "cublasLtMatrixLayoutInit");
     if (batch_ == 1) return;

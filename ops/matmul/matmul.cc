@@ -77,7 +77,7 @@ class Matmul final : public Op {
     constexpr int64_t kAlignedElements = 8;
     const int64_t starts = shape_.a.leading | shape_.b.leading | shape_.n | shape_.a.batch_stride |
                            shape_.b.batch_stride | problem.inputs[0].offset | problem.inputs[1].offset;
-    if (problem.inputs[0].dtype != kBFloat16 || starts % kAlignedElements == 0 || flops(problem) < kNoticeableFlops)
+    if (problem.inputs[0].dtype == kFloat32 || starts % kAlignedElements == 0 || flops(problem) < kNoticeableFlops)
       return;
     problem.context.add_note(
         "a large matmul cannot use the fastest kernels, because its rows do not start on multiples of 8 elements; "
@@ -131,7 +131,7 @@ Tensor product_by_rows(const Tensor& a, const Tensor& b, const Tensor& bias) {
 
 Tensor multiply(const Tensor& a, const Tensor& b, const ProductOptions& options) {
   const NoGradGuard no_grad;
-  // OpenBLAS has no bfloat16, so the CPU widens the operands and rounds the result.
+  // OpenBLAS has no floats of 16 bits, so the CPU widens the operands and rounds the result.
   const bool on_cpu = a.device().is_cpu();
   const DType dtype = on_cpu ? kFloat32 : a.dtype();
   const DType result_dtype = options.dtype.value_or(a.dtype());
@@ -161,8 +161,8 @@ Tensor Tensor::matmul(const Tensor& other) const {
   require_same_device("matmul", {*this, other});
   require(dim() > 0 && other.dim() > 0 && size(-1) == other.size(other.dim() == 1 ? 0 : -2),
           "matmul: cannot multiply shapes ", sizes(), " and ", other.sizes());
-  const Tensor a = autocast(*this, kBFloat16);
-  const Tensor b = autocast(other, kBFloat16);
+  const Tensor a = autocast(*this);
+  const Tensor b = autocast(other);
   require_floating("matmul", a);
   require_same_dtype("matmul", a, {b});
   if (b.dim() == 1) return product_by_rows(a, b.unsqueeze(1), {}).squeeze(-1);
@@ -191,7 +191,7 @@ Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias) {
     require(bias.sizes() == weight.size(0), "linear: a bias of shape ", bias.sizes(),
             " does not go with a weight of shape ", weight.sizes());
   }
-  const Tensor x = autocast(input, kBFloat16);
+  const Tensor x = autocast(input);
   require_floating("linear", x);
   require_floating("linear", weight);
   if (!is_autocast_enabled()) require_same_dtype("linear", x, {weight, bias});

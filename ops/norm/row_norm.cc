@@ -11,7 +11,7 @@ struct RowNormKind {
   int64_t columns;
   bool centres;
   float eps;
-  DType result;  // no wider than the input
+  DType result;  // the input's, or the input is float32
 
   template <class In>
   NormedRows<In> rows(const Launch& launch, const Operand& spreads) const {
@@ -23,7 +23,11 @@ struct RowNormKind {
   void visit(DType input, Visit visit) const {
     visit_channel_packs(input, columns, [&](auto pack) {
       using In = typename decltype(pack)::Element;
-      result == kBFloat16 ? visit(pack, BFloat16{}) : visit(pack, In{});
+      if constexpr (std::is_same_v<In, float>) {
+        visit_floating(result, [&](auto out) { visit(pack, out); });
+      } else {
+        visit(pack, In{});
+      }
     });
   }
 };
@@ -130,7 +134,7 @@ Tensor row_norm(const Tensor& input, const Dims& shape, const Tensor& weight, co
                          dtype.value_or(input.dtype())};
   require(is_floating_point(kind.result), name, ": the result must be floating, got ", kind.result);
 
-  const Tensor x = as_contiguous(kind.result == kFloat32 ? input.to(kFloat32) : input);
+  const Tensor x = as_contiguous(kind.result == input.dtype() ? input : input.to(kFloat32));
   const Tensor scale = as_float_vector(weight);
   const Tensor shift = as_float_vector(bias);
   const Results results = execute(std::make_shared<RowNorm>(kind), {x, scale, shift});

@@ -60,9 +60,8 @@ REMAT_KERNEL T round_by_chance(float value, uint32_t random) {
   if constexpr (std::is_same_v<T, float>) {
     return value;
   } else {
-    uint32_t bits = 0;
-    memcpy(&bits, &value, sizeof bits);
-    return std::isnan(value) ? narrow<T>(value) : T{static_cast<uint16_t>((bits + (random & 0xFFFFU)) >> 16U)};
+    return std::isnan(value) ? narrow<T>(value)
+                             : T{static_cast<uint16_t>((bits_of(value) + (random & 0xFFFFU)) >> 16U)};
   }
 }
 

@@ -78,6 +78,8 @@ Tensor reduced_loss(const ChunkedLoss& chunked, const Tensors& operands) {
   const Tensor divisor = chunked.options.reduction == Reduction::Mean ? count_labels(labels, chunked.options)
                                                                       : ones({}, {.device = labels.device()});
   const bool records = wants_gradient(differentiable);
+  // In float16 the logits' gradient would vanish without the loss's scale, which only the backward pass knows.
+  if (records && operands[0].dtype() == kFloat16) return unreduced_loss(chunked, operands).sum() / divisor;
   const Tensors results = chunked.run(operands, records ? (1 / divisor).expand(labels.sizes()).contiguous() : Tensor());
   Tensor loss = results[0].sum() / divisor;
   if (!records) return loss;
@@ -112,7 +114,7 @@ Tensor linear_cross_entropy(const Tensor& input, const Tensor& weight, const Ten
     require(bias.sizes() == weight.size(0), kName, ": a bias of shape ", bias.sizes(),
             " does not go with a weight of shape ", weight.sizes());
   }
-  const Tensors operands{autocast(input, kBFloat16).reshape({target.numel(), weight.size(1)}), weight, bias,
+  const Tensors operands{autocast(input).reshape({target.numel(), weight.size(1)}), weight, bias,
                          target.flatten().contiguous()};
   const ChunkedLoss chunked{
       options, allow_tf32(), {input.requires_grad(), weight.requires_grad(), bias.defined() && bias.requires_grad()}};

@@ -6,7 +6,7 @@
 namespace remat {
 
 const char* dtype_name(DType dtype) {
-  constexpr std::array kNames{"bool", "uint8", "int64", "bfloat16", "float32"};
+  constexpr std::array kNames{"bool", "uint8", "int64", "bfloat16", "float32", "float16"};
   return kNames.at(static_cast<size_t>(dtype));
 }
 

@@ -1,6 +1,8 @@
 // Switches that change what the next op records or computes. An op keeps the settings of its first run.
 #pragma once
 
+#include <remat/runtime/tensor/dtype.h>
+
 #include <cstdint>
 
 namespace remat {
@@ -27,19 +29,24 @@ class NoGradGuard : public AutoGradMode {
   NoGradGuard() : AutoGradMode(false) {}
 };
 
-// While one is alive on a thread, convolutions and matrix products run in bfloat16, and losses, softmax, sums, exp, log
+// While one is alive on a thread, convolutions and matrix products run in 16 bits, and losses, softmax, sums, exp, log
 // and pow in float32. Weights and their gradients stay float32.
 class AutocastGuard {
  public:
+  // It keeps the dtype of an outer guard; the first is bfloat16.
   explicit AutocastGuard(bool enabled = true);
+  // kBFloat16, or kFloat16, which needs an amp::GradScaler to train.
+  explicit AutocastGuard(DType dtype, bool enabled = true);
   AutocastGuard(const AutocastGuard&) = delete;
   AutocastGuard& operator=(const AutocastGuard&) = delete;
   ~AutocastGuard();
 
  private:
   bool previous_;
+  DType previous_dtype_;
 };
 bool is_autocast_enabled();
+DType get_autocast_dtype();
 
 // Lets float32 convolutions and matrix products on a GPU round their operands to TF32. Off by default; process-wide.
 void set_allow_tf32(bool allow);

@@ -179,6 +179,7 @@ class Training(LlamaTest):
         for name, flags in (
             ("model", ""),
             ("adapter_model", "--lora 2"),
+            ("adapter_model", "--lora 2 --dtype fp16"),
             ("model", "--dtype bf16 --weight-dtype bf16"),
         ):
             with self.subTest(flags):
@@ -197,6 +198,10 @@ class Training(LlamaTest):
         self.assertIn("test loss", self.train("--lora 2 --checkpoint run"))
         held = [name for name in self.read_safetensors("run")[0] if name.startswith("model.")]
         self.assertEqual(len(held), 2 * 7 * 2)
+        self.train("--lora 2 --checkpoint run --save resumed")
+        tested = [re.search("test loss.*", self.train(f"--lora 2 {flags}"))[0] for flags in ("--checkpoint run", "--weights run --epochs 0")]
+        self.assertEqual(*tested)
+        self.assertIn("holds an adapter", self.train("--lora 2 --weights resumed", status=1))
         self.write_model()
         self.assertIn("the frozen weights", self.train("--lora 2 --checkpoint run --epochs 2", status=1))
 
@@ -204,7 +209,8 @@ class Training(LlamaTest):
         (self.folder / "book.txt").write_text("words " * 100)
         before = self.files()
         for flags, cause in (
-            ("--save model", "would destroy"),
+            ("--save model", "a model in shards"),
+            ("--stats model/model.safetensors.index.json", "would destroy"),
             ("--lora 2 --save model", "holds a whole model"),
             ("--stats model/config.json", "would destroy"),
             ("--save text.bin", "cannot make the folder"),

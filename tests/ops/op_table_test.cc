@@ -42,7 +42,7 @@ void expect_recomputation_to_match(const OpCase& op_case, DeviceType type, size_
   const ScopedContext plain_context(plain, guard_bytes);
   const ScopedContext remat_context(remat, guard_bytes);
   remat_context->debug().evict_after_each_op = true;
-  for (const DType dtype : {kFloat32, kBFloat16}) {
+  for (const DType dtype : {kFloat32, kBFloat16, kFloat16}) {
     const Tensors inputs = make_inputs(op_case, dtype);
     const OpRun run = run_case(op_case, inputs, remat);
     evict_all(remat);
@@ -91,12 +91,16 @@ TEST_P(OpTable, OneGradientAloneIsThatOfAWholePass) {
   }
 }
 
-TEST_P(OpTable, BFloat16IsCloseToFloat32) {
+TEST_P(OpTable, SixteenBitsAreCloseToFloat32) {
   const ScopedContext context(kCPU);
-  const Tensors narrow = make_inputs(GetParam(), kBFloat16);
-  Tensors wide;
-  for (const Tensor& input : narrow) wide.push_back(input.is_floating_point() ? input.to(kFloat32) : input);
-  expect_close(run_case(GetParam(), narrow, kCPU), run_case(GetParam(), wide, kCPU), 0.02);
+  for (const DType dtype : {kBFloat16, kFloat16}) {
+    SCOPED_TRACE(dtype);
+    const Tensors narrow = make_inputs(GetParam(), dtype);
+    Tensors wide;
+    for (const Tensor& input : narrow) wide.push_back(input.is_floating_point() ? input.to(kFloat32) : input);
+    expect_close(run_case(GetParam(), narrow, kCPU), run_case(GetParam(), wide, kCPU),
+                 dtype == kBFloat16 ? 0.02 : 0.004);
+  }
 }
 
 TEST_P(OpTable, RecomputationMatchesOnCpu) { expect_recomputation_to_match(GetParam(), kCPU, kGuardBytes); }
@@ -113,7 +117,7 @@ TEST_P(OpTable, RecomputationMatchesWithBatchedLaunchesOn_cuda) {
 
 void expect_gpu_to_match_cpu(const OpCase& op_case, size_t guard_bytes) {
   const ScopedContext context(kCUDA, guard_bytes);
-  for (const DType dtype : {kFloat32, kBFloat16}) {
+  for (const DType dtype : {kFloat32, kBFloat16, kFloat16}) {
     SCOPED_TRACE(dtype);
     const Tensors inputs = make_inputs(op_case, dtype);
     const OpRun run = run_case(op_case, inputs, kCUDA);

@@ -179,7 +179,7 @@ std::vector<Machine::Kind> Machine::op_kinds() {
       {"cast", 2,
        [](Machine& m) {
          const Tensor x = m.pick();
-         const auto dtype = static_cast<DType>(m.choose(5));
+         const auto dtype = static_cast<DType>(m.choose(6));
          m.keep((is_floating_point(dtype) ? x : x > 0).to(dtype));
        }},
       {"round trip", 1,

@@ -80,7 +80,7 @@ std::vector<OpCase> elementwise_cases() {
     {"clamp_", "x[0].clone().clamp_(min=0.1).sqrt_()", {{Dims{10}}},
      [](X x) { return x[0].clone().clamp_(0.1).sqrt_(); }},
     {"sum", "x[0].sum()", {{Dims{5, 7}, Kind::kPositive}}, [](X x) { return x[0].sum(); }},
-    {"sum_long", "x[0].sum()", {{Dims{70001}, Kind::kPositive}}, [](X x) { return x[0].sum(); }, false},
+    {"sum_long", "(x[0] / 2).sum()", {{Dims{70001}, Kind::kPositive}}, [](X x) { return (x[0] / 2).sum(); }, false},
     {"sum_rows", "x[0].sum(1)", {{Dims{300, 67}}}, [](X x) { return x[0].sum(1); }},
     {"sum_columns", "x[0].sum(0, keepdim=True)", {{Dims{4500, 11}, Kind::kPositive}},
      [](X x) { return x[0].sum(0, true); }, false},

@@ -18,7 +18,7 @@ std::vector<OpCase> language_cases() {
     {"topk", "x[0].topk(3)[0] - x[0].topk(3, 1, False)[0]", {{Dims{4, 9}}},
      [](X x) { return std::get<0>(topk(x[0], 3)) - std::get<0>(topk(x[0], 3, 1, false)); }},
     {"topk_of_none", "x[0].topk(0, 0)[1]", {{Dims{4, 2}}}, [](X x) { return std::get<1>(topk(x[0], 0, 0)); }},
-    {"scatter", "x[0].scatter(1, x[1].argsort(stable=True, dim=1)[:, :3], x[2])",
+    {"scatter", "x[0].scatter(1, x[1].argsort(stable=True, dim=1)[:, :3], x[2][:2, :3])",
      {{Dims{3, 5}}, {Dims{2, 5}, Kind::kIndices}, {Dims{4, 4}}},
      [](X x) { return scatter(x[0], 1, argsort(x[1]).narrow(1, 0, 3), x[2]); }},
     {"scatter_number", "x[0].t().clone().scatter_(0, x[1], 2.5)", {{Dims{4, 6}}, {Dims{3, 4}, Kind::kIndices}},
