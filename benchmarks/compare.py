@@ -139,6 +139,53 @@ class Comparison(Results):
             self.at_most(f"{case}, over {mode}", ours[budget].ms / peers[mode].ms, limit)
         self.same_bits("GPT-2", list(ours.values()), self.remat.step(**workload, device="cuda"))
 
+    def llama(self, title: str, workload: dict[str, Any], limit: float) -> None:
+        modes: dict[str, dict[str, Any]] = {
+            "compiled": {"compile": True},
+            "compiled, checkpoints": {"compile": True, "checkpoint": True},
+        }
+        peers, ours = self.time_against_memory(title, workload | {"steps": 2}, modes, [])
+        self.at_most(f"{title}, no budget, over compiled", ours[0].ms / peers["compiled"].ms, limit)
+        peer = peers["compiled, checkpoints"]
+        self.at_most(
+            f"{title}, in the memory of compiled with checkpoints, over it", ours[int(peer.peak_mib)].ms / peer.ms, 0.85
+        )
+        self.same_bits(title, list(ours.values()), self.remat.step(**workload, steps=2, device="cuda"))
+
+    def llama_1b(self) -> None:
+        self.llama("Llama 1B, 4 x 2,048 tokens", {"model": "llama-1b", "batch": 4, "length": 2048}, 0.92)
+
+    def llama_8b(self) -> None:
+        self.llama("Llama 8B with LoRA, 4,096 tokens", {"model": "llama-8b-lora", "batch": 1, "length": 4096}, 0.9)
+
+    def longest_text(self) -> None:
+        self.table("Llama 8B with LoRA in 22.5 GiB", "tokens", "step (ms)")
+        longest = 0
+        for length in (16384, 32768, 49152, 65536):
+            own = self.remat.step_if_it_fits(
+                model="llama-8b-lora", batch=1, length=length, budget="22.5GiB", warmup=0, steps=1
+            )
+            self.row(f"{length:,}", own.ms if own else "out of memory")
+            if own is None:
+                break
+            longest = length
+        self.at_least("the longest text that trains in 22.5 GiB", longest, 16384)
+
+    def attention(self) -> None:
+        self.table("Attention, both ways, bf16", "case", "PyTorch (us)", "remat (us)")
+        cases = [("padded", 32, 512, 1.2), ("dropout", 32, 512, 1.2)]
+        for kind, batch, length, limit in [*cases, *(("causal", 1, 4096 << doublings, 1.35) for doublings in range(6))]:
+            workload = {
+                "model": f"attention-{kind}",
+                "batch": batch,
+                "length": length,
+                "steps": max(1, 16384 // length),
+            }
+            peer, own = pytorch_steps(**workload)[0], self.remat.step(**workload, warmup=1)
+            case = f"{kind}, {batch} x {length:,}"
+            self.row(case, 1000 * peer.ms, 1000 * own.ms)
+            self.at_most(f"attention, {case}, over PyTorch's", own.ms / peer.ms, limit)
+
     def against_eager(self, name: str, workload: dict[str, Any], peer: Step, of_own_peak: bool) -> tuple[Step, Step]:
         """Ours with no budget, and in 40% of a peak."""
         self.table(name, "run", "peak (MiB)", "step (ms)", "kernels (ms)")
@@ -191,6 +238,10 @@ PARTS: dict[str, Callable[[Comparison], None]] = {
     "small-batches": Comparison.small_batches,
     "largest-batch": Comparison.largest_batch,
     "gpt": Comparison.gpt,
+    "llama-1b": Comparison.llama_1b,
+    "llama-8b": Comparison.llama_8b,
+    "longest-text": Comparison.longest_text,
+    "attention": Comparison.attention,
     "unet": Comparison.unet,
     "tree": Comparison.tree,
     "tf32": Comparison.tf32,

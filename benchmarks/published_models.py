@@ -52,14 +52,20 @@ def _llama(batch: int, length: int, with_lora: bool, **shape: Any) -> Workload:
     return Workload(model, loss)
 
 
-def llama_1b(layers: int = 16) -> Workload:
+def llama_1b(layers: int = 16, batch: int = 4, length: int = 2048) -> Workload:
     return _llama(
-        4, 2048, False, hidden_size=2048, intermediate_size=8192, num_hidden_layers=layers, tie_word_embeddings=True
+        batch,
+        length,
+        False,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=layers,
+        tie_word_embeddings=True,
     )
 
 
-def llama_8b_lora(layers: int = 32) -> Workload:
-    return _llama(1, 4096, True, hidden_size=4096, intermediate_size=14336, num_hidden_layers=layers)
+def llama_8b_lora(layers: int = 32, batch: int = 1, length: int = 4096) -> Workload:
+    return _llama(batch, length, True, hidden_size=4096, intermediate_size=14336, num_hidden_layers=layers)
 
 
 def bert_large() -> Workload:

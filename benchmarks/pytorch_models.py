@@ -1,5 +1,6 @@
 """The benchmark's models in PyTorch, each with one synthetic batch and its optimizer."""
 
+import functools
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 import torchvision
 from torch import nn
 
@@ -20,6 +22,32 @@ class Workload:
     blocks: list[Module]  # what checkpointing wraps
     loss: Callable[[], Tensor]
     optimizer: Any
+    grad: Tensor = None  # of a result that is no loss. The optimizer then only holds the inputs
+
+    def use_checkpoints(self) -> None:
+        for block in self.blocks:
+            block.forward = functools.partial(torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False)
+
+    def compile(self) -> None:
+        self.loss = torch.compile(self.loss)
+
+
+class Llama(Workload):
+    """From transformers, with its own checkpointing. Its layers and its loss are compiled one by one."""
+
+    def __init__(self, name: str, batch: int, length: int, device: str) -> None:
+        import published_models  # which takes long, and needs peft and timm
+
+        with torch.device(device):
+            self.published = published_models.BUILDERS[name](batch=batch, length=length)
+        model = self.published.model.train()
+        super().__init__(model, [], lambda: self.published.loss(1), adamw(model))
+
+    def use_checkpoints(self) -> None:
+        self.published.use_checkpoints()
+
+    def compile(self) -> None:
+        self.published.compile_layers_and_loss()
 
 
 def small_image_resnet(blocks_per_stage: int) -> Module:
@@ -141,7 +169,25 @@ def tree_lstm(batch: int, device: str) -> Workload:
     return Workload(model, [], loss, adamw(model))
 
 
-def make_workload(name: str, batch: int, device: str, dtype: Any) -> Workload:
+def attention(name: str, batch: int, length: int, device: str, dtype: Any) -> Workload:
+    options: dict[str, Any] = {
+        "attention-causal": {"is_causal": True},
+        "attention-padded": {
+            "attn_mask": (torch.arange(length) <= torch.randint(length // 2, length, (batch, 1, 1, 1))).to(device)
+        },
+        "attention-dropout": {"dropout_p": 0.1},
+    }
+    heads = (32, 128) if name == "attention-causal" else (16, 64)
+    *x, grad = (torch.randn(batch, length, *heads, device=device, dtype=dtype).transpose(1, 2) for _ in range(4))
+    holder = torch.optim.SGD([each.requires_grad_() for each in x])
+    return Workload(None, [], lambda: F.scaled_dot_product_attention(*x, **options[name]), holder, grad)
+
+
+def make_workload(name: str, batch: int, length: int, device: str, dtype: Any) -> Workload:
+    if name.startswith("llama"):
+        return Llama(name, batch, length, device)
+    if name.startswith("attention"):
+        return attention(name, batch, length, device, dtype)
     if name == "gpt2":
         return gpt2(batch, device)
     if name == "unet":

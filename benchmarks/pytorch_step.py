@@ -2,7 +2,6 @@
 """Times PyTorch's training step the way bench_step times remat's, and prints a line of JSON for each batch size."""
 
 import argparse
-import functools
 import json
 import os
 import statistics
@@ -14,7 +13,6 @@ os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 import torch
 import torch._functorch.config
-import torch.utils.checkpoint
 from pytorch_models import make_workload
 
 
@@ -22,17 +20,20 @@ class Stepper:
     def __init__(self, arguments: argparse.Namespace, batch: int) -> None:
         self.device = arguments.device
         self.bf16 = arguments.dtype == "bf16"
-        self.work = make_workload(arguments.model, batch, self.device, torch.bfloat16 if self.bf16 else torch.float32)
-        for block in self.work.blocks if arguments.checkpoint else []:
-            block.forward = functools.partial(torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False)
-        self.loss = torch.compile(self.work.loss) if arguments.compile else self.work.loss
+        dtype = torch.bfloat16 if self.bf16 else torch.float32
+        self.work = make_workload(arguments.model, batch, arguments.length, self.device, dtype)
+        if arguments.checkpoint:
+            self.work.use_checkpoints()
+        if arguments.compile:
+            self.work.compile()
         self.step: Callable[[], None] = self.captured_step() if arguments.cuda_graph else self.eager_step
 
     def eager_step(self) -> None:
         with torch.autocast(self.device, torch.bfloat16, enabled=self.bf16):
-            loss = self.loss()
-        loss.backward()
-        self.work.optimizer.step()
+            loss = self.work.loss()
+        loss.backward(self.work.grad)
+        if self.work.grad is None:
+            self.work.optimizer.step()
         self.work.optimizer.zero_grad()
 
     def captured_step(self) -> Callable[[], None]:
@@ -93,6 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="resnet50")
     parser.add_argument("--batch", type=int, nargs="+", default=[256])
+    parser.add_argument("--length", type=int, default=2048, help="for a Llama or attention")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--dtype", choices=["bf16", "tf32", "fp32"], default="bf16")
     parser.add_argument("--steps", type=int, default=6, help="in each of three timed runs")

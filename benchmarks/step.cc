@@ -12,14 +12,18 @@
 #include "data/image_data.h"
 #include "flag_values.h"
 #include "models/gpt.h"
+#include "models/llama.h"
 #include "models/resnet.h"
 #include "models/unet.h"
 
-ABSL_FLAG(std::string, model, "resnet50", "a ResNet or a GPT-2 as the examples name them, unet, or tree");
+ABSL_FLAG(std::string, model, "resnet50",
+          "a ResNet, a GPT-2 or a Llama as the examples name them, the last also with -lora; unet; tree; or "
+          "attention-causal, attention-padded or attention-dropout");
 ABSL_FLAG(std::string, device, "cuda+remat", "as for train_resnet");
 ABSL_FLAG(std::string, budget, "", "in bytes, as in 2GiB");
 ABSL_FLAG(std::string, policy, "auto", "as for train_resnet");
 ABSL_FLAG(int64_t, batch, 256, "samples in a step");
+ABSL_FLAG(int64_t, length, 2048, "tokens in a sample, for a Llama or attention");
 ABSL_FLAG(std::string, dtype, "", "bf16, fp16, fp32 or tf32 (default: bf16, unless the GPU lacks it)");
 ABSL_FLAG(int, warmup, 9, "steps before the timing");
 ABSL_FLAG(int, steps, 6, "steps in each of three timed runs, whose median is reported");
@@ -41,11 +45,12 @@ double milliseconds_since(Clock::time_point start) {
 struct Workload {
   std::function<remat::Tensor()> loss;
   std::shared_ptr<remat::optim::Optimizer> optimizer;
+  remat::Tensor grad{};  // of a result that is no loss. The optimizer then only holds the inputs
 
   void step() const {
     const remat::AutocastGuard autocast = examples::autocast_to(GetFlag(FLAGS_dtype));
-    loss().backward();
-    optimizer->step();
+    grad.defined() ? loss().backward(grad) : loss().backward();
+    if (!grad.defined()) optimizer->step();
     optimizer->zero_grad();
   }
 };
@@ -57,11 +62,48 @@ std::shared_ptr<Model> model_on(remat::Device device, const Arguments&... argume
   return model;
 }
 
+// With LoRA the weights are in the products' dtype, and the rank is 16.
+Workload llama_workload(const std::string& name, remat::Device device, remat::DType dtype) {
+  using namespace examples;
+  const bool has_adapters = name.ends_with("-lora");
+  const std::optional<LlamaConfig> config = named_llama_config(name.substr(0, name.rfind("-lora")));
+  require(config.has_value(), "there is no model ", name);
+  const auto model = std::make_shared<Llama>(*config, device, has_adapters ? dtype : remat::kFloat32);
+  model->initialize();
+  if (has_adapters) model->add_adapters({16, 8});
+  std::vector<remat::Tensor> trained = model->parameters();
+  std::erase_if(trained, [](const remat::Tensor& parameter) { return !parameter.requires_grad(); });
+  const remat::Tensor tokens =
+      remat::randint(config->vocabulary, {2, GetFlag(FLAGS_batch), GetFlag(FLAGS_length)}).to(device);
+  return {[=] { return model->loss({tokens[0]}, tokens[1]); }, std::make_shared<remat::optim::AdamW>(trained, 1e-5)};
+}
+
+// Causal attention has Llama 8B's heads, and the others have BERT-large's.
+Workload attention_workload(const std::string& name, remat::Device device, remat::DType dtype) {
+  const int64_t batch = GetFlag(FLAGS_batch);
+  const int64_t length = GetFlag(FLAGS_length);
+  remat::AttentionOptions options{.dropout_p = name == "attention-dropout" ? 0.1 : 0,
+                                  .is_causal = name == "attention-causal"};
+  if (name == "attention-padded")
+    options.attn_mask = (remat::arange(length) <= remat::randint(length / 2, length, {batch, 1, 1, 1})).to(device);
+  examples::require(options.dropout_p > 0 || options.is_causal || options.attn_mask.defined(), "there is no model ",
+                    name);
+  const auto heads = [&] {
+    return remat::randn({batch, length, options.is_causal ? 32 : 16, options.is_causal ? 128 : 64}, {dtype, device})
+        .transpose(1, 2)
+        .detach();
+  };
+  const std::vector<remat::Tensor> x{heads().requires_grad_(), heads().requires_grad_(), heads().requires_grad_()};
+  return {[=] { return remat::attention(x[0], x[1], x[2], options); }, std::make_shared<remat::optim::SGD>(x), heads()};
+}
+
 Workload make_workload(remat::Device device) {
   using namespace examples;
   const std::string name = GetFlag(FLAGS_model);
   const int64_t batch_size = GetFlag(FLAGS_batch);
   const remat::DType dtype = examples::dtype_of(GetFlag(FLAGS_dtype));
+  if (name.starts_with("llama")) return llama_workload(name, device, dtype);
+  if (name.starts_with("attention")) return attention_workload(name, device, dtype);
   if (name.starts_with("gpt2")) {
     const GptConfig config = gpt_config(name);
     const auto model = model_on<Gpt>(device, config);
@@ -120,6 +162,8 @@ int predict(remat::Device device) {
 void check_flags() {
   using namespace examples;
   require(GetFlag(FLAGS_batch) >= 1 && GetFlag(FLAGS_batch) <= kMostSamples, "--batch must be from 1 to ",
+          kMostSamples);
+  require(GetFlag(FLAGS_length) >= 1 && GetFlag(FLAGS_length) <= kMostSamples, "--length must be from 1 to ",
           kMostSamples);
   require(GetFlag(FLAGS_steps) >= 1, "--steps must be at least 1");
   require(GetFlag(FLAGS_warmup) >= 0, "--warmup cannot be negative");

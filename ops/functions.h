@@ -228,5 +228,8 @@ Tensor pad(const Tensor& input, const Dims& pad, std::string_view mode = "consta
 
 inline Tensor matmul(const Tensor& a, const Tensor& b) { return a.matmul(b); }
 Tensor bmm(const Tensor& a, const Tensor& b);
+// beta * input + alpha * mat1 x mat2. With both 1 and an input of the result's shape, a GPU adds as it multiplies.
+Tensor addmm(const Tensor& input, const Tensor& mat1, const Tensor& mat2, const Scalar& beta = 1,
+             const Scalar& alpha = 1);
 
 }  // namespace remat

@@ -26,7 +26,7 @@ class AdaptableLinear : public nn::LinearImpl {
 
   Tensor forward(const Tensor& x) override {
     const Tensor base = remat::linear(x, weight, bias);
-    return down_.is_empty() ? base : base + up_(down_(x) * scale_);
+    return down_.is_empty() ? base : remat::addmm(base, down_(x) * scale_, up_->weight.t());
   }
 
  private:
@@ -35,8 +35,10 @@ class AdaptableLinear : public nn::LinearImpl {
 };
 using Adaptable = nn::ModuleHolder<AdaptableLinear>;
 
-// What all layers share in one pass.
+// What all layers share in one pass. Between them the batch is one matrix with a row for each token: the products that
+// read one matrix add up its gradient as they multiply, which they could not through separate views.
 struct Places {
+  int64_t batch;
   Tensor cos, sin;  // [batch or 1, 1, positions, pairs]
   Tensor documents;
 };
@@ -56,7 +58,7 @@ class LlamaAttention : public nn::Module {
 
   Tensor attend(const Tensor& x, const Places& places, Llama::Cache* cache) const {
     const auto heads_of = [&](const Adaptable& projection, const nn::RMSNorm& norm) {
-      const Tensor heads = projection(x).view({x.size(0), x.size(1), -1, head_width_});
+      const Tensor heads = projection(x).view({places.batch, x.size(0) / places.batch, -1, head_width_});
       return (norm.is_empty() ? heads : norm(heads)).transpose(1, 2);
     };
     const Tensor query = remat::rotary_embedding(heads_of(q_proj_, q_norm_), places.cos, places.sin);
@@ -75,7 +77,7 @@ class LlamaAttention : public nn::Module {
       options = {.enable_gqa = true};
     }
     if (cache != nullptr) *cache = {key, value};
-    return o_proj_(remat::attention(query, key, value, options).transpose(1, 2).flatten(2));
+    return o_proj_(remat::attention(query, key, value, options).transpose(1, 2).reshape({x.size(0), -1}));
   }
 
  private:
@@ -161,8 +163,9 @@ Tensor Llama::features(const LlamaInput& input, std::span<Cache> caches, int64_t
   const Tensor positions = input.positions.defined() ? input.positions : remat::arange(seen, end, here).unsqueeze(0);
   const Tensor angles =
       positions.unsqueeze(1).unsqueeze(3) * remat::tensor(config_.rope.frequencies(config_.head_width, end), here);
-  const Places places{angles.cos() * config_.rope.amplitude, angles.sin() * config_.rope.amplitude, input.documents};
-  Tensor x = embed_tokens_(input.tokens);
+  const Places places{input.tokens.size(0), angles.cos() * config_.rope.amplitude,
+                      angles.sin() * config_.rope.amplitude, input.documents};
+  Tensor x = embed_tokens_(input.tokens.flatten());
   for (size_t i = 0; i < layers_->size(); ++i) {
     const LlamaLayer& layer = layers_->at<LlamaLayer>(i);
     x = layer.scoped([&] { return layer.transform(x, places, caches.empty() ? nullptr : &caches[i]); }, x);
@@ -170,11 +173,13 @@ Tensor Llama::features(const LlamaInput& input, std::span<Cache> caches, int64_t
   return normalized_for_products(norm_, x);
 }
 
-Tensor Llama::forward(const Tensor& tokens) { return lm_head_(features({tokens})); }
+Tensor Llama::forward(const Tensor& tokens) {
+  return lm_head_(features({tokens})).view({tokens.size(0), tokens.size(1), -1});
+}
 
 Tensor Llama::loss(const LlamaInput& input, const Tensor& targets) {
   const Tensor x = features(input);
-  return lm_head_->scoped([&] { return remat::linear_cross_entropy(x, lm_head_->weight, targets); }, x);
+  return lm_head_->scoped([&] { return remat::linear_cross_entropy(x, lm_head_->weight, targets.flatten()); }, x);
 }
 
 std::vector<int64_t> Llama::generate(const std::vector<int64_t>& prompt, int64_t count, double temperature) {
@@ -183,7 +188,7 @@ std::vector<int64_t> Llama::generate(const std::vector<int64_t>& prompt, int64_t
   std::vector<int64_t> made;
   Tensor tokens = remat::tensor(prompt, {.device = lm_head_->weight.device()}).unsqueeze(0);
   for (int64_t seen = 0; std::ssize(made) < count;) {
-    const Tensor logits = lm_head_(features({tokens}, caches, seen).select(1, -1)).to(remat::kFloat32);
+    const Tensor logits = lm_head_(features({tokens}, caches, seen).slice(0, -1)).to(remat::kFloat32);
     seen += tokens.size(1);
     tokens = temperature == 0 ? logits.argmax(1, true) : ((logits - logits.max()) / temperature).exp().multinomial(1);
     const auto token = tokens.item<int64_t>();

@@ -44,7 +44,8 @@ class Llama : public remat::nn::Module {
   };
 
  private:
-  // With caches, one for each layer, the input is a prompt or the one token after the `seen` ones.
+  // [batch x positions, width]. With caches, one for each layer, the input is a prompt or the one token after the
+  // `seen` ones.
   remat::Tensor features(const LlamaInput& input, std::span<Cache> caches = {}, int64_t seen = 0);
 
   LlamaConfig config_;

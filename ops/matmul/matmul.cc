@@ -91,20 +91,23 @@ class Matmul final : public Op {
 Tensor transposed(const Tensor& matrices) { return matrices.transpose(-2, -1); }
 
 // `b` and the bias may be wider than `a`, as weights are under autocast. b's gradient is then made in its own dtype.
-Tensor product(const Tensor& a, const Tensor& b, const Tensor& bias) {
+// The addend is like the result.
+Tensor product(const Tensor& a, const Tensor& b, const Tensor& bias, const Tensor& addend = {}) {
   const bool tf32 = allow_tf32();
   const auto like_a = [&](const Tensor& tensor) {
     return tensor.defined() && tensor.dtype() != a.dtype() ? tensor.detach().to(a.dtype()) : tensor;
   };
   const Tensor right = like_a(b);
-  Tensor result = multiply(a, right, {tf32, like_a(bias)});
-  if (!wants_gradient({a, b, bias})) return result;
+  Tensor result = multiply(a, right, {tf32, like_a(bias), addend});
+  if (!wants_gradient({a, b, bias, addend})) return result;
   // A linear layer's weight arrives transposed; its gradient is made in that layout, to save a copy.
   const bool b_transposed = matrix_layout(spec_of(b)).value_or(MatrixLayout{}).transposed;
-  attach_gradient(result, "matmul", {a, b, bias},
+  attach_gradient(result, "matmul", {a, b, bias, addend},
                   {b.requires_grad() ? a : Tensor(), a.requires_grad() ? right : Tensor()}, [=](const Backward& back) {
-                    Tensors grads{{}, {}, back.grad};
-                    if (back.needs(0)) grads[0] = multiply(back.grad, transposed(back.saved[1]), {tf32});
+                    Tensors grads{{}, {}, back.grad, back.grad};
+                    if (back.needs(0))
+                      grads[0] = multiply(back.grad, transposed(back.saved[1]),
+                                          {.tf32 = tf32, .addend = back.take_gathered(0)});
                     if (back.needs(1)) {
                       const auto stored = [&](const Tensor& matrices) {
                         return b_transposed && matrices.defined() ? transposed(matrices) : matrices;
@@ -181,6 +184,23 @@ Tensor bmm(const Tensor& a, const Tensor& b) {
   require(a.dim() == 3 && b.dim() == 3 && a.size(0) == b.size(0),
           "bmm: needs two batches of as many matrices, got shapes ", a.sizes(), " and ", b.sizes());
   return a.matmul(b);
+}
+
+Tensor addmm(const Tensor& input, const Tensor& mat1, const Tensor& mat2, const Scalar& beta, const Scalar& alpha) {
+  require_same_device("addmm", {input, mat1, mat2});
+  const bool multiplies = mat1.dim() == 2 && mat2.dim() == 2 && mat1.size(1) == mat2.size(0);
+  const Dims sizes = multiplies ? Dims{mat1.size(0), mat2.size(1)} : Dims();
+  require(multiplies && broadcast_sizes(input.sizes(), sizes) == sizes,
+          "addmm: needs matrices [N, K] and [K, M], and an input that broadcasts to [N, M]; got ", mat1.sizes(), ", ",
+          mat2.sizes(), " and ", input.sizes());
+  for (const Tensor& operand : {input, mat1, mat2}) require_floating("addmm", operand);
+  if (!is_autocast_enabled()) require_same_dtype("addmm", input, {mat1, mat2});
+  const Tensor a = autocast(mat1);
+  const Tensor addend = autocast(input);
+  if (beta.to<double>() == 1 && alpha.to<double>() == 1 && input.sizes() == sizes) return product(a, mat2, {}, addend);
+  // As in PyTorch, a beta of 0 keeps out the input's NaNs too.
+  const Tensor scaled = beta.to<double>() == 0 ? addend.masked_fill(ones({}, {kBool, a.device()}), 0) : addend * beta;
+  return product(a, mat2, {}) * alpha + scaled;
 }
 
 Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias) {

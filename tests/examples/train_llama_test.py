@@ -199,7 +199,10 @@ class Training(LlamaTest):
         held = [name for name in self.read_safetensors("run")[0] if name.startswith("model.")]
         self.assertEqual(len(held), 2 * 7 * 2)
         self.train("--lora 2 --checkpoint run --save resumed")
-        tested = [re.search("test loss.*", self.train(f"--lora 2 {flags}"))[0] for flags in ("--checkpoint run", "--weights run --epochs 0")]
+        tested = [
+            re.search("test loss.*", self.train(f"--lora 2 {flags}"))[0]
+            for flags in ("--checkpoint run", "--weights run --epochs 0")
+        ]
         self.assertEqual(*tested)
         self.assertIn("holds an adapter", self.train("--lora 2 --weights resumed", status=1))
         self.write_model()

@@ -1,4 +1,5 @@
-// Ordering, scattering and running sums; rotary embeddings; and attention with grouped heads, windows and documents.
+// Ordering, scattering and running sums; rotary embeddings; LoRA; and attention with grouped heads, windows and
+// documents.
 #include "support/op_cases.h"
 
 namespace remat::testing {
@@ -38,6 +39,14 @@ std::vector<OpCase> language_cases() {
     {"rotary_interleaved",
      "torch.cat([torch.view_as_real(torch.complex(x[0][0:6:2].t(), x[0][1:6:2].t()) * torch.complex(*x[1:])).flatten(1), x[0][6:].t()], 1)",
      {{Dims{7, 5}}, {Dims{5, 3}}, {Dims{5, 3}}}, [](X x) { return rotary_embedding(x[0].t(), x[1], x[2], true); }},
+    {"addmm_as_lora", "torch.addmm(F.linear(x[0], x[1]), F.linear(x[0], x[2]), x[3].t())",
+     {{Dims{6, 8}}, {Dims{16, 8}}, {Dims{2, 8}}, {Dims{16, 2}}},
+     [](X x) { const Tensor base = linear(x[0], x[1]); return addmm(base, linear(x[0], x[2]), x[3].t()); }},
+    {"addmm_scaled", "torch.addmm(*x, beta=0.5, alpha=-2) + torch.addmm(x[0].detach() / 0, *x[1:], beta=0)",
+     {{Dims{3}}, {Dims{4, 5}}, {Dims{5, 3}}},
+     [](X x) { return addmm(x[0], x[1], x[2], 0.5, -2) + addmm(x[0].detach() / 0, x[1], x[2], 0); }},
+    {"addmm_of_itself", "torch.addmm(x[0], x[0], x[0]) @ x[0].t()", {{Dims{4, 4}}},
+     [](X x) { return matmul(addmm(x[0], x[0], x[0]), x[0].t()); }},
     {"attention_grouped", "F.scaled_dot_product_attention(*x, is_causal=True, enable_gqa=True)",
      {{Dims{2, 6, 9, 16}}, {Dims{2, 2, 9, 16}}, {Dims{2, 3, 9, 16}}},
      [](X x) { return scaled_dot_product_attention(x[0], x[1], x[2], {}, 0, true, {}, true); }},
