@@ -79,13 +79,26 @@ remat::DType weight_dtype(const Run& run) {
   return precision == "bf16" ? remat::kBFloat16 : remat::kFloat32;
 }
 
-// It is opened and packed once, though each dry run makes a task of its own.
-struct Corpus {
-  std::shared_ptr<TokenFile> file = std::make_shared<TokenFile>(GetFlag(FLAGS_data), GetFlag(FLAGS_format), kFlagNames);
-  PackedDocuments documents;
+// Null for synthetic data. It is opened once, though each dry run makes a task of its own.
+std::shared_ptr<TokenFile> token_file() {
+  if (GetFlag(FLAGS_data) == "synthetic") return nullptr;
+  static const auto file = std::make_shared<TokenFile>(GetFlag(FLAGS_data), GetFlag(FLAGS_format), kFlagNames);
+  return file;
+}
 
-  explicit Corpus(int64_t length) : documents(file, length) {}
-};
+void check_tokens_for(const LlamaConfig& config, const std::string& folder, const TokenFile& file) {
+  const std::string path = GetFlag(FLAGS_data);
+  require(!file.is_text() || folder.empty() || GetFlag(FLAGS_format) == "bytes", path,
+          " holds no tokens; make them with: python tools/make_tokens.py --tokenizer ", folder, " ", path,
+          " --output FILE");
+  const int64_t vocabulary = file.vocabulary().value_or(config.vocabulary);
+  const std::string mismatch =
+      concat(path, " was made by a tokenizer of ", vocabulary, " tokens, but the model has ", config.vocabulary);
+  require(vocabulary <= config.vocabulary, mismatch);
+  // Models pad their vocabularies a little.
+  if (!folder.empty() && vocabulary < config.vocabulary / 100 * 99) std::cerr << "warning: " << mismatch << '\n';
+  if (!file.doubt().empty()) std::cerr << "warning: " << file.doubt() << '\n';
+}
 
 class LlamaTask final : public Task {
  public:
@@ -100,12 +113,13 @@ class LlamaTask final : public Task {
                 {"--lora", std::to_string(GetFlag(FLAGS_lora))},
                 {"--lora-alpha", absl::StrFormat("%.9g", GetFlag(FLAGS_lora_alpha))},
                 {"--weight-dtype", remat::dtype_name(weight_dtype(run))}};
-    if (GetFlag(FLAGS_data) == "synthetic") {
+    if (file_ == nullptr) {
       synthetic_ = remat::randint(config.vocabulary, {batch_size, length_ + 1});
     } else {
-      open_corpus(run, config);
+      check_tokens_for(config, folder_, *file_);
+      pack_and_split(run);
     }
-    require(GetFlag(FLAGS_sample) == 0 || (corpus_ != nullptr && corpus_->file->has_texts()),
+    require(GetFlag(FLAGS_sample) == 0 || (file_ != nullptr && file_->has_texts()),
             "--sample needs --data from tools/make_tokens.py, which holds the tokens' texts");
     build_model(run, config);
 
@@ -163,9 +177,8 @@ class LlamaTask final : public Task {
     const int64_t question = (row.targets >= 0).argmax().item<int64_t>() + 1;
     const int64_t length = question > 1 ? question : std::min(kTextPrompt, (row.documents == 0).sum().item<int64_t>());
     const std::vector<int64_t> prompt = row.tokens[0].narrow(0, 0, length).to_vector<int64_t>();
-    std::cout << "\nGiven:\n" << corpus_->file->text_of(prompt) << "\nthe model writes:\n" << std::flush;
-    std::cout << corpus_->file->text_of(llama_->generate(prompt, GetFlag(FLAGS_sample), GetFlag(FLAGS_temperature)))
-              << '\n';
+    std::cout << "\nGiven:\n" << file_->text_of(prompt) << "\nthe model writes:\n" << std::flush;
+    std::cout << file_->text_of(llama_->generate(prompt, GetFlag(FLAGS_sample), GetFlag(FLAGS_temperature))) << '\n';
   }
 
   void save(const std::string& path) const override { save_llama(*llama_, path, folder_); }
@@ -173,7 +186,9 @@ class LlamaTask final : public Task {
  private:
   LlamaConfig configure() {
     model_name = GetFlag(FLAGS_model).empty() ? device_.is_cuda() ? "llama-1b" : "llama-tiny" : GetFlag(FLAGS_model);
-    LlamaConfig config = folder_.empty() ? named_llama_config(model_name).value() : read_llama_config(folder_);
+    const int64_t stated_vocabulary = (file_ != nullptr ? file_->vocabulary() : std::nullopt).value_or(256);
+    LlamaConfig config =
+        folder_.empty() ? named_llama_config(model_name, stated_vocabulary).value() : read_llama_config(folder_);
     if (!folder_.empty())
       model_name = concat(config.family, " with ", config.windows.size(), " layers of ", config.width);
     if (!config.unknown_settings.empty())
@@ -188,28 +203,21 @@ class LlamaTask final : public Task {
   }
 
   // The last twentieth of the rows is held out, up to a few hundred.
-  void open_corpus(const Run& run, const LlamaConfig& config) {
-    static Corpus corpus(length_);
-    corpus_ = &corpus;
-    const std::string path = GetFlag(FLAGS_data);
-    TokenFile& file = *corpus.file;
-    require(!file.is_text() || folder_.empty() || GetFlag(FLAGS_format) == "bytes", path,
-            " holds no tokens; make them with: python tools/make_tokens.py --tokenizer ", folder_, " ", path,
-            " --output FILE");
-    require(file.vocabulary().value_or(0) <= config.vocabulary, path, " was made by a tokenizer of ",
-            file.vocabulary().value_or(0), " tokens, but the model has ", config.vocabulary);
-    if (!file.doubt().empty()) std::cerr << "warning: " << file.doubt() << '\n';
-    all_rows_ = corpus.documents.size();
-    require(all_rows_ > 0, path, " has nothing to learn");
-    std::cout << file.size() << " tokens in " << path << " make " << all_rows_ << " samples of " << length_ << '\n';
+  void pack_and_split(const Run& run) {
+    static PackedDocuments documents(file_, length_);
+    documents_ = &documents;
+    all_rows_ = documents.size();
+    require(all_rows_ > 0, GetFlag(FLAGS_data), " has nothing to learn");
+    std::cout << file_->size() << " tokens in " << GetFlag(FLAGS_data) << " make " << all_rows_ << " samples of "
+              << length_ << '\n';
     training_rows_ = all_rows_ - std::min<int64_t>(all_rows_ / 20, 256);
     if (!run.batch) batch_size = std::clamp<int64_t>(training_rows_ / batches_per_step, 1, batch_size);
     ArgumentNames names = kFlagNames;
     if (batches_per_step > 1) names.batch_size = "--batch or --accumulate";
     steps_per_epoch = order_.emplace(training_rows_, batch_size * batches_per_step, run.seed, "training samples", names)
                           .steps_per_epoch();
-    settings["--data"] = file.fingerprint();
-    digest_data = [&file] { return file.digest(); };
+    settings["--data"] = file_->fingerprint();
+    digest_data = [file = file_] { return file->digest(); };
   }
 
   void build_model(const Run& run, const LlamaConfig& config) {
@@ -237,12 +245,12 @@ class LlamaTask final : public Task {
   }
 
   PackedBatch batch_of(const std::vector<int64_t>& rows) const {
-    return corpus_->documents.rows(rows, llama_->config().vocabulary);
+    return documents_->rows(rows, llama_->config().vocabulary);
   }
 
   Tensor loss_of(const PackedBatch& batch) const {
     LlamaInput input{batch.tokens.to(device_)};
-    if (corpus_ != nullptr && !corpus_->documents.has_one_document_a_row()) {
+    if (file_ != nullptr && !documents_->has_one_document_a_row()) {
       input.positions = batch.positions.to(device_);
       input.documents = batch.documents.to(device_);
     }
@@ -254,7 +262,8 @@ class LlamaTask final : public Task {
   std::shared_ptr<Llama> llama_;
   int64_t length_ = 0;
   Tensor synthetic_;
-  Corpus* corpus_ = nullptr;  // null for synthetic data
+  std::shared_ptr<TokenFile> file_ = token_file();
+  PackedDocuments* documents_ = nullptr;  // the file's, which is packed once
   std::optional<ShuffledBatches> order_;
   int64_t training_rows_ = 0;
   int64_t all_rows_ = 0;

@@ -197,8 +197,9 @@ LlamaConfig read_llama_config(const std::string& folder) {
   return config;
 }
 
-std::optional<LlamaConfig> named_llama_config(const std::string& name) {
-  const auto shaped = [](int width, int inner_width, int layers, int heads, int key_heads, bool tied, int vocabulary) {
+std::optional<LlamaConfig> named_llama_config(const std::string& name, int64_t tiny_vocabulary) {
+  const auto shaped = [](int width, int inner_width, int layers, int heads, int key_heads, bool tied,
+                         int64_t vocabulary) {
     return config_of({{"architectures", Json::array({"LlamaForCausalLM"})},
                       {"model_type", "llama"},
                       {"hidden_size", width},
@@ -211,7 +212,7 @@ std::optional<LlamaConfig> named_llama_config(const std::string& name) {
                       {"max_position_embeddings", 131072}});
   };
   constexpr int kVocabulary = 128256;
-  if (name == "llama-tiny") return shaped(128, 384, 4, 4, 2, true, 256);
+  if (name == "llama-tiny") return shaped(128, 384, 4, 4, 2, true, tiny_vocabulary);
   if (name == "llama-1b") return shaped(2048, 8192, 16, 32, 8, true, kVocabulary);
   if (name == "llama-3b") return shaped(3072, 8192, 28, 24, 8, true, kVocabulary);
   if (name == "llama-8b") return shaped(4096, 14336, 32, 32, 8, false, kVocabulary);

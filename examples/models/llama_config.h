@@ -23,6 +23,6 @@ struct LlamaConfig {
 // Throws, naming the setting, on one that would make this code compute another function than the model's.
 LlamaConfig read_llama_config(const std::string& folder);
 // The shapes of llama-1b, llama-3b and llama-8b, and of llama-tiny, which a CPU can train. Nothing for other names.
-std::optional<LlamaConfig> named_llama_config(const std::string& name);
+std::optional<LlamaConfig> named_llama_config(const std::string& name, int64_t tiny_vocabulary = 256);
 
 }  // namespace examples

@@ -258,6 +258,15 @@ class SmolLM2(LlamaTest):
         output = self.run_program(f"{flags} --steps 3 --save end --sample 12 --budget 570MiB --stats stats")
         self.assertGreater(json.loads(self.read("stats"))["recomputations"], 0)
 
+        self.assertIn(
+            "the model writes",
+            self.run_program("--model llama-tiny --data chats.bin --length 72 --sample 2 --temperature 1"),
+        )
+        self.write_model()
+        self.assertIn(
+            "49152 tokens, but the model has 61", self.run_program("--model model --data chats.bin", status=1)
+        )
+
         # Each step sees every chat, so peft can take them unpacked.
         batch = tokenizer(
             [tokenizer.apply_chat_template(chat, tokenize=False) for chat in chats], padding=True, return_tensors="pt"
