@@ -41,12 +41,15 @@ std::string model_folder(const std::string& weights) {
   const std::string& folder = model.empty() ? weights : model;
   require(folder.empty() || std::filesystem::is_directory(folder), "there is no folder ", folder,
           "; give --model a folder with a config.json, or llama-tiny, llama-1b, llama-3b or llama-8b");
+  require(folder.empty() || !holds_adapter(folder), folder,
+          " holds an adapter; give it as --weights, and its model as --model");
   return folder;
 }
 
 // --save names a folder here, and the model's folder holds more than weights.
 void name_own_files(RunFiles& files) {
-  if (const std::string folder = model_folder(files.weights); !folder.empty()) {
+  for (const std::string& folder : {model_folder(files.weights), files.weights}) {
+    if (!std::filesystem::is_directory(folder)) continue;
     for (const std::string& path : files_of_llama(folder)) files.other_inputs.push_back({"the model's", path});
   }
   const NamedPath save = std::exchange(files.save, {});
@@ -223,7 +226,7 @@ class LlamaTask final : public Task {
   void build_model(const Run& run, const LlamaConfig& config) {
     model = llama_ = std::make_shared<Llama>(config, device_, weight_dtype(run));
     const bool has_adapters = GetFlag(FLAGS_lora) > 0;
-    // --weights may be a checkpoint of adapters, which goes on top of the model's own weights.
+    // --weights may hold only adapters, which go on top of the model's own weights.
     const bool needs_own_weights = run.weights.empty() || (has_adapters && run.weights != folder_);
     if (needs_own_weights && folder_.empty()) llama_->initialize();
     if (has_adapters) llama_->add_adapters({GetFlag(FLAGS_lora), GetFlag(FLAGS_lora_alpha)});

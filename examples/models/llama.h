@@ -8,11 +8,6 @@
 
 namespace examples {
 
-struct LoraConfig {
-  int64_t rank;
-  double alpha;  // an adapter's result counts alpha / rank times
-};
-
 // Each is int64 [batch, positions], on the model's device.
 struct LlamaInput {
   remat::Tensor tokens;

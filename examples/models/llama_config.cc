@@ -197,6 +197,23 @@ LlamaConfig read_llama_config(const std::string& folder) {
   return config;
 }
 
+// Most other variants of LoRA show as tensors that the model lacks.
+LoraConfig read_lora_config(const std::string& path) {
+  LoraConfig config{};
+  read_json(path, [&](const Json& json) {
+    Settings settings(json, "it");
+    settings.one_of("peft_type", nullptr, {"LORA"});
+    for (const char* variant : {"use_rslora", "use_dora", "use_qalora", "fan_in_fan_out"})
+      settings.one_of(variant, false, {false});
+    for (const char* variant : {"alpha_pattern", "alora_invocation_tokens", "layer_replication"})
+      require(settings.get(variant).empty(), variant, " is not supported");
+    // The others change the frozen weights as they load.
+    settings.one_of("init_lora_weights", true, {true, false, "gaussian", "eva", "orthogonal"});
+    config = {settings.count("r", 8), settings.number("lora_alpha", 8)};
+  });
+  return config;
+}
+
 std::optional<LlamaConfig> named_llama_config(const std::string& name, int64_t tiny_vocabulary) {
   const auto shaped = [](int width, int inner_width, int layers, int heads, int key_heads, bool tied,
                          int64_t vocabulary) {

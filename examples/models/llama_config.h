@@ -7,6 +7,11 @@
 
 namespace examples {
 
+struct LoraConfig {
+  int64_t rank;
+  double alpha;  // an adapter's result counts alpha / rank times
+};
+
 struct LlamaConfig {
   std::string family;  // llama, mistral, qwen2 or qwen3
   int64_t vocabulary = 0, width = 0, inner_width = 0, heads = 0, key_heads = 0, head_width = 0, context = 0;
@@ -22,6 +27,8 @@ struct LlamaConfig {
 
 // Throws, naming the setting, on one that would make this code compute another function than the model's.
 LlamaConfig read_llama_config(const std::string& folder);
+// Of peft's adapter_config.json.
+LoraConfig read_lora_config(const std::string& path);
 // The shapes of llama-1b, llama-3b and llama-8b, and of llama-tiny, which a CPU can train. Nothing for other names.
 std::optional<LlamaConfig> named_llama_config(const std::string& name, int64_t tiny_vocabulary = 256);
 

@@ -17,6 +17,7 @@ constexpr const char* kConfig = "config.json";
 constexpr const char* kWeights = "model.safetensors";
 constexpr const char* kAdapterConfig = "adapter_config.json";
 constexpr const char* kAdapterWeights = "adapter_model.safetensors";
+constexpr std::string_view kAdapterPrefix = "base_model.model.";
 // They go along with a whole model, as they are.
 constexpr std::array kCompanions{"added_tokens.json", "chat_template.jinja",     "generation_config.json",
                                  "merges.txt",        "special_tokens_map.json", "tokenizer.json",
@@ -24,10 +25,25 @@ constexpr std::array kCompanions{"added_tokens.json", "chat_template.jinja",    
 
 bool is_of_adapter(const std::string& name) { return name.find(".lora_") != std::string::npos; }
 
+remat::LoadReport load_adapters(Llama& model, const fs::path& folder) {
+  const LoraConfig saved = read_lora_config(folder / kAdapterConfig);
+  const LoraConfig own = model.lora().value_or(LoraConfig{});
+  require(own.rank == saved.rank && own.alpha == saved.alpha, "the adapter in ", folder.string(), " needs --lora ",
+          saved.rank, " --lora-alpha ", nlohmann::json(saved.alpha));
+  remat::NamedTensors weights;
+  for (const auto& [name, tensor] : remat::load_weights(folder / kAdapterWeights)) {
+    // Training would leave such a tensor out of what it saves.
+    require(name.starts_with(kAdapterPrefix) && is_of_adapter(name), "the adapter in ", folder.string(), " holds ",
+            name, ", which is not supported");
+    weights.insert(name.substr(kAdapterPrefix.size()), tensor);
+  }
+  return model.load_state_dict(weights, {.strict = false});
+}
+
 void save_adapters(const Llama& model, const LoraConfig& lora, const fs::path& folder, const std::string& source) {
   remat::TensorFile file{{}, {{"format", "pt"}}};
   for (const auto& [name, tensor] : model.named_parameters()) {
-    if (is_of_adapter(name)) file.tensors.insert("base_model.model." + name, tensor);
+    if (is_of_adapter(name)) file.tensors.insert(concat(kAdapterPrefix, name), tensor);
   }
   nlohmann::json config{
       {"peft_type", "LORA"},
@@ -57,23 +73,27 @@ void save_whole(const Llama& model, const fs::path& folder, const fs::path& sour
 
 }  // namespace
 
+bool holds_adapter(const std::string& folder) { return exists(fs::path(folder) / kAdapterConfig); }
+
 void load_llama(Llama& model, const std::string& path) {
-  require(!exists(fs::path(path) / kAdapterConfig), path,
-          " holds an adapter, which cannot be loaded; go on from its run's checkpoint");
-  const remat::LoadReport report = remat::load(model, path, {.strict = false});
+  const bool is_adapter = holds_adapter(path);
+  const remat::LoadReport report =
+      is_adapter ? load_adapters(model, path) : remat::load(model, path, {.strict = false});
   const std::string unfit = "the weights in " + path + " do not fit the model: ";
   for (const std::string& key : report.mismatched_keys)
     fail(unfit, key, " has another shape than the model's ", model.state_dict()[key].sizes());
   // Early files hold the rotary frequencies, which follow from the settings.
   for (const std::string& key : report.unexpected_keys) require(key.ends_with(".inv_freq"), unfit, "it has no ", key);
-  for (const std::string& key : report.missing_keys) require(is_of_adapter(key), unfit, "they lack ", key);
+  for (const std::string& key : report.missing_keys)
+    require(is_adapter || is_of_adapter(key), unfit, "they lack ", key);
 }
 
 std::vector<std::string> files_of_llama(const std::string& folder) {
   std::vector<std::string> files;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     const std::string name = entry.path().filename();
-    if (name == kConfig || name.find(".safetensors") != std::string::npos || std::ranges::count(kCompanions, name) > 0)
+    if (name == kConfig || name == kAdapterConfig || name.find(".safetensors") != std::string::npos ||
+        std::ranges::count(kCompanions, name) > 0)
       files.push_back(entry.path());
   }
   return files;

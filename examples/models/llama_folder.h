@@ -5,7 +5,9 @@
 
 namespace examples {
 
-// Streams in a file, a checkpoint or a folder's weights. They must all fit, but the adapters may be absent.
+bool holds_adapter(const std::string& folder);
+// Streams in a file, a checkpoint or a folder's weights. They must all fit, but the adapters may be absent. A folder
+// from peft gives the adapters alone.
 void load_llama(Llama& model, const std::string& path);
 
 // The files that a run reads from the folder that it starts from.

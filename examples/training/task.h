@@ -18,8 +18,7 @@ struct Run {
   std::optional<int64_t> batch;
   std::optional<double> lr;
   std::string weights;
-  bool by_steps;        // --steps was given
-
+  bool by_steps;  // --steps was given
 
   remat::DType input_dtype() const { return dtype_of(precision); }
 };

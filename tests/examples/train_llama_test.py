@@ -199,14 +199,29 @@ class Training(LlamaTest):
         held = [name for name in self.read_safetensors("run")[0] if name.startswith("model.")]
         self.assertEqual(len(held), 2 * 7 * 2)
         self.train("--lora 2 --checkpoint run --save resumed")
-        tested = [
-            re.search("test loss.*", self.train(f"--lora 2 {flags}"))[0]
-            for flags in ("--checkpoint run", "--weights run --epochs 0")
-        ]
-        self.assertEqual(*tested)
-        self.assertIn("holds an adapter", self.train("--lora 2 --weights resumed", status=1))
+        starts = ("--checkpoint run", "--weights run --epochs 0", "--weights resumed --epochs 0", "--epochs 0")
+        *trained, untrained = (re.search("test loss.*", self.train(f"--lora 2 {start}"))[0] for start in starts)
+        self.assertEqual(trained, trained[:1] * 3)
+        self.assertNotEqual(trained[0], untrained)
         self.write_model()
         self.assertIn("the frozen weights", self.train("--lora 2 --checkpoint run --epochs 2", status=1))
+
+    def test_an_adapter_from_peft_is_the_same_function_here(self):
+        def save_adapter(**settings):
+            config = peft.LoraConfig(r=3, lora_alpha=5, init_lora_weights=False, **settings)
+            peft.get_peft_model(load_model(self.folder / "model"), config).save_pretrained(self.folder / "theirs")
+
+        save_adapter(target_modules=["q_proj", "down_proj"])
+        flags = "--weights theirs --lora 3 --lora-alpha 5 --steps 0"
+        self.train(f"{flags} --save ours")
+        tokens = torch.randint(61, (1, 9))
+        self.assert_close(*(load_model(self.folder / name)(tokens).logits.detach() for name in ("ours", "theirs")))
+        self.assertIn("needs --lora 3 --lora-alpha 5", self.train("--weights theirs --lora 3", status=1))
+        self.assertIn("would destroy", self.train(f"{flags} --save theirs", status=1))
+        self.assertIn("its model as --model", self.run_program("--weights theirs", status=1))
+        for settings, cause in ({"use_rslora": True}, "use_rslora"), ({"modules_to_save": ["lm_head"]}, "lm_head"):
+            save_adapter(**settings)
+            self.assertIn(cause, self.train(flags, status=1))
 
     def test_mistakes_are_refused_and_lose_nothing(self):
         (self.folder / "book.txt").write_text("words " * 100)
