@@ -202,7 +202,7 @@ class TrainResNet(ProgramTest):
             "--checkpoint-every -1": "--checkpoint-every",
             "--batch 9000000000000000000": "--batch must",
             "--model vgg": "resnet1202",
-            "--dtype fp16": "bf16",
+            "--dtype fp8": "bf16",
             "--batch 0": "--batch",
             "--batch 1000": "256 training images",
             "--steps 1 --epochs 1": "not both",
