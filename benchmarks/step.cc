@@ -71,11 +71,10 @@ Workload llama_workload(const std::string& name, remat::Device device, remat::DT
   const auto model = std::make_shared<Llama>(*config, device, has_adapters ? dtype : remat::kFloat32);
   model->initialize();
   if (has_adapters) model->add_adapters({16, 8});
-  std::vector<remat::Tensor> trained = model->parameters();
-  std::erase_if(trained, [](const remat::Tensor& parameter) { return !parameter.requires_grad(); });
   const remat::Tensor tokens =
       remat::randint(config->vocabulary, {2, GetFlag(FLAGS_batch), GetFlag(FLAGS_length)}).to(device);
-  return {[=] { return model->loss({tokens[0]}, tokens[1]); }, std::make_shared<remat::optim::AdamW>(trained, 1e-5)};
+  return {[=] { return model->loss({tokens[0]}, tokens[1]); },
+          std::make_shared<remat::optim::AdamW>(model->trained_parameters(), 1e-5)};
 }
 
 // Causal attention has Llama 8B's heads, and the others have BERT-large's.

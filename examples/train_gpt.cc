@@ -6,6 +6,7 @@
 
 #include "common.h"
 #include "models/gpt.h"
+#include "training/token_data.h"
 #include "training/trainer.h"
 
 ABSL_FLAG(std::string, model, "",
@@ -24,13 +25,6 @@ namespace examples {
 namespace {
 
 using absl::GetFlag;
-
-// Null for synthetic data. It is opened once, though each dry run makes a task of its own.
-std::shared_ptr<TokenFile> data_file() {
-  if (GetFlag(FLAGS_data) == "synthetic") return nullptr;
-  static const auto file = std::make_shared<TokenFile>(GetFlag(FLAGS_data), GetFlag(FLAGS_format), kFlagNames);
-  return file;
-}
 
 void describe(const TokenFile& file) {
   if (!file.is_text())
@@ -111,12 +105,11 @@ class GptTask final : public Task {
     }
   }
 
-  // The last twentieth is held out, up to a few hundred samples.
   void split_file(const Run& run) {
     all_samples_ = std::max<int64_t>(file_->size() - 1, 0) / context_;
     require(all_samples_ > 0, GetFlag(FLAGS_data), " has ", file_->size(), " tokens, too few for a --context of ",
             context_);
-    training_samples_ = all_samples_ - std::min<int64_t>(all_samples_ / 20, 256);
+    training_samples_ = samples_to_train_on(all_samples_);
     if (!run.batch) batch_size = std::min(batch_size, training_samples_);
     steps_per_epoch =
         order_.emplace(training_samples_, batch_size, run.seed, "training samples", kFlagNames).steps_per_epoch();
@@ -137,7 +130,7 @@ class GptTask final : public Task {
   std::shared_ptr<Gpt> gpt_;
   int64_t context_ = 0;
   remat::Tensor synthetic_;
-  std::shared_ptr<TokenFile> file_ = data_file();
+  std::shared_ptr<TokenFile> file_ = token_file_of_flags();
   std::optional<ShuffledBatches> order_;
   int64_t training_samples_ = 0;
   int64_t all_samples_ = 0;

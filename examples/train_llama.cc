@@ -10,6 +10,7 @@
 #include "common.h"
 #include "flag_values.h"
 #include "models/llama_folder.h"
+#include "training/token_data.h"
 #include "training/trainer.h"
 
 ABSL_FLAG(std::string, model, "",
@@ -79,14 +80,7 @@ remat::DType weight_dtype(const Run& run) {
   const std::string precision = precision_of(name, run.device);
   require(precision == "fp32" || (precision == "bf16" && run.precision == "bf16"),
           "--weight-dtype must be fp32, or bf16 with --dtype bf16");
-  return precision == "bf16" ? remat::kBFloat16 : remat::kFloat32;
-}
-
-// Null for synthetic data. It is opened once, though each dry run makes a task of its own.
-std::shared_ptr<TokenFile> token_file() {
-  if (GetFlag(FLAGS_data) == "synthetic") return nullptr;
-  static const auto file = std::make_shared<TokenFile>(GetFlag(FLAGS_data), GetFlag(FLAGS_format), kFlagNames);
-  return file;
+  return dtype_of(precision);
 }
 
 void check_tokens_for(const LlamaConfig& config, const std::string& folder, const TokenFile& file) {
@@ -126,11 +120,9 @@ class LlamaTask final : public Task {
             "--sample needs --data from tools/make_tokens.py, which holds the tokens' texts");
     build_model(run, config);
 
-    std::vector<Tensor> trained = model->parameters();
-    std::erase_if(trained, [](const Tensor& parameter) { return !parameter.requires_grad(); });
     const double rate = llama_->lora() ? 2e-4 : folder_.empty() && run.weights.empty() ? 6e-4 : 2e-5;
     optimizer = std::make_unique<remat::optim::AdamW>(
-        trained, remat::optim::AdamWOptions{.lr = run.lr.value_or(rate), .weight_decay = 0});
+        llama_->trained_parameters(), remat::optim::AdamWOptions{.lr = run.lr.value_or(rate), .weight_decay = 0});
     checkpoints_trained_only = true;
     largest_gradient_norm = 1;
     warm_up_steps = 10;
@@ -205,7 +197,6 @@ class LlamaTask final : public Task {
     return config;
   }
 
-  // The last twentieth of the rows is held out, up to a few hundred.
   void pack_and_split(const Run& run) {
     static PackedDocuments documents(file_, length_);
     documents_ = &documents;
@@ -213,7 +204,7 @@ class LlamaTask final : public Task {
     require(all_rows_ > 0, GetFlag(FLAGS_data), " has nothing to learn");
     std::cout << file_->size() << " tokens in " << GetFlag(FLAGS_data) << " make " << all_rows_ << " samples of "
               << length_ << '\n';
-    training_rows_ = all_rows_ - std::min<int64_t>(all_rows_ / 20, 256);
+    training_rows_ = samples_to_train_on(all_rows_);
     if (!run.batch) batch_size = std::clamp<int64_t>(training_rows_ / batches_per_step, 1, batch_size);
     ArgumentNames names = kFlagNames;
     if (batches_per_step > 1) names.batch_size = "--batch or --accumulate";
@@ -265,7 +256,7 @@ class LlamaTask final : public Task {
   std::shared_ptr<Llama> llama_;
   int64_t length_ = 0;
   Tensor synthetic_;
-  std::shared_ptr<TokenFile> file_ = token_file();
+  std::shared_ptr<TokenFile> file_ = token_file_of_flags();
   PackedDocuments* documents_ = nullptr;  // the file's, which is packed once
   std::optional<ShuffledBatches> order_;
   int64_t training_rows_ = 0;

@@ -157,6 +157,12 @@ void Llama::add_adapters(const LoraConfig& lora) {
   });
 }
 
+std::vector<Tensor> Llama::trained_parameters() const {
+  std::vector<Tensor> trained = parameters();
+  std::erase_if(trained, [](const Tensor& parameter) { return !parameter.requires_grad(); });
+  return trained;
+}
+
 Tensor Llama::features(const LlamaInput& input, std::span<Cache> caches, int64_t seen) {
   const remat::TensorOptions here{.device = input.tokens.device()};
   const int64_t end = seen + input.tokens.size(1);

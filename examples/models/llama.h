@@ -22,6 +22,7 @@ class Llama : public remat::nn::Module {
   void initialize();
   // Freezes the weights, and gives each linear layer but the last a float32 adapter that starts with no effect.
   void add_adapters(const LoraConfig& lora);
+  std::vector<remat::Tensor> trained_parameters() const;
 
   // From tokens [batch, positions] to logits.
   remat::Tensor forward(const remat::Tensor& tokens) override;

@@ -1,5 +1,6 @@
 #include <remat/nn/optim/clip.h>
 
+#include <remat/nn/optim/gradients.h>
 #include <remat/ops/common.h>
 #include <remat/ops/reduction/squares.h>
 
@@ -9,14 +10,6 @@ namespace remat::nn::utils {
 namespace {
 
 using namespace internal;
-
-Tensors gradients_of(const std::vector<Tensor>& parameters) {
-  Tensors grads;
-  for (const Tensor& parameter : parameters) {
-    if (const Tensor grad = parameter.grad(); grad.defined() && grad.numel() > 0) grads.push_back(grad);
-  }
-  return grads;
-}
 
 Tensor total_norm(const Tensors& grads, double norm_type) {
   Tensors parts;
@@ -35,7 +28,7 @@ TotalNorm clip_grad_norm_(const std::vector<Tensor>& parameters, double max_norm
           "clip_grad_norm_: max_norm cannot be negative and norm_type must be positive, got ", max_norm, " and ",
           norm_type);
   const NoGradGuard no_grad;
-  const Tensors grads = gradients_of(parameters);
+  const Tensors grads = present_gradients(parameters);
   if (grads.empty()) return {zeros({})};
   require_same_device("clip_grad_norm_", grads);
   const Tensor norm = total_norm(grads, norm_type);
@@ -47,7 +40,7 @@ TotalNorm clip_grad_norm_(const std::vector<Tensor>& parameters, double max_norm
 void clip_grad_value_(const std::vector<Tensor>& parameters, double clip_value) {
   require(clip_value >= 0, "clip_grad_value_: clip_value cannot be negative, got ", clip_value);
   const NoGradGuard no_grad;
-  for (const Tensor& grad : gradients_of(parameters)) grad.clamp_(-clip_value, clip_value);
+  for (const Tensor& grad : present_gradients(parameters)) grad.clamp_(-clip_value, clip_value);
 }
 
 }  // namespace remat::nn::utils

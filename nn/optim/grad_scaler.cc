@@ -1,5 +1,6 @@
 #include <remat/nn/optim/grad_scaler.h>
 
+#include <remat/nn/optim/gradients.h>
 #include <remat/ops/common.h>
 #include <remat/ops/reduction/squares.h>
 
@@ -35,16 +36,15 @@ void GradScaler::unscale_(const optim::Optimizer& optimizer) {
   if (!is_enabled()) return;
   require(!unscaled_.contains(&optimizer),
           "GradScaler: this optimizer's gradients are unscaled already; call update() after each step");
-  Tensors grads;
   for (const Tensor& parameter : optimizer.parameters()) {
-    if (const Tensor grad = parameter.grad(); grad.defined() && grad.numel() > 0) grads.push_back(grad);
     require(parameter.dtype() != kFloat16 || !parameter.grad().defined(),
             "GradScaler: a float16 gradient cannot be unscaled; keep the trained weights in float32, and use "
             "AutocastGuard(kFloat16)");
   }
   const NoGradGuard no_grad;
   Tensors squares;
-  for (const Tensor& grad : grads) squares.push_back(sum_of_squares(grad.mul_(1 / state_.scale)));
+  for (const Tensor& grad : present_gradients(optimizer.parameters()))
+    squares.push_back(sum_of_squares(grad.mul_(1 / state_.scale)));
   unscaled_[&optimizer] = {squares.empty() || std::isfinite(stack(squares).sum().item<float>())};
 }
 
