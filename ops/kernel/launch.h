@@ -4,6 +4,7 @@
 
 #include <remat/ops/kernel/cpu_threads.h>
 #include <remat/ops/kernel/numeric.h>
+#include <remat/ops/kernel/padding.h>
 #include <remat/runtime/tensor/op.h>
 
 #ifdef __CUDACC__
@@ -75,11 +76,11 @@ struct CudaKernel {
 };
 
 template <class Kernel>
-void launch_kernel(const Launch& launch, dim3 blocks, dim3 threads, Kernel kernel) {
-  __builtin_clear_padding(&kernel);  // launches are compared byte by byte
+void launch_kernel(const Launch& launch, dim3 blocks, dim3 threads, const Kernel& kernel, unsigned shared_bytes = 0) {
+  const Canonical<Kernel> argument(kernel);  // launches are compared byte by byte
   enqueue_kernel(launch.backend,
-                 {reinterpret_cast<const void*>(run_kernel<Kernel>), blocks, threads, 0, kKernelsStartEarly},
-                 std::as_bytes(std::span(&kernel, 1)));
+                 {reinterpret_cast<const void*>(run_kernel<Kernel>), blocks, threads, shared_bytes, kKernelsStartEarly},
+                 std::as_bytes(std::span(&argument, 1)));
 }
 
 // The body is called with each index by `kThreadsPerIndex` threads.
