@@ -1,8 +1,10 @@
 remat_add_layer(ops
   SOURCES
     attention/attention.cc
-    attention/fused.cc
+    attention/cudnn_op.cc
     attention/fusion_rules.cc
+    attention/layouts.cc
+    attention/tiled/op.cc
     backward.cc
     common.cc
     convolution/algorithm_choice.cc
@@ -33,6 +35,7 @@ remat_add_layer(ops
     creation/creation.cc
     elementwise/binary.cc
     elementwise/compare.cc
+    elementwise/swiglu.cc
     elementwise/unary.cc
     elementwise/where.cc
     indexing/indexing.cc
@@ -50,6 +53,9 @@ remat_add_layer(ops
     upsampling/upsampling.cc
   CUDA_SOURCES
     attention/cudnn_attention.cc
+    attention/tiled/ampere.cu
+    attention/tiled/hopper.cu
+    attention/tiled/summaries.cu
     convolution/convolution_cuda.cc
     convolution/cudnn_algorithms.cc
     gpu_libraries_cuda.cc
@@ -57,5 +63,7 @@ remat_add_layer(ops
     matmul/gemm_cuda.cc
   USES autograd
   LIBRARIES ${OPENBLAS_LIBRARY})
+# Hopper's own instructions are in no architecture that later GPUs can run.
+set_source_files_properties(attention/tiled/hopper.cu PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
 target_include_directories(remat_layer_ops SYSTEM PRIVATE ${OPENBLAS_INCLUDE_DIR})
 target_link_libraries(remat_layer_ops INTERFACE $<LINK_ONLY:$<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>>)

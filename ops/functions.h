@@ -165,6 +165,8 @@ Tensor gelu(const Tensor& input);
 // "none" or "tanh".
 Tensor gelu(const Tensor& input, std::string_view approximate);
 Tensor silu(const Tensor& input);
+// silu(gate) * up, with the same bits. For tensors of one shape and dtype it is one pass that keeps nothing in between.
+Tensor swiglu(const Tensor& gate, const Tensor& up);
 inline Tensor softmax(const Tensor& input, int64_t dim) { return input.softmax(dim); }
 inline Tensor log_softmax(const Tensor& input, int64_t dim) { return input.log_softmax(dim); }
 

@@ -1,3 +1,5 @@
+#include <remat/device/cuda/cuda_backend.h>
+#include <remat/ops/attention/tiled/problem.h>
 #include <remat/ops/gpu_libraries.h>
 #include <remat/ops/indexing/sort.h>
 
@@ -12,7 +14,11 @@ class RealLibraries final : public GpuLibraries {
   Preparation convolution(const Convolution& conv, TensorList inputs) const override {
     return choose_cuda_convolution(conv, inputs);
   }
-  FusionPlatform attention_platform(Device device) const override { return cudnn_platform(device); }
+  FusionPlatform attention_platform(Device device) const override {
+    FusionPlatform platform = cudnn_platform(device);
+    platform.has_tiled_kernels = tiled::is_built_for(card_at(device.index()));
+    return platform;
+  }
   FusedKernel attention(const Tensor& query, const AttentionProblem& problem) const override {
     return prepare_cudnn_attention(query, problem);
   }
@@ -20,6 +26,10 @@ class RealLibraries final : public GpuLibraries {
 };
 
 }  // namespace
+
+void tiled::run_pass(const Launch& launch, const Problem& problem, Pass pass) {
+  (as_cuda(launch.backend).card().major == 9 ? run_on_hopper : run_on_ampere)(launch, problem, pass);
+}
 
 const GpuLibraries& real_gpu_libraries() {
   static const auto* const libraries = new RealLibraries;

@@ -13,6 +13,9 @@ Tensor normalized_for_products(const nn::RMSNorm& norm, const Tensor& x) {
   return norm->forward_as(x, remat::is_autocast_enabled() ? remat::get_autocast_dtype() : x.dtype());
 }
 
+class AdaptableLinear;
+using Adaptable = nn::ModuleHolder<AdaptableLinear>;
+
 class AdaptableLinear : public nn::LinearImpl {
  public:
   AdaptableLinear(int64_t in, int64_t out, bool has_bias) : LinearImpl(in, out, {.bias = has_bias}) {}
@@ -24,16 +27,34 @@ class AdaptableLinear : public nn::LinearImpl {
     scale_ = lora.alpha / static_cast<double>(lora.rank);
   }
 
-  Tensor forward(const Tensor& x) override {
-    const Tensor base = remat::linear(x, weight, bias);
-    return down_.is_empty() ? base : remat::addmm(base, down_(x) * scale_, up_->weight.t());
+  Tensor forward(const Tensor& x) override { return finish(x, down_.is_empty() ? Tensor() : down_(x) * scale_); }
+
+  // For layers with one input. Their adapters narrow it in one product, which reads it once each way.
+  static std::vector<Tensor> forward_together(const std::vector<Adaptable>& layers, const Tensor& x) {
+    std::vector<Tensor> narrowed(layers.size());
+    if (const AdaptableLinear& first = *layers[0]; !first.down_.is_empty()) {
+      std::vector<Tensor> downs;
+      for (const Adaptable& layer : layers) downs.push_back(layer->down_->weight);
+      narrowed = (remat::linear(x, remat::cat(downs)) * first.scale_).split(downs[0].size(0), 1);
+    }
+    std::vector<Tensor> results;
+    for (const Adaptable& layer : layers)
+      results.push_back(layer->scoped([&] { return layer->finish(x, narrowed[results.size()]); }, x));
+    return results;
   }
 
  private:
+  Tensor finish(const Tensor& x, const Tensor& narrowed) const {
+    if (!narrowed.defined()) return remat::linear(x, weight, bias);
+    // The large product adds to a matrix for free, and the small one at the price of reading it. Whichever goes second
+    // here goes first in the backward pass, so the large one adds on the wider side.
+    if (!bias.defined() && weight.size(0) >= weight.size(1)) return remat::addmm(up_(narrowed), x, weight.t());
+    return remat::addmm(remat::linear(x, weight, bias), narrowed, up_->weight.t());
+  }
+
   nn::Linear down_{nullptr}, up_{nullptr};
   double scale_ = 0;
 };
-using Adaptable = nn::ModuleHolder<AdaptableLinear>;
 
 // What all layers share in one pass. Between them the batch is one matrix with a row for each token: the products that
 // read one matrix add up its gradient as they multiply, which they could not through separate views.
@@ -57,13 +78,14 @@ class LlamaAttention : public nn::Module {
   }
 
   Tensor attend(const Tensor& x, const Places& places, Llama::Cache* cache) const {
-    const auto heads_of = [&](const Adaptable& projection, const nn::RMSNorm& norm) {
-      const Tensor heads = projection(x).view({places.batch, x.size(0) / places.batch, -1, head_width_});
+    const std::vector<Tensor> projected = AdaptableLinear::forward_together({q_proj_, k_proj_, v_proj_}, x);
+    const auto heads_of = [&](const Tensor& rows, const nn::RMSNorm& norm) {
+      const Tensor heads = rows.view({places.batch, x.size(0) / places.batch, -1, head_width_});
       return (norm.is_empty() ? heads : norm(heads)).transpose(1, 2);
     };
-    const Tensor query = remat::rotary_embedding(heads_of(q_proj_, q_norm_), places.cos, places.sin);
-    Tensor key = remat::rotary_embedding(heads_of(k_proj_, k_norm_), places.cos, places.sin);
-    Tensor value = heads_of(v_proj_, nullptr);
+    const Tensor query = remat::rotary_embedding(heads_of(projected[0], q_norm_), places.cos, places.sin);
+    Tensor key = remat::rotary_embedding(heads_of(projected[1], k_norm_), places.cos, places.sin);
+    Tensor value = heads_of(projected[2], nullptr);
     remat::AttentionOptions options{.dropout_p = is_training() ? dropout_ : 0,
                                     .is_causal = true,
                                     .enable_gqa = true,
@@ -96,8 +118,8 @@ class LlamaMlp : public nn::Module {
         down_(register_module("down_proj", Adaptable(config.inner_width, config.width, config.mlp_bias))) {}
 
   Tensor forward(const Tensor& x) override {
-    const Tensor gate = remat::silu(gate_(x));
-    return down_(gate * up_(x));
+    const std::vector<Tensor> projected = AdaptableLinear::forward_together({gate_, up_}, x);
+    return down_(remat::swiglu(projected[0], projected[1]));
   }
 
  private:

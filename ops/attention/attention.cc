@@ -1,4 +1,6 @@
 #include <remat/ops/attention/attention.h>
+#include <remat/ops/gpu_libraries.h>
+#include <remat/runtime/tensor/random_draw.h>
 
 #include <cmath>
 
@@ -14,24 +16,61 @@ AttentionInputs unpack(std::span<const Tensor> operands) {
   return {part(0), part(1), part(2), operands[1], operands[2]};
 }
 
-// The saved tensors are the operands, and after a fused forward its two results.
-Tensors attention_gradients(const Backward& b, const AttentionSettings& settings, const BlockwiseAttention& blockwise) {
-  const size_t count = b.edges.size();
-  const bool packed = count == 3;
-  const AttentionInputs inputs = unpack(b.saved.first(count));
-  const std::optional<Results> fused =
-      b.saved.size() > count
-          ? fused_attention_backward(inputs, settings, b.saved[count], b.saved[count + 1], b.grad, packed)
-          : std::nullopt;
-  const Results made = fused ? *fused : blockwise.backward(inputs, b.grad, b.needs(count - 2));
-  Tensors grads(made.begin(), made.end());
-  if (packed && !fused) {
-    for (Tensor& grad : grads) grad = grad.transpose(1, 2);
-    grads = {stack(grads, 2)};
+enum class AttentionPath { kBlocks, kTiles, kCudnn };
+
+// What a call settles, for both directions.
+struct AttentionRun {
+  AttentionSettings settings;
+  AttentionPath path = AttentionPath::kBlocks;
+  bool tf32 = allow_tf32();
+
+  // It picks the path.
+  Results forward(const AttentionInputs& inputs) {
+    const NoGradGuard no_grad;
+    const AutocastGuard no_autocast(false);
+    const Tensor& query = inputs.query;
+    if (query.device().is_cuda() && query.numel() > 0 && inputs.value.numel() > 0) {
+      if (goes_by_tiles(request_for(inputs, settings, false),
+                        gpu_libraries(query).attention_platform(query.device()))) {
+        path = AttentionPath::kTiles;
+        return tiled_attention(inputs, settings);
+      }
+      if (const std::optional<Results> results = cudnn_attention(inputs, settings)) {
+        path = AttentionPath::kCudnn;
+        return *results;
+      }
+    }
+    return {blockwise_attention(inputs, settings, tf32)};
   }
-  grads.resize(count);
-  return grads;
-}
+
+  Results backward(const AttentionInputs& inputs, TensorList results, const Tensor& grad,
+                   GradientRequest request) const {
+    if (path == AttentionPath::kTiles) return tiled_attention_backward(inputs, settings, results, grad, request);
+    if (path == AttentionPath::kCudnn) {
+      if (auto grads = cudnn_attention_backward(inputs, settings, results, grad, request.packed)) return *grads;
+    }
+    return blockwise_attention_backward(inputs, settings, tf32, grad, request.reaches_mask);
+  }
+
+  // The saved tensors are the operands, and after a fused forward pass its results.
+  Tensors gradients(const Backward& b) const {
+    const AutocastGuard no_autocast(false);
+    const size_t count = b.edges.size();
+    const GradientRequest request{.packed = count == 3, .reaches_mask = b.needs(count - 2)};
+    const AttentionInputs inputs = unpack(b.saved.first(count));
+    const Results made =
+        backward(inputs, Tensors(b.saved.begin() + std::ssize(b.edges), b.saved.end()), b.grad, request);
+    Tensors grads(made.begin(), made.end());
+    if (!request.packed) {
+      for (const size_t grouped : {1U, 2U}) grads[grouped] = summed_by_group(grads[grouped], inputs.key.size(1));
+    } else if (grads.size() > 1) {
+      for (Tensor& grad : grads) grad = grad.transpose(1, 2);
+      grads = {stack(grads, 2)};
+    }
+    grads.resize(count);
+    return grads;
+  }
+};
 
 // As [batch, heads, queries, keys], for inputs whose batch has these sizes. It stays broadcast wherever it can, so that
 // a bias's gradient is no larger than the bias.
@@ -45,19 +84,15 @@ Tensor mask_with_heads(Tensor mask, const Dims& batch) {
   return mask.expand(sizes).flatten(0, -4);
 }
 
-// A copy for each of the query's heads. Autograd adds up their gradients.
-Tensor with_heads_of(const Tensor& query, const Tensor& grouped) {
-  const int64_t heads = query.size(-3);
+// A key's or a value's batch sizes, once each of its heads is repeated for its group.
+Dims batch_with_heads_of(const Tensor& query, const Tensor& grouped) {
   const int64_t groups = grouped.size(-3);
-  if (groups == heads || groups == 1) return grouped;
-  require(groups > 0 && heads % groups == 0,
+  require(groups == query.size(-3) || (groups > 0 && query.size(-3) % groups == 0),
           "attention: the query's heads must be a multiple of the keys' and the values', got ", query.sizes(), " and ",
           grouped.sizes());
-  // With the heads inside the positions, as the fused kernels write the gradient.
-  const Tensor by_position = grouped.transpose(-3, -2).unsqueeze(-2);
-  Dims sizes = by_position.sizes();
-  sizes[sizes.size() - 2] = heads / groups;
-  return by_position.expand(sizes).flatten(-3, -2).transpose(-3, -2);
+  Dims sizes = batch_sizes(grouped);
+  sizes[sizes.size() - 1] = query.size(-3);
+  return sizes;
 }
 
 // The mask has four dimensions by now.
@@ -68,28 +103,21 @@ Tensor attend(const Tensors& sources, const AttentionOptions& options) {
   require(window > 0, "attention: the window must be positive, got ", window);
   const int64_t positions_dim = sources.size() == 3 ? 2 : 1;
   const int64_t queries = sources[0].size(positions_dim);
-  const bool window_hides = window < std::max(queries, sources.back().size(positions_dim));
+  const int64_t keys = sources.back().size(positions_dim);
   const double width = static_cast<double>(std::max<int64_t>(sources[0].size(-1), 1));
-  const AttentionSettings settings{static_cast<float>(options.scale.value_or(1 / std::sqrt(width))), options.is_causal,
-                                   dropout_p, window_hides ? window : 0};
-  const BlockwiseAttention blockwise(settings, queries);
+  AttentionRun run{{.scale = static_cast<float>(options.scale.value_or(1 / std::sqrt(width))),
+                    .causal = options.is_causal,
+                    .window = window < std::max(queries, keys) ? window : 0}};
+  std::optional<RandomDraw> counter;
+  if (dropout_p > 0) run.settings.dropout = DropoutPattern::of(counter.emplace().state(), dropout_p, queries, keys);
   Tensors operands = sources;
   operands.insert(operands.end(), {options.attn_mask, options.documents});
+  const Results results = run.forward(unpack(operands));
+  Tensor result = results[0];
+  if (!wants_gradient(operands)) return result;
   Tensors saved = operands;
-  Tensor result;
-  {
-    const NoGradGuard no_grad;
-    const AutocastGuard no_autocast(false);
-    const AttentionInputs inputs = unpack(operands);
-    const std::optional<Results> fused =
-        inputs.query.device().is_cuda() ? fused_attention(inputs, settings) : std::nullopt;
-    if (fused) saved.insert(saved.end(), fused->begin(), fused->end());
-    result = fused ? (*fused)[0] : blockwise.forward(inputs);
-  }
-  if (wants_gradient(operands)) {
-    attach_gradient(result, "attention", operands, saved,
-                    [=](const Backward& b) { return attention_gradients(b, settings, blockwise); });
-  }
+  if (run.path != AttentionPath::kBlocks) saved.insert(saved.end(), results.begin(), results.end());
+  attach_gradient(result, "attention", operands, saved, [run](const Backward& b) { return run.gradients(b); });
   return result;
 }
 
@@ -99,26 +127,31 @@ Tensor checked_attention(const char* name, const Tensor& query, const Tensor& ke
   Tensors sources{autocast(query), autocast(key), autocast(value)};
   require_floating(name, sources[0]);
   require_same_dtype(name, sources[0], sources);
-  if (options.enable_gqa) {
-    require(std::min({query.dim(), key.dim(), value.dim()}) >= 3, name,
-            ": enable_gqa needs [..., heads, positions, width], got ", query.sizes(), ", ", key.sizes(), " and ",
-            value.sizes());
-    for (const size_t grouped : {1U, 2U}) sources[grouped] = with_heads_of(query, sources[grouped]);
+  const int64_t least_rank = std::min({query.dim(), key.dim(), value.dim()});
+  require(!options.enable_gqa || least_rank >= 3, name, ": enable_gqa needs [..., heads, positions, width], got ",
+          query.sizes(), ", ", key.sizes(), " and ", value.sizes());
+  std::optional<Dims> batch = least_rank >= 2 ? std::optional(batch_sizes(query)) : std::nullopt;
+  for (const Tensor& other : {key, value}) {
+    if (batch)
+      batch = broadcast_sizes(*batch, options.enable_gqa ? batch_with_heads_of(query, other) : batch_sizes(other));
   }
-  const bool are_matrices = std::min({query.dim(), key.dim(), value.dim()}) >= 2;
-  std::optional<Dims> batch =
-      are_matrices ? broadcast_sizes(batch_sizes(query), batch_sizes(sources[1])) : std::nullopt;
-  if (batch) batch = broadcast_sizes(*batch, batch_sizes(sources[2]));
   require(batch && query.size(-1) == key.size(-1) && key.size(-2) == value.size(-2), name,
           ": needs [..., L, E], [..., S, E] and [..., S, V], got ", query.sizes(), ", ", key.sizes(), " and ",
           value.sizes(), options.enable_gqa ? "" : "; for grouped heads, set enable_gqa");
-  const auto with_heads = [&](const Tensor& tensor, int64_t rows, int64_t columns) {
-    const Dims sizes = with_matrix(*batch, rows, columns);
-    Tensor full = tensor.sizes() == sizes ? tensor : tensor.expand(sizes);
-    while (full.dim() < 4) full = full.unsqueeze(0);
-    return full.dim() == 4 ? full : full.flatten(0, -4);
-  };
-  for (Tensor& source : sources) source = with_heads(source, source.size(-2), source.size(-1));
+  // The keys and the values keep fewer heads than the query only if they have the same.
+  Dims key_batch = *batch;
+  if (least_rank >= 3 && key.size(-3) == value.size(-3) && key.size(-3) < query.size(-3)) {
+    key_batch[key_batch.size() - 1] = key.size(-3);
+  } else if (options.enable_gqa) {
+    for (const size_t grouped : {1U, 2U}) sources[grouped] = with_heads_of(query, sources[grouped]);
+  }
+  for (size_t i = 0; i < sources.size(); ++i) {
+    Tensor& source = sources[i];
+    const Dims sizes = with_matrix(i == 0 ? *batch : key_batch, source.size(-2), source.size(-1));
+    if (source.sizes() != sizes) source = source.expand(sizes);
+    while (source.dim() < 4) source = source.unsqueeze(0);
+    if (source.dim() > 4) source = source.flatten(0, -4);
+  }
 
   if (const Tensor attn_mask = options.attn_mask; attn_mask.defined()) {
     const Dims scores = with_matrix(*batch, query.size(-2), key.size(-2));

@@ -1,6 +1,7 @@
 // The kernels between the matrix products of one block of queries. Its scores are float32 [batch, heads, rows, keys].
 #pragma once
 
+#include <remat/ops/attention/dropout_pattern.h>
 #include <remat/ops/kernel/divider.h>
 #include <remat/ops/softmax/row_statistics.h>
 
@@ -66,6 +67,41 @@ struct AttentionWeightsKernel {
     walk_row(scores, begin, block.keys, [&](auto run, const auto& logits) {
       run.store(scores, [&](int i) { return sees_nothing ? 0.F : statistics.probability(logits[i]); });
     });
+  }
+};
+
+// Applies dropout to the weights or to their gradient, perhaps in place. A call takes one draw of the pattern.
+struct DropWeightsKernel {
+  static constexpr int kSide = DropoutPattern::kSide;
+
+  QueryBlock block;
+  DropoutPattern pattern;
+  const float* in;
+  float* out;
+
+  REMAT_KERNEL int64_t count() const {
+    return block.batch * block.heads * ceil_div(block.rows, kSide) * ceil_div(block.keys, kSide) *
+           DropoutPattern::kDraws;
+  }
+
+  REMAT_KERNEL void operator()(int64_t index) const {
+    const auto lane = static_cast<int>(index % DropoutPattern::kDraws);
+    const int64_t square = index / DropoutPattern::kDraws;
+    const int64_t across = ceil_div(block.keys, kSide);
+    const int64_t down = ceil_div(block.rows, kSide);
+    const int64_t head = square / across / down;
+    const int64_t top = square / across % down * kSide;
+    const int64_t left = square % across * kSide;
+    const RandomWords numbers =
+        pattern.numbers(head, (block.first + top) / kSide, (block.first_key + left) / kSide, lane);
+    REMAT_UNROLL
+    for (int i = 0; i < DropoutPattern::kNumbers; ++i) {
+      const int64_t row = top + DropoutPattern::query_of(lane, i);
+      const int64_t key = left + DropoutPattern::key_of(lane, i);
+      if (row >= block.rows || key >= block.keys) continue;
+      const int64_t at = (head * block.rows + row) * block.keys + key;
+      out[at] = pattern.keeps(numbers, i) ? in[at] * pattern.rescale : 0.F;
+    }
   }
 };
 

@@ -6,7 +6,6 @@
 #include <remat/ops/copy/copy_kernel.h>
 #include <remat/ops/gpu_libraries.h>
 #include <remat/ops/matmul/gemm.h>
-#include <remat/ops/random/dropout.h>
 
 #include <climits>
 #include <map>
@@ -15,7 +14,7 @@ namespace remat::internal {
 namespace {
 
 constexpr int64_t kQueriesPerBlock = 128;
-constexpr int64_t kKeyUnit = 8;
+constexpr int64_t kKeyUnit = DropoutPattern::kSide;
 
 // A block's three kinds of matrix product, by what the result has a row for. Each is done for every head.
 enum class BlockProduct {
@@ -47,7 +46,7 @@ struct BlockwiseShape {
          first += kQueriesPerBlock) {
       const int64_t end = std::min(first + kQueriesPerBlock, queries);
       const int64_t end_key = std::min(causal ? end : window > 0 ? end + window - 1 : keys, keys);
-      // At least one key, which a query past them all does not see; and a start that is as aligned as the tensor's.
+      // At least one key, which a query past them all does not see; and a start where dropout's squares start.
       const int64_t first_key =
           window > 0 ? std::clamp<int64_t>(first - window + 1, 0, end_key - 1) / kKeyUnit * kKeyUnit : 0;
       all.push_back({batch, heads, first, end - first, first_key, end_key - first_key});
@@ -84,14 +83,11 @@ struct BlockwiseShape {
 // the result's gradient, like the first three. The outputs are the result, or the gradients in contiguous float32.
 class BlockwiseOp final : public Op {
  public:
-  BlockwiseOp(const BlockwiseShape& shape, float scale, bool tf32, std::vector<OpPtr> dropouts, Specs outputs)
-      : shape_(shape), scale_(scale), tf32_(tf32), dropouts_(std::move(dropouts)), outputs_(std::move(outputs)) {}
+  BlockwiseOp(const BlockwiseShape& shape, const AttentionSettings& settings, bool tf32, Specs outputs)
+      : shape_(shape), settings_(settings), tf32_(tf32), outputs_(std::move(outputs)) {}
 
   const char* name() const override { return is_backward() ? "blockwise_attention_backward" : "blockwise_attention"; }
-  uint64_t variant() const override {
-    return (shape_.causal ? 1U : 0U) | (tf32_ ? 2U : 0U) | (dropouts_.empty() ? 0U : 4U) |
-           static_cast<uint64_t>(shape_.window) << 3U;
-  }
+  uint64_t variant() const override { return settings_.variant() | (tf32_ ? 2U : 0U); }
 
   Specs outputs(std::span<const Spec> inputs) const override {
     require(std::max({shape_.batch * shape_.heads, shape_.keys, shape_.key_width, shape_.value_width}) <= INT_MAX,
@@ -204,8 +200,8 @@ class BlockwiseOp final : public Op {
     const auto run_with = [&](auto type) {
       using Mask = decltype(type);
       for_each_row(launch, block.all_rows(), block.keys,
-                   AttentionWeightsKernel<Mask>{block, block.rows, block.heads, scale_, shape_.causal, shape_.window,
-                                                launch.inputs[kDocuments].as<int64_t>(), shape_.queries,
+                   AttentionWeightsKernel<Mask>{block, block.rows, block.heads, settings_.scale, shape_.causal,
+                                                shape_.window, launch.inputs[kDocuments].as<int64_t>(), shape_.queries,
                                                 mask.as<Mask>(), strides, scores});
     };
     mask && mask->dtype != kBool ? visit_floating(mask->dtype, run_with) : run_with(bool{});
@@ -213,12 +209,9 @@ class BlockwiseOp final : public Op {
 
   // Returns where the weights then are: with no dropout, where they were.
   float* dropped(const Launch& launch, const QueryBlock& block, float* weights, float* to) const {
-    if (dropouts_.empty()) return weights;
-    const Spec spec = contiguous_spec({block.all_rows(), block.keys}, kFloat32);
-    const Operand input{&spec, reinterpret_cast<std::byte*>(weights)};
-    const Operand output{&spec, reinterpret_cast<std::byte*>(to)};
-    dropouts_[static_cast<size_t>(block.first / kQueriesPerBlock)]->run(
-        {{&input, 1}, {&output, 1}, {}, nullptr, launch.preparation, launch.backend, launch.on_cuda});
+    if (!settings_.dropout.drops()) return weights;
+    const DropWeightsKernel kernel{block, settings_.dropout, weights, to};
+    for_each_index(launch, kernel.count(), DropoutPattern::kNumbers, kernel);
     return to;
   }
 
@@ -253,8 +246,8 @@ class BlockwiseOp final : public Op {
              keys_of(launch.inputs[kValue], block), grad);
     for_each_row(launch, block.all_rows(), block.keys,
                  ScoresGradientKernel{block.keys, weights, dropped(launch, block, grad, grad)});
-    add_product(kKey, scale_, grad, rows_of(launch.inputs[kQuery], block));
-    add_product(kQuery, scale_, grad, keys_of(launch.inputs[kKey], block));
+    add_product(kKey, settings_.scale, grad, rows_of(launch.inputs[kQuery], block));
+    add_product(kQuery, settings_.scale, grad, keys_of(launch.inputs[kKey], block));
 
     // A bias that is the same for all keys changes no weight, so its gradient stays 0.
     if (outputs_.size() <= kMask || outputs_[kMask].sizes[3] == 1) return;
@@ -265,38 +258,34 @@ class BlockwiseOp final : public Op {
   }
 
   BlockwiseShape shape_;
-  float scale_;
+  AttentionSettings settings_;
   bool tf32_;
-  std::vector<OpPtr> dropouts_;
   Specs outputs_;
 };
 
 Spec float_spec_of(const Tensor& tensor) { return contiguous_spec(tensor.sizes(), kFloat32); }
 Tensor in_float32(const Tensor& tensor) { return with_spec(tensor, float_spec_of(tensor)); }
 
+Tensors widened_operands(const AttentionInputs& grouped) {
+  const AttentionInputs inputs = ungrouped(grouped);
+  return {in_float32(inputs.query), in_float32(inputs.key), in_float32(inputs.value), inputs.mask, inputs.documents};
+}
+
 }  // namespace
 
-BlockwiseAttention::BlockwiseAttention(const AttentionSettings& settings, int64_t queries) : settings_(settings) {
-  for (int64_t first = 0; settings.dropout > 0 && first < queries; first += kQueriesPerBlock)
-    dropouts_.push_back(draw_dropout(settings.dropout));
-}
-
-Tensor BlockwiseAttention::forward(const AttentionInputs& inputs) const {
-  const BlockwiseShape shape(inputs, settings_);
-  const Spec result =
-      dense_in_order({shape.batch, shape.heads, shape.queries, shape.value_width}, inputs.query.dtype(), {0, 2, 1, 3});
+Tensor blockwise_attention(const AttentionInputs& inputs, const AttentionSettings& settings, bool tf32) {
   return execute(
-      std::make_shared<BlockwiseOp>(shape, settings_.scale, tf32_, dropouts_, Specs{result}),
-      {in_float32(inputs.query), in_float32(inputs.key), in_float32(inputs.value), inputs.mask, inputs.documents})[0];
+      std::make_shared<BlockwiseOp>(BlockwiseShape(inputs, settings), settings, tf32, Specs{fused_outputs(inputs)[0]}),
+      widened_operands(inputs))[0];
 }
 
-Results BlockwiseAttention::backward(const AttentionInputs& inputs, const Tensor& grad, bool reaches_mask) const {
-  Specs grads{float_spec_of(inputs.query), float_spec_of(inputs.key), float_spec_of(inputs.value)};
+Results blockwise_attention_backward(const AttentionInputs& inputs, const AttentionSettings& settings, bool tf32,
+                                     const Tensor& grad, bool reaches_mask) {
+  Tensors operands = widened_operands(inputs);
+  operands.push_back(in_float32(grad));
+  Specs grads{float_spec_of(operands[0]), float_spec_of(operands[1]), float_spec_of(operands[2])};
   if (reaches_mask) grads.push_back(float_spec_of(inputs.mask));
-  return execute(
-      std::make_shared<BlockwiseOp>(BlockwiseShape(inputs, settings_), settings_.scale, tf32_, dropouts_, grads),
-      {in_float32(inputs.query), in_float32(inputs.key), in_float32(inputs.value), inputs.mask, inputs.documents,
-       in_float32(grad)});
+  return execute(std::make_shared<BlockwiseOp>(BlockwiseShape(inputs, settings), settings, tf32, grads), operands);
 }
 
 }  // namespace remat::internal

@@ -1,5 +1,7 @@
 #include <remat/ops/attention/fusion_rules.h>
 
+#include <remat/ops/attention/tiled/problem.h>
+
 #include <numeric>
 
 namespace remat::internal {
@@ -56,16 +58,61 @@ std::optional<std::string> why_not_backward(const FusionRequest& request, const 
   return std::nullopt;
 }
 
-}  // namespace
-
-std::optional<std::string> why_not_fused(const FusionRequest& request, const FusionPlatform& platform) {
+// These hold for all fused kernels.
+std::optional<std::string> why_not_on_tensor_cores(const FusionRequest& request, const FusionPlatform& platform) {
   if (platform.capability_major < 8) return "the GPU is older than Ampere";
   if (request.dtype == kFloat32) return "it is in float32, not bfloat16 or float16";
-  if (request.has_mask) return "it has a mask or a bias";
-  if (request.has_window) return "it has a sliding window";
-  if (request.has_documents) return "it has packed documents";
-  if (request.has_dropout) return "it has dropout";
   if (request.key_width % 8 != 0 || request.value_width % 8 != 0) return "a head's width is not a multiple of 8";
+  return std::nullopt;
+}
+
+std::optional<std::string> why_not_tiled(const FusionRequest& request, const FusionPlatform& platform) {
+  if (std::max(request.key_width, request.value_width) > tiled::kWidestHead)
+    return concat("a head is wider than ", tiled::kWidestHead);
+  if (!platform.has_tiled_kernels) return "remat was built for GPUs older than Ampere";
+  const int64_t longest = std::max(request.queries, request.keys);
+  if (longest >= tiled::kMostPositions || request.batch * request.heads > INT32_MAX / units_in(longest, tiled::kTile))
+    return "it has too many positions";
+  return std::nullopt;
+}
+
+}  // namespace
+
+FusionRequest request_for(const AttentionInputs& inputs, const AttentionSettings& settings, bool backward) {
+  const Tensor& query = inputs.query;
+  return {.batch = query.size(0),
+          .heads = query.size(1),
+          .queries = query.size(2),
+          .keys = inputs.key.size(2),
+          .key_width = query.size(3),
+          .value_width = inputs.value.size(3),
+          .dtype = query.dtype(),
+          .has_mask = inputs.mask.defined(),
+          .has_dropout = settings.dropout.drops(),
+          .backward = backward,
+          .has_window = settings.window > 0,
+          .has_documents = inputs.documents.defined()};
+}
+
+bool goes_by_tiles(const FusionRequest& request, const FusionPlatform& platform) {
+  if (why_not_on_tensor_cores(request, platform) || why_not_tiled(request, platform)) return false;
+  // A Blackwell of this kind has far faster instructions than Ampere's, which only cuDNN uses.
+  FusionRequest backward = request;
+  backward.backward = true;
+  return platform.capability_major != 10 || why_not_fused(backward, platform);
+}
+
+std::optional<std::string> why_not_fused(const FusionRequest& request, const FusionPlatform& platform) {
+  if (auto reason = why_not_on_tensor_cores(request, platform)) return reason;
+  const char* extra = request.has_mask        ? "a mask or a bias"
+                      : request.has_window    ? "a sliding window"
+                      : request.has_documents ? "packed documents"
+                      : request.has_dropout   ? "dropout"
+                                              : nullptr;
+  if (extra != nullptr) {
+    const std::optional<std::string> reason = why_not_tiled(request, platform);
+    return concat("it has ", extra, reason ? ", and " + *reason : "");
+  }
   const AttentionSlices slices = slice_attention(request);
   if (slices.heads.length > kLongestGridSide)
     return "it has over 65,535 heads, and its queries are not a multiple of 4";

@@ -1,4 +1,4 @@
-// Whether attention may use cuDNN's fused kernels, and on which slices of the batch and the heads they then run.
+// Whose fused kernels attention may use, and on which slices of the batch and the heads cuDNN's run.
 // Nothing here needs a GPU.
 #pragma once
 
@@ -10,6 +10,7 @@ struct FusionPlatform {
   int capability_major;  // 8 for Ampere and Ada, 9 for Hopper, 10 and up for Blackwell
   int64_t cudnn;         // as in 91800 for 9.18.0
   int64_t frontend;      // cudnn-frontend's, likewise
+  bool has_tiled_kernels = true;
 };
 
 inline constexpr FusionPlatform kH100Platform{9, 91900, 11800};
@@ -25,7 +26,11 @@ struct FusionRequest {
   bool has_documents = false;
 };
 
-// A clause that can follow "because", or nothing if cuDNN may be asked. It can still refuse.
+FusionRequest request_for(const AttentionInputs& inputs, const AttentionSettings& settings, bool backward);
+
+// Whether both directions go by the library's own kernels.
+bool goes_by_tiles(const FusionRequest& request, const FusionPlatform& platform);
+// For the other problems: a clause that can follow "because", or nothing if cuDNN may be asked. It can still refuse.
 std::optional<std::string> why_not_fused(const FusionRequest& request, const FusionPlatform& platform);
 
 // Slices of one length, so that one compiled kernel serves them all. The last one ends with the dimension, and may so

@@ -1,5 +1,6 @@
 // A unary op is a struct: its function, its gradient, and which of its input and result the gradient reads.
 #include <remat/ops/common.h>
+#include <remat/ops/elementwise/silu.h>
 #include <remat/ops/kernel/map.h>
 
 namespace remat {
@@ -117,7 +118,7 @@ struct Rsqrt : OnFloats {
 struct Sigmoid : OnFloats {
   static constexpr const char* kName = "sigmoid";
   static constexpr Reads kReads = Reads::kResult;
-  REMAT_KERNEL float operator()(float x) const { return 1 / (1 + expf(-x)); }
+  REMAT_KERNEL float operator()(float x) const { return sigmoid_of(x); }
   REMAT_KERNEL static float gradient(float g, float y) { return g * y * (1 - y); }
 };
 
@@ -176,11 +177,8 @@ struct TanhGelu : OnFloats {
 struct Silu : OnFloats {
   static constexpr const char* kName = "silu";
   static constexpr Reads kReads = Reads::kInput;
-  REMAT_KERNEL float operator()(float x) const { return x * Sigmoid{}(x); }
-  REMAT_KERNEL static float gradient(float g, float x) {
-    const float s = Sigmoid{}(x);
-    return g * s * (1 + x * (1 - s));
-  }
+  REMAT_KERNEL float operator()(float x) const { return silu_of(x); }
+  REMAT_KERNEL static float gradient(float g, float x) { return silu_gradient(g, x); }
 };
 
 template <class Function>

@@ -1,7 +1,6 @@
 // A random op holds its seed and counter, and an element's value depends only on those and on its place in memory.
 #include <remat/ops/common.h>
 #include <remat/ops/kernel/launch.h>
-#include <remat/ops/random/dropout.h>
 #include <remat/ops/random/philox.h>
 #include <remat/runtime/tensor/random_draw.h>
 
@@ -173,8 +172,6 @@ Tensor overwrite(Distribution distribution, const Tensor& target) {
 }
 
 }  // namespace
-
-OpPtr draw_dropout(double p) { return std::make_shared<Dropout>(RandomDraw().state(), static_cast<float>(p), true); }
 
 }  // namespace internal
 

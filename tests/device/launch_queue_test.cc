@@ -61,10 +61,10 @@ TEST_P(LaunchQueue, TheSameKernelsOnOtherTensorsGiveThoseTensorsResults) {
   EXPECT_GT(stats(remat).graphed_launches, 100U);
 }
 
-// cuDNN copies the lengths from the host unless they are a multiple of 128.
+// cuDNN, which takes the wide heads, copies the lengths from the host unless they are a multiple of 128.
 TEST_P(LaunchQueue, AttentionOfAnyLengthRepeatsItsBits) {
-  for (const int64_t length : {40, 128}) {
-    const Tensor qkv = randn({2, length, 3, 2, 64}).to(remat, kBFloat16).requires_grad_();
+  for (const auto& [length, width] : {std::pair{40, 64}, {40, 256}, {128, 256}}) {
+    const Tensor qkv = randn({2, length, 3, 2, width}).to(remat, kBFloat16).requires_grad_();
     std::vector<std::string> grads;
     for (int round = 0; round < 12; ++round) {
       packed_attention(qkv.tanh().sigmoid(), 0, true).tanh().sum().backward();

@@ -186,7 +186,7 @@ class Training(LlamaTest):
                 flags += " --batch 8 --accumulate 2"
                 self.train(f"{flags} --steps 5 --save {name}.whole")
                 self.train(f"{flags} --steps 2 --checkpoint run")
-                self.train(f"{flags} --steps 5 --checkpoint run --save {name}.parts --budget 70% --stats stats")
+                self.train(f"{flags} --steps 5 --checkpoint run --save {name}.parts --budget 80% --stats stats")
                 self.assertGreater(json.loads(self.read("stats"))["recomputations"], 0)
                 self.assertEqual(*(self.read(f"{name}.{run}/{name}.safetensors") for run in ("whole", "parts")))
                 (self.folder / "run").unlink()

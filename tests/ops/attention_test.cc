@@ -7,6 +7,7 @@
 #include <set>
 
 #include "support/device_test.h"
+#include "support/gradients.h"
 
 namespace remat::testing {
 namespace {
@@ -15,17 +16,6 @@ using internal::FusionPlatform;
 using internal::FusionRequest;
 
 std::string notes_on(Device device) { return absl::StrJoin(stats(device).notes, "\n"); }
-
-// The result and the inputs' gradients.
-Tensors with_gradients(const Tensors& inputs, const std::function<Tensor(const Tensors&)>& function) {
-  Tensors leaves;
-  for (const Tensor& input : inputs) leaves.push_back(input.detach().requires_grad_());
-  const Tensor result = function(leaves);
-  result.backward(result.detach().sigmoid());
-  Tensors all{result.detach()};
-  for (const Tensor& leaf : leaves) all.push_back(leaf.grad());
-  return all;
-}
 
 class AttentionPaths : public DeviceTest {};
 ON_BOTH_DEVICES(AttentionPaths);
@@ -88,6 +78,22 @@ TEST_P(AttentionPaths, AWindowAndDocumentsAgreeWithTheMaskWrittenOut) {
   }
 }
 
+// With equal scores and the identity for values, the result is the weights. A window moves the blocks' first keys.
+TEST_P(AttentionPaths, DropoutKeepsItsShareOfTheSameWeightsWhateverTheBlocks) {
+  const Tensor equal = zeros({2, 300, 8}, {.device = remat});
+  const Tensor offsets = arange(300, {.device = remat}).unsqueeze(1) - arange(300, {.device = remat});
+  const auto kept_in = [&](int64_t window) {
+    manual_seed(1);
+    return attention(equal, equal, (offsets == 0).to(kFloat32), {.dropout_p = 0.25, .window = window}) > 0;
+  };
+  const Tensor kept = kept_in(300);
+  const auto share = [](const Tensor& flags) { return flags.to(kFloat32).mean().item<float>(); };
+  EXPECT_NEAR(share(kept), 0.75, 0.01);
+  for (const auto& [dim, shift] : {std::pair{0, 1}, {1, 1}, {1, 8}, {1, 16}, {1, 128}, {2, 1}, {2, 8}, {2, 16}})
+    EXPECT_NEAR(share(logical_and(kept.slice(dim, shift), kept.slice(dim, 0, -shift))), 0.75 * 0.75, 0.01) << dim;
+  EXPECT_EQ(bits(kept_in(50)), bits(logical_and(kept, offsets.abs() < 50)));
+}
+
 TEST_P(AttentionPaths, MistakesInTheOptionsAreNamed) {
   const Tensor query = zeros({1, 6, 5, 8}, {.device = remat});
   const Tensor key = query.narrow(1, 0, 4);
@@ -128,21 +134,21 @@ TEST_P(AttentionPaths, TheCountOfOpsDoesNotGrowWithTheLength) {
 
 TEST_P(AttentionPaths, ASlowerPathIsNotedWhereThereIsAFasterOne) {
   for (const int64_t length : {8, 16}) {
-    const Tensor x = randn({length, 8}, {.dtype = kBFloat16, .device = remat});
+    const Tensor x = randn({length, 136}, {.dtype = kBFloat16, .device = remat});
     scaled_dot_product_attention(x, x, x, {}, 0.5);
   }
   const std::vector<std::string> notes = stats(remat).notes;
   EXPECT_EQ(std::set(notes.begin(), notes.end()).size(), remat.is_cuda() ? 1U : 0U);
-  EXPECT_EQ(has_parts(notes_on(remat), {"attention", "slower", "dropout"}), remat.is_cuda());
+  EXPECT_EQ(has_parts(notes_on(remat), {"attention", "slower", "dropout", "wider than 128"}), remat.is_cuda());
 }
 
 class FusedAttentionLimits : public DeviceTest {};
 INSTANTIATE_TEST_SUITE_P(On, FusedAttentionLimits, ::testing::Values(kCUDA), device_type_name);
 
-// 65,537 is prime, so its slices overlap; and with 3 queries they must start on every fourth item.
+// 65,537 is prime, so cuDNN's slices overlap; and with 3 queries they must start on every fourth item.
 TEST_P(FusedAttentionLimits, ABatchOrHeadsLongerThanAGridsSide) {
   if (is_under_compute_sanitizer()) GTEST_SKIP() << "too large for it";
-  for (const Dims& sizes : {Dims{65'536, 1, 4, 16}, Dims{65'537, 1, 3, 16}, Dims{2, 65'537, 4, 16}}) {
+  for (const Dims& sizes : {Dims{65'537, 1, 3, 16}, Dims{65'537, 1, 3, 136}, Dims{2, 65'537, 4, 136}}) {
     SCOPED_TRACE(::testing::Message() << sizes);
     const auto attend = [](const Tensors& x) { return scaled_dot_product_attention(x[0], x[1], x[2]); };
     Tensors narrow;
@@ -174,7 +180,7 @@ TEST_P(FusedAttentionLimits, ARefusalByTheLibraryKeepsItsReason) {
   if constexpr (internal::kWithCuda) {
     const Tensor x = zeros({1, 1, 8, 264}, {.dtype = kBFloat16, .device = remat});
     internal::AttentionProblem problem{
-        std::vector(internal::attention_operands::kScratch, internal::spec_of(x)), {1, false, 0}, {{1, 1}, {1, 1}}};
+        std::vector(internal::attention_operands::kScratch, internal::spec_of(x)), {1, false}, {{1, 1}, {1, 1}}};
     problem.operands[internal::attention_operands::kStatistics] = internal::contiguous_spec({1, 1, 8, 1}, kFloat32);
     EXPECT_TRUE(has_parts(prepare_cudnn_attention(x, problem).refusal.value_or(""), {"no kernel", "hidden_dim"}));
   }
@@ -195,6 +201,18 @@ TEST(FusionRules, FollowTheCardAndTheLibraries) {
   FusionRequest forward = kUsualBackward;
   forward.backward = false;
   EXPECT_EQ(refusal_of(forward, {10, 91701, 11600}), "fused");
+}
+
+TEST(FusionRules, PreferTilesButWhereOnlyCudnnHasTheCardsInstructions) {
+  FusionRequest masked = kUsualBackward;
+  masked.has_mask = true;
+  for (const int major : {7, 8, 9, 10, 12}) {
+    EXPECT_EQ(goes_by_tiles(kUsualBackward, {major, 91900, 11800}), major != 7 && major != 10);
+    EXPECT_EQ(goes_by_tiles(masked, {major, 91900, 11800}), major != 7);
+  }
+  EXPECT_TRUE(goes_by_tiles(kUsualBackward, {10, 91701, 11800}));
+  EXPECT_FALSE(goes_by_tiles(masked, {9, 91900, 11800, false}));
+  EXPECT_TRUE(has_parts(refusal_of(masked, {9, 91900, 11800, false}), {"mask", "built for GPUs older than Ampere"}));
 }
 
 TEST(FusionRules, NameWhatInTheProblemRulesItOut) {
@@ -273,25 +291,26 @@ TEST(SlowerPaths, AreNotedWithTheirReasons) {
     return notes;
   };
   const auto narrow = [&](const Dims& sizes) { return zeros(sizes, {.dtype = kBFloat16, .device = gpu}); };
-  const auto attend = [&](int64_t length, const Tensor& mask) {
-    const Tensor x = narrow({length, 64}).requires_grad_();
+  const auto attend = [&](int64_t length, int64_t width, const Tensor& mask) {
+    const Tensor x = narrow({length, width}).requires_grad_();
     scaled_dot_product_attention(x, x, x, mask).sum().backward();
   };
-  EXPECT_EQ(notes_after([&] { attend(64, {}); }), "");
-  EXPECT_TRUE(has_parts(notes_after([&] { attend(64, narrow(64)); }), {"attention runs", "slower", "mask"}));
+  EXPECT_EQ(notes_after([&] { attend(32'768, 128, narrow(32'768)); }), "");
+  EXPECT_EQ(notes_after([&] { attend(64, 256, {}); }), "");
+  EXPECT_TRUE(has_parts(notes_after([&] { attend(64, 256, narrow(64)); }), {"attention runs", "slower", "mask"}));
   const auto notes_with = [&](const AttentionOptions& options) {
     return notes_after([&] {
-      attention(narrow({1, 4, 64, 64}), narrow({1, 2, 64, 64}), narrow({1, 2, 64, 64}), options);
+      attention(narrow({1, 4, 64, 256}), narrow({1, 2, 64, 256}), narrow({1, 2, 64, 256}), options);
     });
   };
   EXPECT_EQ(notes_with({.enable_gqa = true, .window = 64}), "");
   EXPECT_TRUE(has_parts(notes_with({.enable_gqa = true, .window = 63}), {"sliding window"}));
   EXPECT_TRUE(has_parts(notes_after([&] {
-                          const Tensor x = narrow({1, 1, 64, 64});
-                          attention(x, x, x, {.documents = x[0][0].narrow(0, 0, 1).to(kInt64)});
+                          const Tensor x = narrow({1, 1, 64, 256});
+                          attention(x, x, x, {.documents = zeros({1, 64}, {kInt64, gpu})});
                         }),
                         {"packed documents"}));
-  EXPECT_TRUE(has_parts(notes_after([&] { attend(32'768, {}); }), {"attention's backward pass", "512 MiB"}));
+  EXPECT_TRUE(has_parts(notes_after([&] { attend(32'768, 256, {}); }), {"attention's backward pass", "512 MiB"}));
   EXPECT_EQ(notes_after([&] { linear(narrow({4096, 768}), narrow({50'304, 768})); }), "");
   EXPECT_EQ(notes_after([&] { linear(narrow({64, 768}), narrow({10, 768})); }), "");
   EXPECT_TRUE(has_parts(notes_after([&] {

@@ -2,6 +2,7 @@
 
 #include "models/gpt.h"
 #include "support/device_test.h"
+#include "support/gradients.h"
 
 namespace remat::testing {
 namespace {
@@ -82,12 +83,23 @@ TEST_P(Transformers, AGptTrainsToTheSameBitsUnderABudget) {
   EXPECT_GT(recomputations(), 0U);
 }
 
+TEST_P(Transformers, SwigluHasTheBitsOfItsTwoOps) {
+  for (const DType dtype : {kFloat32, kBFloat16, kFloat16}) {
+    for (const Dims& sizes : {Dims{64, 8}, Dims{7, 3}, Dims{0, 2}}) {
+      const Tensors inputs{randn(sizes, {dtype, remat}) * 4, randn(sizes, {dtype, remat})};
+      EXPECT_EQ(bits(with_gradients(inputs, [](const Tensors& x) { return swiglu(x[0], x[1]); })),
+                bits(with_gradients(inputs, [](const Tensors& x) { return silu(x[0]) * x[1]; })));
+    }
+  }
+}
+
 class FusedAttention : public DeviceTest {};
 INSTANTIATE_TEST_SUITE_P(On, FusedAttention, ::testing::Values(kCUDA), device_type_name);
 
-// Backward runs on slices of the batch for the first shape, and of the heads for the second.
-TEST_P(FusedAttention, InSlicesAgreesWithFloat32AndRepeatsItsBits) {
-  for (const Dims& sizes : {Dims{4, 2048, 3, 16, 64}, Dims{1, 8192, 3, 4, 64}}) {
+// The wide heads are cuDNN's. Its backward pass runs on slices of the batch for one shape, and of the heads for the
+// other.
+TEST_P(FusedAttention, PackedAgreesWithFloat32AndRepeatsItsBits) {
+  for (const Dims& sizes : {Dims{2, 1000, 3, 4, 64}, Dims{4, 2048, 3, 16, 192}, Dims{1, 8192, 3, 4, 256}}) {
     const Tensor qkv = randn(sizes, {.dtype = kBFloat16, .device = plain});
     const auto run = [&](const Tensor& values) {
       const Tensor leaf = values.detach().requires_grad_();

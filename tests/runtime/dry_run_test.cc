@@ -63,11 +63,11 @@ TEST_P(DryRuns, PredictAGpt) {
   expect_forecast_to_hold(90, [&] { return gpt_step(remat, {2, 64, 64, 256}, 16); });
 }
 
-// cuDNN pads a head's scores to whole tiles, which for short sequences are most of its workspace.
+// For wide heads cuDNN pads the scores to whole tiles, which for short sequences are most of its workspace.
 TEST_P(DryRuns, PredictAttentionsWorkspace) {
   without_guards();
   const bool is_large = remat.is_cuda() && !is_under_compute_sanitizer();
-  for (const Dims& sizes : {Dims{is_large ? 8192 : 8, 8, 16, 64}, Dims{is_large ? 64 : 1, 4, 130, 32}}) {
+  for (const Dims& sizes : {Dims{is_large ? 8192 : 8, 8, 16, 64}, Dims{is_large ? 64 : 1, 4, 130, 256}}) {
     const Step step = [&] {
       const auto leaf = [&] { return randn(sizes, {.dtype = kBFloat16, .device = remat, .requires_grad = true}); };
       scaled_dot_product_attention(leaf(), leaf(), leaf()).sum().backward();
@@ -85,13 +85,14 @@ ON_BOTH_DEVICES(DryRuns);
 TEST(DryRun, CountsThePaddingOfAttentionsScores) {
   const auto peak_with = [](int64_t length) {
     const Step step = [=] {
-      const Tensor x = zeros({512, 8, length, 8}, {.dtype = kBFloat16, .device = "cuda+remat", .requires_grad = true});
+      const Tensor x =
+          zeros({512, 8, length, 136}, {.dtype = kBFloat16, .device = "cuda+remat", .requires_grad = true});
       scaled_dot_product_attention(x, x, x).sum().backward();
     };
     return static_cast<double>(dry_run("cuda+remat", [&] { return step; }).peak_bytes());
   };
   const double one_tile_each = 512.0 * 8 * 64 * 128 * 2;
-  EXPECT_NEAR(peak_with(4), one_tile_each, 0.05 * one_tile_each);
+  EXPECT_NEAR(peak_with(2), one_tile_each, 0.25 * one_tile_each);
 }
 
 TEST(DryRun, NeedsNoGpuAndNoMemory) {

@@ -39,6 +39,7 @@ std::vector<OpCase> language_cases() {
     {"rotary_interleaved",
      "torch.cat([torch.view_as_real(torch.complex(x[0][0:6:2].t(), x[0][1:6:2].t()) * torch.complex(*x[1:])).flatten(1), x[0][6:].t()], 1)",
      {{Dims{7, 5}}, {Dims{5, 3}}, {Dims{5, 3}}}, [](X x) { return rotary_embedding(x[0].t(), x[1], x[2], true); }},
+    {"swiglu", "F.silu(x[0].t()) * x[1]", {{Dims{8, 6}}, {Dims{6, 8}}}, [](X x) { return swiglu(x[0].t(), x[1]); }},
     {"addmm_as_lora", "torch.addmm(F.linear(x[0], x[1]), F.linear(x[0], x[2]), x[3].t())",
      {{Dims{6, 8}}, {Dims{16, 8}}, {Dims{2, 8}}, {Dims{16, 2}}},
      [](X x) { const Tensor base = linear(x[0], x[1]); return addmm(base, linear(x[0], x[2]), x[3].t()); }},

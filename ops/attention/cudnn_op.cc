@@ -1,3 +1,4 @@
+// cuDNN's attention as one op in each direction.
 #include <remat/ops/gpu_libraries.h>
 
 namespace remat::internal {
@@ -6,9 +7,9 @@ namespace {
 using namespace attention_operands;
 
 // Its inputs and then its outputs are the library call's operands. One output may pack the three gradients.
-class FusedAttention final : public Op {
+class CudnnAttentionOp final : public Op {
  public:
-  FusedAttention(Preparation preparation, Specs outputs, bool backward, bool causal)
+  CudnnAttentionOp(Preparation preparation, Specs outputs, bool backward, bool causal)
       : preparation_(std::move(preparation)), outputs_(std::move(outputs)), backward_(backward), causal_(causal) {}
 
   const char* name() const override { return backward_ ? "attention_backward" : "attention"; }
@@ -25,10 +26,7 @@ class FusedAttention final : public Op {
     size_t next = 0;
     for (const Operand& input : launch.inputs) pointers[next++] = input.data;
     for (const Operand& output : launch.outputs) pointers[next++] = output.data;
-    for (; backward_ && next < kScratch; ++next) {
-      pointers[next] =
-          pointers[next - 1] + static_cast<size_t>(outputs_[0].strides[2]) * element_size(outputs_[0].dtype);
-    }
+    for (; backward_ && next < kScratch; ++next) pointers[next] = pointers[next - 1] + packed_part_bytes(outputs_[0]);
     pointers[kScratch] = preparation_.workspace_bytes > 0 ? launch.workspace : nullptr;
     if constexpr (kWithCuda) run_cudnn_attention(launch, pointers);
   }
@@ -50,18 +48,7 @@ void note_refusal(const Tensor& query, bool backward, const std::string& reason)
 std::optional<AttentionSlices> slices_for(const AttentionInputs& inputs, const AttentionSettings& settings,
                                           bool backward) {
   const Tensor& query = inputs.query;
-  const FusionRequest request{.batch = query.size(0),
-                              .heads = query.size(1),
-                              .queries = query.size(2),
-                              .keys = inputs.key.size(2),
-                              .key_width = query.size(3),
-                              .value_width = inputs.value.size(3),
-                              .dtype = query.dtype(),
-                              .has_mask = inputs.mask.defined(),
-                              .has_dropout = settings.dropout > 0,
-                              .backward = backward,
-                              .has_window = settings.window > 0,
-                              .has_documents = inputs.documents.defined()};
+  const FusionRequest request = request_for(inputs, settings, backward);
   const std::optional<std::string> refusal =
       why_not_fused(request, gpu_libraries(query).attention_platform(query.device()));
   if (!refusal) return slice_attention(request);
@@ -77,62 +64,46 @@ std::optional<Preparation> preparation_for(const Tensor& query, const AttentionP
   return std::nullopt;
 }
 
-Spec heads_inside_positions(const Dims& sizes, DType dtype) { return dense_in_order(sizes, dtype, {0, 2, 1, 3}); }
-
-// cuDNN takes any strides that keep each row whole and aligned.
-Tensor as_fusable(const Tensor& tensor) {
-  const Spec& spec = spec_of(tensor);
-  const auto is_aligned = [](int64_t elements) { return elements > 0 && elements % 8 == 0; };
-  const bool suits = spec.strides[3] == 1 && spec.offset % 8 == 0 &&
-                     std::all_of(spec.strides.begin(), spec.strides.end() - 1, is_aligned);
-  return suits ? tensor : copy_with_spec(tensor, heads_inside_positions(spec.sizes, spec.dtype));
+Tensors operands_of(const AttentionInputs& grouped) {
+  const AttentionInputs inputs = ungrouped(grouped);
+  return {as_fusable(inputs.query), as_fusable(inputs.key), as_fusable(inputs.value)};
 }
 
 }  // namespace
 
-std::optional<Results> fused_attention(const AttentionInputs& inputs, const AttentionSettings& settings) {
-  const Dims& sizes = inputs.query.sizes();
-  if (inputs.query.numel() == 0 || inputs.value.numel() == 0) return std::nullopt;
+std::optional<Results> cudnn_attention(const AttentionInputs& inputs, const AttentionSettings& settings) {
   const std::optional<AttentionSlices> slices = slices_for(inputs, settings, false);
   if (!slices) return std::nullopt;
-  const Tensors operands{as_fusable(inputs.query), as_fusable(inputs.key), as_fusable(inputs.value)};
-  const Specs outputs{
-      heads_inside_positions({sizes[0], sizes[1], sizes[2], inputs.value.size(3)}, inputs.query.dtype()),
-      contiguous_spec({sizes[0], sizes[1], sizes[2], 1}, kFloat32)};
+  const Tensors operands = operands_of(inputs);
+  const Specs outputs = fused_outputs(inputs);
   const auto preparation = preparation_for(
       inputs.query,
       {{spec_of(operands[0]), spec_of(operands[1]), spec_of(operands[2]), outputs[0], outputs[1]}, settings, *slices});
   if (!preparation) return std::nullopt;
-  return execute(std::make_shared<FusedAttention>(*preparation, outputs, false, settings.causal), operands);
+  return execute(std::make_shared<CudnnAttentionOp>(*preparation, outputs, false, settings.causal), operands);
 }
 
-std::optional<Results> fused_attention_backward(const AttentionInputs& inputs, const AttentionSettings& settings,
-                                                const Tensor& result, const Tensor& statistics, const Tensor& grad,
-                                                bool packed) {
-  const Dims& sizes = inputs.query.sizes();
+std::optional<Results> cudnn_attention_backward(const AttentionInputs& inputs, const AttentionSettings& settings,
+                                                TensorList results, const Tensor& grad, bool packed) {
   const DType dtype = inputs.query.dtype();
   const std::optional<AttentionSlices> slices = slices_for(inputs, settings, true);
   if (!slices) return std::nullopt;
-  const Tensors operands{as_fusable(inputs.query),
-                         as_fusable(inputs.key),
-                         as_fusable(inputs.value),
-                         result,
-                         statistics,
-                         with_spec(grad, heads_inside_positions(grad.sizes(), dtype))};
+  Tensors operands = operands_of(inputs);
+  operands.insert(operands.end(),
+                  {results[0], results[1], with_spec(grad, heads_inside_positions(grad.sizes(), dtype))});
   AttentionProblem problem{{}, settings, *slices};
   for (const Tensor& operand : operands) problem.operands.push_back(spec_of(operand));
   Specs outputs;
   if (packed) {
-    const Spec& all = outputs.emplace_back(contiguous_spec({sizes[0], sizes[2], 3, sizes[1], sizes[3]}, dtype));
     problem.operands.insert(problem.operands.end(), 3,
-                            {dtype, sizes, {all.strides[0], all.strides[3], all.strides[1], 1}});
+                            part_of_packed(outputs.emplace_back(packed_spec(spec_of(inputs.query)))));
   } else {
     for (size_t i = 0; i < 3; ++i)
       problem.operands.push_back(outputs.emplace_back(heads_inside_positions(operands[i].sizes(), dtype)));
   }
   const auto preparation = preparation_for(inputs.query, problem);
   if (!preparation) return std::nullopt;
-  return execute(std::make_shared<FusedAttention>(*preparation, outputs, true, settings.causal), operands);
+  return execute(std::make_shared<CudnnAttentionOp>(*preparation, outputs, true, settings.causal), operands);
 }
 
 }  // namespace remat::internal
