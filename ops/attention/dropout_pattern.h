@@ -14,6 +14,8 @@ struct DropoutPattern {
   static constexpr int kSide = 16;
   static constexpr int kDraws = 32;
   static constexpr int kNumbers = 8;
+  // The fewest with which Philox passes BigCrush, by its authors. Drawing is the larger part of dropout's price.
+  static constexpr int kRounds = 7;
 
   RngState state{};
   int64_t query_squares = 0, key_squares = 0;
@@ -35,7 +37,7 @@ struct DropoutPattern {
   // `head` counts through the whole batch.
   REMAT_KERNEL RandomWords numbers(int64_t head, int64_t query_square, int64_t key_square, int lane) const {
     const int64_t square = (head * query_squares + query_square) * key_squares + key_square;
-    return philox(state, static_cast<uint64_t>(square * kDraws + lane));
+    return philox<kRounds>(state, static_cast<uint64_t>(square * kDraws + lane));
   }
 
   REMAT_KERNEL bool keeps(const RandomWords& numbers, int i) const {

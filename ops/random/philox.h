@@ -10,6 +10,7 @@ namespace remat::internal {
 using RandomWords = Array<uint32_t, 4>;
 
 // The `block`-th four words of the op that drew `state`.
+template <int kRounds = 10>
 REMAT_KERNEL RandomWords philox(RngState state, uint64_t block) {
   const auto low = [](uint64_t word) { return static_cast<uint32_t>(word); };
   const auto high = [](uint64_t word) { return static_cast<uint32_t>(word >> 32U); };
@@ -17,7 +18,7 @@ REMAT_KERNEL RandomWords philox(RngState state, uint64_t block) {
   uint32_t key0 = low(state.seed);
   uint32_t key1 = high(state.seed);
   REMAT_UNROLL
-  for (int round = 0; round < 10; ++round, key0 += 0x9E3779B9U, key1 += 0xBB67AE85U) {
+  for (int round = 0; round < kRounds; ++round, key0 += 0x9E3779B9U, key1 += 0xBB67AE85U) {
     const uint64_t first = uint64_t{0xD2511F53U} * words[0];
     const uint64_t second = uint64_t{0xCD9E8D57U} * words[2];
     words = {{high(second) ^ words[1] ^ key0, low(second), high(first) ^ words[3] ^ key1, low(first)}};

@@ -75,7 +75,7 @@ struct Hopper {
       if (orders_ && is_elected()) {
         for (int stage = 0; stage < Shape::kStages; ++stage) {
           filled(stage).set_up(1);
-          emptied(stage).set_up(Shape::kCrews * kCrewThreads / kWarpThreads);
+          emptied(stage).set_up(Shape::kCrews * kCrewThreads / (kAllArrive ? 1 : kWarpThreads));
         }
         stayers.set_up(1);
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -95,7 +95,7 @@ struct Hopper {
     REMAT_DEVICE void acquire(int step) const { filled(step).wait_for(round_of(step)); }
     REMAT_DEVICE void release(int step) const {
       __syncwarp();
-      if (is_elected()) emptied(step).arrive();
+      if (kAllArrive || is_elected()) emptied(step).arrive();
     }
 
     REMAT_DEVICE void order_next() {
@@ -111,6 +111,9 @@ struct Hopper {
     // One stage is left over where there are several crews, so that they can drift apart: the tensor cores then serve
     // one while another works on its scores.
     static constexpr int kAhead = Shape::kStages - (Shape::kCrews > 1 ? 2 : 1);
+
+    // One thread speaks for its warp's products. The statistics are read by each thread, and racecheck wants its word.
+    static constexpr bool kAllArrive = Shape::kByKeys;
 
     REMAT_DEVICE static Barrier barrier(int index) {
       return {Shape::shared() + Shape::kBarriersAt + static_cast<uint32_t>(index * sizeof(uint64_t))};

@@ -149,11 +149,12 @@ struct PassKernel {
     // The assembler would move a wait before this branch up above the powers, which are to run beside the product.
     Gpu::hold(weights);
     if (problem.dropout.drops()) {
+      const float rescale = problem.dropout.rescale;
       mark_dropped<kByKeys>(problem, tile, weights);
       Gpu::template await<0>(grad);
       REMAT_UNROLL
       for (int i = 0; i < kHeld; ++i)
-        grad[i] = fabsf(weights[i]) * (weights[i] > 0 ? fmaf(grad[i], problem.dropout.rescale, -mean(i)) : -mean(i));
+        grad[i] = fabsf(weights[i]) * fmaf(weights[i] > 0 ? grad[i] : 0.F, rescale, -mean(i));
     } else {
       Gpu::template await<0>(grad);
       REMAT_UNROLL
