@@ -14,6 +14,11 @@ constexpr double dtr_score(double cost_ns, size_t bytes, double staleness_ns) {
 
 // A copy within a GPU's memory: a launch, then about 0.5 ms a GiB.
 constexpr double move_cost_ns(size_t bytes) { return 2000.0 + static_cast<double>(bytes) / 2000.0; }
+// A copy between a GPU and pinned memory on the host.
+inline constexpr double kLinkLatencyNs = 5000;
+constexpr double link_cost_ns(size_t bytes, double bytes_per_ns) {
+  return kLinkLatencyNs + static_cast<double>(bytes) / bytes_per_ns;
+}
 // A copy from a GPU to pageable memory: a wait, then about 10 GB a second.
 constexpr double download_cost_ns(size_t bytes) { return 10'000.0 + static_cast<double>(bytes) / 10.0; }
 

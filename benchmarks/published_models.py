@@ -31,10 +31,10 @@ class Workload:
                 module.loss_function = torch.compile(module.loss_function)
 
 
-def _llama(batch: int, length: int, with_lora: bool, **shape: Any) -> Workload:
+def _llama(batch: int, length: int, with_lora: bool, heads: int = 32, **shape: Any) -> Workload:
     config = transformers.LlamaConfig(
         vocab_size=128256,
-        num_attention_heads=32,
+        num_attention_heads=heads,
         num_key_value_heads=8,
         max_position_embeddings=131072,
         use_cache=False,
@@ -60,6 +60,19 @@ def llama_1b(layers: int = 16, batch: int = 4, length: int = 2048) -> Workload:
         hidden_size=2048,
         intermediate_size=8192,
         num_hidden_layers=layers,
+        tie_word_embeddings=True,
+    )
+
+
+def llama_3b(batch: int = 4, length: int = 2048) -> Workload:
+    return _llama(
+        batch,
+        length,
+        False,
+        24,
+        hidden_size=3072,
+        intermediate_size=8192,
+        num_hidden_layers=28,
         tie_word_embeddings=True,
     )
 
@@ -98,6 +111,7 @@ def _image_classifier(name: str) -> Workload:
 # Each builds on the default device.
 BUILDERS: dict[str, Callable[..., Workload]] = {
     "llama-1b": llama_1b,
+    "llama-3b": llama_3b,
     "llama-8b-lora": llama_8b_lora,
     "bert-large": bert_large,
     "vit-l": lambda: _image_classifier("vit_large_patch16_224"),

@@ -102,6 +102,40 @@ def time_in_budgets(job: dict[str, Any]) -> Iterator[Figures]:
             yield {"step_ms": math.inf}
 
 
+def time_with_fsdp(job: dict[str, Any]) -> Iterator[Figures]:
+    """With the parameters and the optimizer on the CPU, Liger's kernels, and checkpoints."""
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+    from torch.distributed import fsdp
+
+    apply_liger_kernel_to_llama()
+    trainer = Trainer(job["model"], compiled=False)
+    model = trainer.work.model
+    trainer.work.use_checkpoints()
+    torch.distributed.init_process_group(
+        "cuda:nccl,cpu:gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    for part in [*model.model.layers, model]:
+        fsdp.fully_shard(
+            part, mp_policy=fsdp.MixedPrecisionPolicy(torch.bfloat16), offload_policy=fsdp.CPUOffloadPolicy()
+        )
+    trainer.optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    trainer.time_ms([1] * 2)
+    yield {"step_ms": statistics.median(trainer.time_ms([1]) for _ in range(3))}
+
+
+def time_with_host_budget(job: dict[str, Any]) -> Iterator[Figures]:
+    remat.set_budget(job["budget"], host=job["host"])
+    trainer = Trainer(job["model"], compiled=False)
+    for _ in range(4):
+        trainer.time_ms([1])
+        remat._C.wait_for_plan("cuda:0")
+    remat.reset_stats()
+    step_ms = statistics.median(trainer.time_ms([1]) for _ in range(3))
+    stats = remat.stats()
+    traffic = {"sent_gb": stats.offloaded_bytes / 3e9, "fetched_gb": stats.reloaded_bytes / 3e9}
+    yield {"step_ms": step_ms, "stall_ms": stats.stall_ns / 3e6} | traffic
+
+
 def time_bookkeeping(_job: dict[str, Any]) -> Iterator[Figures]:
     """Both ways through a chain of ops so small that the host bounds them."""
     weight = torch.ones(256, device="cuda", requires_grad=True)
@@ -126,7 +160,13 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
     print("{}", flush=True)
     job = json.load(sys.stdin)
-    kinds = {"pytorch": time_in_pytorch, "remat": time_in_budgets, "bookkeeping": time_bookkeeping}
+    kinds = {
+        "pytorch": time_in_pytorch,
+        "remat": time_in_budgets,
+        "bookkeeping": time_bookkeeping,
+        "fsdp": time_with_fsdp,
+        "offload": time_with_host_budget,
+    }
     for figures in kinds[job["kind"]](job):
         print(json.dumps(figures), flush=True)
 

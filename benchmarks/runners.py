@@ -22,6 +22,9 @@ class Step:
     kernel_ms: float
     first_step_s: float = 0
     weights_hash: int = 0
+    sent_gb: float = 0
+    fetched_gb: float = 0
+    stall_ms: float = 0
 
 
 def as_flags(**options: object) -> list[str]:
@@ -75,7 +78,11 @@ class Remat:
         stats = result["stats"]
         kernel_ms = (stats["compute_ns"] + stats["recompute_ns"]) / 1e6 / result["timed_steps"]
         first_step_s = result["first_step_ms"] / 1000
-        return Step(result["step_ms"], stats["peak_bytes"] / MIB, kernel_ms, first_step_s, result["weights_hash"])
+        step = Step(result["step_ms"], stats["peak_bytes"] / MIB, kernel_ms, first_step_s, result["weights_hash"])
+        step.sent_gb = stats["offloaded_bytes"] / 1e9 / result["timed_steps"]
+        step.fetched_gb = stats["reloaded_bytes"] / 1e9 / result["timed_steps"]
+        step.stall_ms = stats["stall_ns"] / 1e6 / result["timed_steps"]
+        return step
 
     def step(self, **options: object) -> Step:
         return self.step_if_it_fits(**options) or sys.exit(f"remat ran out of memory with {options}")

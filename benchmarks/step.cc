@@ -17,16 +17,20 @@
 #include "models/unet.h"
 
 ABSL_FLAG(std::string, model, "resnet50",
-          "a ResNet, a GPT-2 or a Llama as the examples name them, the last also with -lora; unet; tree; or "
+          "a ResNet, a GPT-2 or a Llama as the examples name them, the last also with -lora, or -bf16 for such weights "
+          "and moments; unet; tree; or "
           "attention-causal, attention-padded or attention-dropout");
 ABSL_FLAG(std::string, device, "cuda+remat", "as for train_resnet");
 ABSL_FLAG(std::string, budget, "", "in bytes, as in 2GiB");
+ABSL_FLAG(std::string, host_budget, "", "likewise");
 ABSL_FLAG(std::string, policy, "auto", "as for train_resnet");
 ABSL_FLAG(int64_t, batch, 256, "samples in a step");
 ABSL_FLAG(int64_t, length, 2048, "tokens in a sample, for a Llama or attention");
 ABSL_FLAG(std::string, dtype, "", "bf16, fp16, fp32 or tf32 (default: bf16, unless the GPU lacks it)");
+ABSL_FLAG(int, accumulate, 1, "batches in a step");
 ABSL_FLAG(int, warmup, 9, "steps before the timing");
 ABSL_FLAG(int, steps, 6, "steps in each of three timed runs, whose median is reported");
+ABSL_FLAG(bool, hash, true, "print a hash of the trained weights, which takes long for a large model");
 ABSL_FLAG(bool, tune, true, "choose convolution engines by timing them");
 ABSL_FLAG(bool, profile, false, "take a profile of each step");
 ABSL_FLAG(bool, dry_run, false, "run nothing, and print what a dry run predicts");
@@ -49,7 +53,8 @@ struct Workload {
 
   void step() const {
     const remat::AutocastGuard autocast = examples::autocast_to(GetFlag(FLAGS_dtype));
-    grad.defined() ? loss().backward(grad) : loss().backward();
+    for (int batch = 0; batch < GetFlag(FLAGS_accumulate); ++batch)
+      grad.defined() ? loss().backward(grad) : loss().backward();
     if (!grad.defined()) optimizer->step();
     optimizer->zero_grad();
   }
@@ -66,9 +71,11 @@ std::shared_ptr<Model> model_on(remat::Device device, const Arguments&... argume
 Workload llama_workload(const std::string& name, remat::Device device, remat::DType dtype) {
   using namespace examples;
   const bool has_adapters = name.ends_with("-lora");
-  const std::optional<LlamaConfig> config = named_llama_config(name.substr(0, name.rfind("-lora")));
+  const bool has_narrow_weights = has_adapters || name.ends_with("-bf16");
+  const std::optional<LlamaConfig> config =
+      named_llama_config(has_narrow_weights ? name.substr(0, name.rfind('-')) : name);
   require(config.has_value(), "there is no model ", name);
-  const auto model = std::make_shared<Llama>(*config, device, has_adapters ? dtype : remat::kFloat32);
+  const auto model = std::make_shared<Llama>(*config, device, has_narrow_weights ? dtype : remat::kFloat32);
   model->initialize();
   if (has_adapters) model->add_adapters({16, 8});
   const remat::Tensor tokens =
@@ -147,8 +154,10 @@ size_t hash_of(const std::vector<remat::Tensor>& tensors) {
 
 int predict(remat::Device device) {
   const Clock::time_point start = Clock::now();
-  const remat::Forecast forecast =
-      remat::dry_run(device, [&] { return [work = make_workload(device)] { work.step(); }; });
+  const remat::Forecast forecast = remat::dry_run(device, [&] {
+    remat::set_host_budget(device, examples::host_budget_of(GetFlag(FLAGS_host_budget)));
+    return [work = make_workload(device)] { work.step(); };
+  });
   nlohmann::ordered_json result{{"peak_bytes", forecast.peak_bytes()},
                                 {"smallest_budget_bytes", forecast.smallest_budget()}};
   if (!GetFlag(FLAGS_budget).empty())
@@ -165,6 +174,7 @@ void check_flags() {
   require(GetFlag(FLAGS_length) >= 1 && GetFlag(FLAGS_length) <= kMostSamples, "--length must be from 1 to ",
           kMostSamples);
   require(GetFlag(FLAGS_steps) >= 1, "--steps must be at least 1");
+  require(GetFlag(FLAGS_accumulate) >= 1, "--accumulate must be at least 1");
   require(GetFlag(FLAGS_warmup) >= 0, "--warmup cannot be negative");
   const NamedPaths outputs{{"--trace", GetFlag(FLAGS_trace)}};
   require_apart(outputs, {"the plan cache", remat::get_plan_cache()});
@@ -178,6 +188,7 @@ int benchmark(const std::vector<std::string>& /*arguments*/) {
   remat::set_allow_tf32(GetFlag(FLAGS_dtype) == "tf32");
   if (GetFlag(FLAGS_dry_run)) return predict(device);
   if (!GetFlag(FLAGS_budget).empty()) remat::set_budget(device, examples::budget_of(GetFlag(FLAGS_budget)));
+  remat::set_host_budget(device, examples::host_budget_of(GetFlag(FLAGS_host_budget)));
   remat::set_policy(device, GetFlag(FLAGS_policy));
   remat::set_conv_tuning(GetFlag(FLAGS_tune));
   const Workload work = make_workload(device);
@@ -201,11 +212,12 @@ int benchmark(const std::vector<std::string>& /*arguments*/) {
   for (double& run : runs) run = time_steps(GetFlag(FLAGS_steps));
   std::sort(runs.begin(), runs.end());
 
-  const nlohmann::ordered_json result{{"step_ms", runs[1]},
-                                      {"first_step_ms", first_step_ms},
-                                      {"timed_steps", runs.size() * static_cast<size_t>(GetFlag(FLAGS_steps))},
-                                      {"stats", nlohmann::ordered_json::parse(remat::stats(device).to_json())},
-                                      {"weights_hash", hash_of(work.optimizer->parameters())}};
+  const nlohmann::ordered_json result{
+      {"step_ms", runs[1]},
+      {"first_step_ms", first_step_ms},
+      {"timed_steps", runs.size() * static_cast<size_t>(GetFlag(FLAGS_steps))},
+      {"stats", nlohmann::ordered_json::parse(remat::stats(device).to_json())},
+      {"weights_hash", GetFlag(FLAGS_hash) ? hash_of(work.optimizer->parameters()) : 0}};
   std::cout << result.dump() << '\n';
   if (!GetFlag(FLAGS_trace).empty()) {
     remat::start_trace(device);

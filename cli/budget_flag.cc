@@ -1,6 +1,7 @@
 #include <remat/cli/budget_flag.h>
 
 #include <remat/allocator/arena.h>
+#include <remat/base/bytes.h>
 #include <remat/base/check.h>
 #include <remat/runtime/trace/forecast.h>
 
@@ -28,6 +29,11 @@ size_t budget_of(const std::string& text, const std::function<size_t()>& peak_by
     internal::fail("--budget ", trimmed, " counts bytes, too few for any tensor", unit_question(trimmed));
   require(peak_bytes || !trimmed.ends_with('%'), "--budget takes a size here, as in 2GiB, not a share");
   return parse_budget(trimmed, peak_bytes);
+}
+
+size_t host_budget_of(const std::string& text) {
+  require(unit_question(text).empty(), "--host-budget ", text, " counts bytes", unit_question(text));
+  return text.empty() ? 0 : parse_bytes(text);
 }
 
 std::string unit_question(const std::string& text) {

@@ -63,6 +63,8 @@ remat_add_layer(ops
     matmul/gemm_cuda.cc
   USES autograd
   LIBRARIES ${OPENBLAS_LIBRARY})
+# They only describe work to cuDNN, and its headers take three times as long to compile at -O3.
+set_source_files_properties(attention/cudnn_attention.cc convolution/cudnn_algorithms.cc PROPERTIES COMPILE_OPTIONS -O1)
 # Hopper's own instructions are in no architecture that later GPUs can run.
 set_source_files_properties(attention/tiled/hopper.cu PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
 target_include_directories(remat_layer_ops SYSTEM PRIVATE ${OPENBLAS_INCLUDE_DIR})

@@ -1,7 +1,10 @@
+# The files are small, and most of their time goes to headers.
+set(CMAKE_UNITY_BUILD ON)
+
 # These know nothing of tensors or devices.
 remat_add_layer(engine FOLDER engine USES allocator base
-  SOURCES candidates.cc debts.cc engine.cc engine_debts.cc engine_writes.cc lineage.cc lineage_ancestry.cc patience.cc
-          residency.cc residency_anchors.cc residency_shortage.cc runner.cc)
+  SOURCES candidates.cc debts.cc engine.cc engine_debts.cc engine_writes.cc host_tier.cc itinerary.cc lineage.cc
+          lineage_ancestry.cc patience.cc residency.cc residency_anchors.cc residency_host.cc residency_shortage.cc runner.cc)
 remat_add_layer(planning FOLDER planning USES engine
   SOURCES annealer.cc autopilot.cc dataflow.cc online_schedule.cc packer.cc plan_library.cc planner.cc player.cc
           policy.cc schedule.cc step_recorder.cc)

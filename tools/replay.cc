@@ -9,6 +9,8 @@
 
 ABSL_FLAG(std::string, budget, "100%",
           "bytes, as in 2GiB or 512M, or a share of the peak with nothing evicted, as in 40%");
+ABSL_FLAG(std::string, host_budget, "0", "bytes of the host's memory in which tensors may wait");
+ABSL_FLAG(double, link, 25, "the speed of copies to and from the host, in GB/s each way");
 ABSL_FLAG(std::string, policy, "auto", "auto, dtr, lru or size");
 ABSL_FLAG(int64_t, steps, 3, "how many steps to play; auto follows a plan from the third");
 ABSL_FLAG(std::string, stats, "", "write the statistics of all steps to this JSON file");
@@ -56,8 +58,11 @@ int run(const std::vector<std::string>& arguments) {
   const size_t peak = trace.peak_bytes();
   const ReplayOptions options{.budget = budget_of(GetFlag(FLAGS_budget), [&] { return peak; }),
                               .policy = GetFlag(FLAGS_policy),
-                              .steps = static_cast<size_t>(GetFlag(FLAGS_steps))};
-  trace.replay({.policy = options.policy, .steps = 0});  // rejects an unknown policy before any thread starts
+                              .steps = static_cast<size_t>(GetFlag(FLAGS_steps)),
+                              .host_budget = host_budget_of(GetFlag(FLAGS_host_budget)),
+                              .link_gb_per_s = GetFlag(FLAGS_link)};
+  // It rejects a bad policy or speed before any thread starts.
+  trace.replay({.policy = options.policy, .steps = 0, .link_gb_per_s = options.link_gb_per_s});
   std::cout << (trace.workload().empty() ? arguments[0] : trace.workload()) << ": peak " << format_bytes(peak) << " ("
             << peak << " bytes) with nothing evicted; policy " << options.policy << '\n';
   if (GetFlag(FLAGS_sweep)) {

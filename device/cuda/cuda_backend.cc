@@ -77,7 +77,9 @@ cudaStream_t CudaBackend::stream() {
 
 cudnnHandle_t CudaBackend::cudnn() {
   if (!cudnn_) {
-    auto handle = create_owned<decltype(cudnn_)>("cudnnCreate", cudnnCreate);
+    cudnnHandle_t made = nullptr;
+    check(cudnnCreate(&made), "cudnnCreate");
+    decltype(cudnn_) handle(made);
     check(cudnnSetStream(handle.get(), stream_.get()), "cudnnSetStream");
     cudnn_ = std::move(handle);
   }
@@ -85,7 +87,11 @@ cudnnHandle_t CudaBackend::cudnn() {
 }
 
 cublasLtHandle_t CudaBackend::cublas() {
-  if (!cublas_) cublas_ = create_owned<decltype(cublas_)>("cublasLtCreate", cublasLtCreate);
+  if (!cublas_) {
+    cublasLtHandle_t made = nullptr;
+    check(cublasLtCreate(&made), "cublasLtCreate");
+    cublas_.reset(made);
+  }
   return cublas_.get();
 }
 

@@ -4,6 +4,7 @@
 #include <remat/device/card.h>
 #include <remat/device/cuda/arena_memory.h>
 #include <remat/device/cuda/launch_queue.h>
+#include <remat/device/cuda/library_status.h>
 #include <remat/device/cuda/owned.h>
 #include <remat/device/cuda/staging.h>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <remat/device/cuda/library_status.h>
+#include <remat/device/cuda/status.h>
 
 #include <memory>
 #include <type_traits>
@@ -19,7 +19,7 @@ struct CallOnDelete {
 template <class Handle, auto Destroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, CallOnDelete<Destroy>>;
 
-// For the libraries' usual `status create(Handle*, arguments...)`.
+// For the runtime's usual `status create(Handle*, arguments...)`.
 template <class OwnedHandle, class Create, class... Arguments>
 OwnedHandle create_owned(const char* call, Create create, Arguments... arguments) {
   typename OwnedHandle::pointer handle = nullptr;

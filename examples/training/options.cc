@@ -14,6 +14,8 @@ ABSL_FLAG(std::string, device, "",
 ABSL_FLAG(std::string, budget, "",
           "the most memory to use, as in 2GiB, 2 GB, 1.5g, 512M or plain bytes; or a share of the peak that a step "
           "would have with no budget, as in 40%");
+ABSL_FLAG(std::string, host_budget, "",
+          "the most of the host's memory in which tensors may wait, weights and optimizer state too (default: none)");
 ABSL_FLAG(std::string, policy, "auto", "what to evict: auto, dtr, lru or size");
 ABSL_FLAG(std::string, batch, "", "samples in a step, or \"max\" for the most that fit the budget or the device");
 ABSL_FLAG(bool, dry_run, false,
@@ -109,7 +111,8 @@ Options apply_flags(const NameOwnFiles& name_own_files) {
                 batch_flag(),
                 GetFlag(FLAGS_lr),
                 GetFlag(FLAGS_weights),
-                GetFlag(FLAGS_steps).has_value()};
+                GetFlag(FLAGS_steps).has_value(),
+                host_budget_of(GetFlag(FLAGS_host_budget))};
   remat::set_allow_tf32(run.precision == "tf32");
   remat::manual_seed(run.seed);
   return {.run = run,

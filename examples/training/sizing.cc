@@ -29,6 +29,7 @@ remat::Forecast forecast_of(Run run, const MakeTask& make_task) {
   };
   return remat::dry_run(run.device, [&] {
     remat::set_policy(run.device, run.policy);
+    remat::set_host_budget(run.device, run.host_budget);
     const std::shared_ptr<Task> task = make_task(run);
     task->model->to(run.device);
     return [&run, task] {

@@ -19,6 +19,7 @@ struct Run {
   std::optional<double> lr;
   std::string weights;
   bool by_steps;  // --steps was given
+  size_t host_budget = 0;
 
   remat::DType input_dtype() const { return dtype_of(precision); }
 };

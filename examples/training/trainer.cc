@@ -203,6 +203,7 @@ int run_training(int argc, char** argv, Usage usage, const MakeTask& make_task, 
     }
     std::signal(SIGINT, request_stop);
     std::signal(SIGTERM, request_stop);
+    remat::set_host_budget(run.device, run.host_budget);
     if (budget) remat::set_budget(run.device, *budget);
     remat::set_policy(run.device, run.policy);
     std::optional<remat::Phase> phase(std::in_place, "load", run.device);

@@ -58,8 +58,7 @@ struct AttentionRun {
     const size_t count = b.edges.size();
     const GradientRequest request{.packed = count == 3, .reaches_mask = b.needs(count - 2)};
     const AttentionInputs inputs = unpack(b.saved.first(count));
-    const Results made =
-        backward(inputs, Tensors(b.saved.begin() + std::ssize(b.edges), b.saved.end()), b.grad, request);
+    const Results made = backward(inputs, b.saved.subspan(count), b.grad, request);
     Tensors grads(made.begin(), made.end());
     if (!request.packed) {
       for (const size_t grouped : {1U, 2U}) grads[grouped] = summed_by_group(grads[grouped], inputs.key.size(1));

@@ -215,7 +215,19 @@ void update(std::span<const UpdateItem> items, std::span<const Settings> setting
     grads.push_back(item.grad);
     state.insert(state.end(), {item.parameter, item.first_moment, item.second_moment});
   }
-  execute(std::make_shared<Update<Rule>>(std::move(rules), items), grads, state);
+  std::vector<size_t> sizes;
+  for (const UpdateItem& item : items) {
+    sizes.push_back(budgeted_bytes(item.parameter) + budgeted_bytes(item.grad) + budgeted_bytes(item.first_moment) +
+                    budgeted_bytes(item.second_moment));
+  }
+  const size_t most_bytes = prepare_parts(Rule::kName, grads, state, std::ranges::max(sizes));
+  for (size_t first = 0, end = 0; first < items.size(); first = end) {
+    for (size_t bytes = 0; end < items.size() && bytes + sizes[end] <= most_bytes;) bytes += sizes[end++];
+    const auto part = [&](const Tensors& all, size_t each) {
+      return std::span(all).subspan(each * first, each * (end - first));
+    };
+    execute(std::make_shared<Update<Rule>>(rules, items.subspan(first, end - first)), part(grads, 1), part(state, 3));
+  }
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Fused optimizer updates. One call is one op, so it changes all its tensors or, if memory runs out, none.
+// Fused optimizer updates. One call changes all its tensors or, if memory runs out, none. It is one op, unless tensors
+// wait on the host.
 #pragma once
 
 #include <remat/runtime/tensor/tensor.h>

@@ -14,6 +14,7 @@ def _parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
         prog="python -m remat", description="Runs a PyTorch program within a memory budget.", allow_abbrev=False
     )
     parser.add_argument("--budget", metavar="SIZE", help="such as 20GiB; with none, all of the device")
+    parser.add_argument("--host-budget", metavar="SIZE", help="the host's memory in which tensors may wait")
     parser.add_argument("--device", help="cpu, cuda or cuda:N; by default the first GPU, or that of LOCAL_RANK")
     parser.add_argument("--stats", action="store_true", help="print where the memory went, at the end")
     parser.add_argument("-m", dest="is_module", action="store_true", help="the program is a module's name")
@@ -28,7 +29,7 @@ def main() -> None:
         parser.error(f"there is no file {options.program}")
     device = options.device or f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     try:
-        remat.set_budget(options.budget, device=device)
+        remat.set_budget(options.budget, host=options.host_budget, device=device)
     except (ValueError, RuntimeError) as error:
         parser.error(str(error))
     if options.stats:

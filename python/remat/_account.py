@@ -42,6 +42,13 @@ class Stats:
     moved_bytes: int
     preserved_bytes: int
     set_aside_bytes: int
+    host_budget_bytes: int
+    host_bytes: int
+    host_peak_bytes: int
+    offloads: int
+    offloaded_bytes: int
+    reloaded_bytes: int
+    stall_ns: int
     lineage_ops: int
     planned_ops: int
     graphed_launches: int

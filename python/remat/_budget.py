@@ -56,18 +56,19 @@ def _bytes_in(size: Size) -> int | None:
     return min(count, 2**63)
 
 
-def set_budget(size: Size = None, *, device: Device = None) -> None:
+def set_budget(size: Size = None, *, host: Size = None, device: Device = None) -> None:
     """Keeps the device's tensors and workspaces within `size`: bytes, text such as "20GiB", or None for all of it.
 
+    With `host`, tensors that do not fit may wait in that much of the host's memory, weights and optimizer state too.
     The device is the current GPU unless one is named. The budget can be changed at any time.
     """
     global _last_budgeted
-    count = _bytes_in(size)
+    count, host_count = _bytes_in(size), _bytes_in(host or None) or 0
     name = name_of(device)
     if name != "cpu" and not _C.has_budget(name):
         _cuda.make_cublas_workspaces(name)
     _hooks.install()
-    _C.set_budget(name, count)
+    _C.set_budget(name, count, host_count)
     _last_budgeted = name
 
 
@@ -81,17 +82,17 @@ def clear_budget(device: Device = None) -> None:
 
 
 @contextlib.contextmanager
-def budget(size: Size = None, *, device: Device = None) -> Iterator[None]:
+def budget(size: Size = None, *, host: Size = None, device: Device = None) -> Iterator[None]:
     """Sets a budget for a `with` block, and then puts back what was there before."""
     name = name_of(device)
     had_one = _C.has_budget(name)
-    before = _C.budget_bytes(name) if had_one else None
-    set_budget(size, device=name)
+    before = (_C.budget_bytes(name), _C.host_budget_bytes(name)) if had_one else (None, 0)
+    set_budget(size, host=host, device=name)
     try:
         yield
     finally:
         if had_one:
-            _C.set_budget(name, before)
+            _C.set_budget(name, *before)
         else:
             clear_budget(name)
 

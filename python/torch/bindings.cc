@@ -29,14 +29,25 @@ void bind_budgets(py::module_& module) {
       throw py::value_error(error.what());
     }
   });
-  module.def("set_budget", [](const std::string& device, std::optional<size_t> budget) {
+  module.def("set_budget", [](const std::string& device, std::optional<size_t> budget, size_t host_budget) {
     DeviceArena* arena = nullptr;
     {
       const Turn turn;
       arena = &DeviceArena::of(c10::Device(device));
     }
     watch_ops();
-    arena->with_turn([&] { arena->set_budget(budget); });
+    arena->with_turn([&] {
+      // The host's grows first and shrinks last, so that tensors always have the most room.
+      const size_t before = arena->host_budget();
+      arena->set_host_budget(std::max(before, host_budget));
+      try {
+        arena->set_budget(budget);
+      } catch (...) {
+        if (arena->engine().residency().host().sole_bytes() <= before) arena->set_host_budget(before);
+        throw;
+      }
+      arena->set_host_budget(host_budget);
+    });
   });
   module.def("clear_budget", on_arena(+[](DeviceArena& arena) { arena.clear_budget(); }));
   module.def("has_budget", [](const std::string& device) {
@@ -44,6 +55,7 @@ void bind_budgets(py::module_& module) {
     return arena != nullptr && arena->is_active();
   });
   module.def("budget_bytes", on_arena(+[](DeviceArena& arena) { return arena.budget(); }));
+  module.def("host_budget_bytes", on_arena(+[](DeviceArena& arena) { return arena.host_budget(); }));
   module.def("set_policy", on_arena(+[](DeviceArena& arena, const std::string& name) { arena.policy().set(name); }));
   module.def("set_recompute_limit",
              on_arena(+[](DeviceArena& arena, uint64_t limit) { arena.engine().set_recompute_limit(limit); }));

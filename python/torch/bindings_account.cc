@@ -107,7 +107,8 @@ class ProfileTaker {
     profile.budget_bytes = arena.budget();
     if (!recorder_.is_whole()) return profile;
     const auto trace = std::make_shared<Trace>(recorder_.trace(arena.ledger().settled_costs(arena.backend())));
-    if (trace->op_count() > 0) profile.forecast = Forecast(trace, arena.policy().name_for_replay());
+    if (trace->op_count() > 0)
+      profile.forecast = Forecast(trace, arena.policy().name_for_replay(), arena.host_budget());
     return profile;
   }
 

@@ -71,6 +71,7 @@ class TorchCudaBackend final : public Backend {
     wait();
   }
   void wait() override { stream_.synchronize(); }
+  void* native_stream() override { return stream_.stream(); }
   FaultReport* fault_report() override { return &no_fault_; }
 
   void start_timer() override {

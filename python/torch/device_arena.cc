@@ -228,7 +228,8 @@ void DeviceArena::catch_up(c10::Stream stream) {
 }
 
 void DeviceArena::finish_own_work() {
-  const uint64_t work = engine_.counters().recomputations + engine_.counters().moves;
+  const uint64_t work =
+      engine_.counters().recomputations + engine_.counters().moves + engine_.counters().reloaded_bytes;
   if (std::exchange(finished_work_, work) != work) backend_->wait();
 }
 

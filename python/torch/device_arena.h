@@ -85,7 +85,11 @@ class DeviceArena final : private Memory, private Observer {
   bool is_active() const { return is_active_.load(std::memory_order_relaxed); }
   // With none, all that the device can give.
   void set_budget(std::optional<size_t> budget);
+  void set_host_budget(size_t bytes);
   void clear_budget();
+  size_t host_budget() const { return host_budget_; }
+  // The most bytes that one part of an op on lists of tensors should use; 0 to leave it whole. It needs no lock.
+  size_t part_bytes() const { return part_bytes_.load(std::memory_order_relaxed); }
   std::optional<size_t> budget() const { return budget_; }
   // Call before each op.
   void note_pass(Pass pass);
@@ -151,6 +155,7 @@ class DeviceArena final : private Memory, private Observer {
   void fit_to(std::optional<size_t> budget);
   void resize(size_t bytes);
   void release_free_pages();
+  void note_capacities();
   void stop_in_child();
   size_t outside_bytes() const { return foreign_.reserved + stranded_bytes_; }
 
@@ -159,6 +164,7 @@ class DeviceArena final : private Memory, private Observer {
   void discard(size_t offset, size_t bytes) override;
   void download(std::byte* host, size_t from, size_t bytes) override { backend_->download(host, address(from), bytes); }
   void upload(size_t to, const std::byte* host, size_t bytes) override { backend_->upload(address(to), host, bytes); }
+  bool can_offload() const override { return true; }
   double free_copies_ns() const override { return device_.is_cuda() ? Memory::free_copies_ns() : 0; }
 
   // A storage always points to its value's block, or to nothing.
@@ -171,6 +177,7 @@ class DeviceArena final : private Memory, private Observer {
   c10::Device device_;
   c10::Stream main_stream_;
   std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Link> link_;  // made when first needed
   std::byte* base_;
   size_t address_count_;
   Engine engine_;
@@ -183,6 +190,8 @@ class DeviceArena final : private Memory, private Observer {
 
   std::atomic<bool> is_active_ = false;
   std::optional<size_t> budget_;
+  size_t host_budget_ = 0;
+  std::atomic<size_t> part_bytes_ = 0;
   ForeignBytes foreign_;
   size_t stranded_bytes_ = 0;
   bool has_stale_capacity_ = false;  // some of those have been freed

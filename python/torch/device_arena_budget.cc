@@ -3,6 +3,8 @@
 
 #include <remat/base/bytes.h>
 #include <remat/base/check.h>
+#include <remat/device/host_pages.h>
+#include <remat/device/links.h>
 #include <remat/python/torch/switches.h>
 #include <remat/runtime/account/summary.h>
 
@@ -17,6 +19,21 @@ void DeviceArena::set_budget(std::optional<size_t> budget) {
   if (!is_active_.exchange(true)) reset_stats();
   stats_when_cleared_.reset();
 }
+
+void DeviceArena::set_host_budget(size_t bytes) {
+  if (bytes == host_budget_) return;
+  require_host_memory(bytes);
+  if constexpr (REMAT_TORCH_CUDA) {
+    if (!link_ && device_.is_cuda())
+      link_ = make_cuda_link(*backend_, device_.index(), [this](std::string note) { add_note(std::move(note)); });
+  }
+  if (!link_) link_ = make_cpu_link(*backend_);
+  engine_.set_host_capacity(*link_, bytes);
+  host_budget_ = bytes;
+  note_capacities();
+}
+
+void DeviceArena::note_capacities() { part_bytes_ = host_budget_ == 0 ? 0 : engine_.part_bytes(); }
 
 void DeviceArena::fit_to(std::optional<size_t> budget) {
   ForeignBytes foreign;
@@ -43,6 +60,7 @@ void DeviceArena::clear_budget() {
   if (!is_active()) return;
   Stats last = stats();
   resize(std::max(backend_->default_capacity(), engine_.arena().capacity()));
+  set_host_budget(0);
   release_free_pages();
   stats_when_cleared_ = std::move(last);
   foreign_ = {};
@@ -68,6 +86,7 @@ void DeviceArena::resize(size_t bytes) {
   }
   engine_.make_writable(leaving);
   engine_.set_capacity(capacity);
+  note_capacities();
 
   stranded_bytes_ = 0;
   has_stale_capacity_ = false;
@@ -131,6 +150,7 @@ Stats DeviceArena::stats() {
   if (stranded_bytes_ > 0) stats.unevictable.push_back({"raw pointers taken under a larger budget", stranded_bytes_});
   std::stable_sort(stats.unevictable.begin(), stats.unevictable.end(),
                    [](const HeldBytes& a, const HeldBytes& b) { return a.bytes > b.bytes; });
+  stats.host_budget_bytes = host_budget_;
   stats.reserved_bytes = reserved_bytes();
   stats.notes = notes_;
   return stats;

@@ -4,6 +4,7 @@
 #include <remat/python/torch/device_arena.h>
 #include <remat/python/torch/exposure.h>
 #include <remat/python/torch/origins.h>
+#include <remat/python/torch/parts.h>
 
 #include <absl/container/flat_hash_set.h>
 
@@ -19,7 +20,8 @@ std::atomic<bool> has_new_ops = false;
 
 class Watcher final : public c10::OperatorKernel {
  public:
-  explicit Watcher(const c10::OperatorHandle& op) : traits_(op), is_detach_(op.schema().name() == "aten::detach") {
+  explicit Watcher(const c10::OperatorHandle& op)
+      : traits_(op), is_detach_(op.schema().name() == "aten::detach"), goes_in_parts_(can_go_in_parts(op.schema())) {
     if (op.hasKernelForDispatchKey(kWatchedKey) && !op.isKernelFallthroughKernel(kWatchedKey)) {
       backend_selector_ = op.getComputedKernelForDispatchKey(kWatchedKey);
     }
@@ -34,10 +36,15 @@ class Watcher final : public c10::OperatorKernel {
     }
     if (has_new_ops.load(std::memory_order_relaxed)) watch_ops();
     const size_t count = op.schema().arguments().size();
-    AtenKernel kernel(onward, traits_, std::span(*stack).last(count));
-    launch(kernel);
+    const auto run = [&](std::span<const c10::IValue> arguments) {
+      AtenKernel kernel(onward, traits_, arguments);
+      launch(kernel);
+      return std::move(kernel.returned);
+    };
+    const std::span<const c10::IValue> arguments = std::span(*stack).last(count);
+    torch::jit::Stack returned = goes_in_parts_ ? run_in_parts(op.schema(), arguments, run) : run(arguments);
     torch::jit::drop(*stack, count);
-    for (c10::IValue& result : kernel.returned) stack->push_back(std::move(result));
+    for (c10::IValue& result : returned) stack->push_back(std::move(result));
   }
 
  private:
@@ -51,6 +58,7 @@ class Watcher final : public c10::OperatorKernel {
 
   OpTraits traits_;
   bool is_detach_;
+  bool goes_in_parts_;
   std::optional<c10::SafeKernelFunction> backend_selector_;
 };
 

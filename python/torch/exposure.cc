@@ -11,6 +11,7 @@ void let_loose(ManagedStorage& storage, const char* reason) {
   DeviceArena& arena = storage.arena();
   Value* const value = storage.value();
   arena.engine().make_writable({&value, 1});
+  if (arena.engine().residency().uses_host()) arena.engine().locate_for_writing(value);
   arena.engine().residency().move_to_lasting(value);
   Label& label = arena.labels()[*value];
   if (label.kind >= MemoryKind::kActivations) label.name = reason;

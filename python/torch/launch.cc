@@ -50,6 +50,7 @@ class Guests {
     if (value == nullptr) return;
     if (is_written || managed->is_blank) {
       arena.engine().make_writable({&value, 1});
+      if (managed != nullptr && arena.engine().residency().uses_host()) arena.engine().locate_for_writing(value);
     } else {
       arena.engine().materialize({&value, 1});
     }

@@ -38,6 +38,13 @@ std::string Stats::to_json() const {
                               {"moved_bytes", moved_bytes},
                               {"preserved_bytes", preserved_bytes},
                               {"set_aside_bytes", set_aside_bytes},
+                              {"host_budget_bytes", host_budget_bytes},
+                              {"host_bytes", host_bytes},
+                              {"host_peak_bytes", host_peak_bytes},
+                              {"offloads", offloads},
+                              {"offloaded_bytes", offloaded_bytes},
+                              {"reloaded_bytes", reloaded_bytes},
+                              {"stall_ns", stall_ns},
                               {"lineage_ops", lineage_ops},
                               {"planned_ops", planned_ops},
                               {"graphed_launches", graphed_launches},
@@ -74,6 +81,12 @@ std::ostream& operator<<(std::ostream& out, const Stats& stats) {
     row("", format_bytes(stats.unevictable[i].bytes), stats.unevictable[i].reason);
   }
   if (stats.set_aside_bytes > 0) row("set aside", format_bytes(stats.set_aside_bytes), "on the host");
+  if (stats.host_budget_bytes > 0) {
+    row("host peak", format_bytes(stats.host_peak_bytes), "of " + format_bytes(stats.host_budget_bytes));
+    row("offloads", std::to_string(stats.offloads),
+        format_bytes(stats.offloaded_bytes) + " sent, " + format_bytes(stats.reloaded_bytes) + " fetched");
+    row("stall time", format_time(stats.stall_ns));
+  }
   row("evictions", std::to_string(stats.evictions), format_bytes(stats.evicted_bytes));
   row("moves", std::to_string(stats.moves), format_bytes(stats.moved_bytes));
   row("recomputations", std::to_string(stats.recomputations));

@@ -46,6 +46,13 @@ struct Stats {
   std::vector<std::string> notes;      // where an op took a slower path, and why
   uint64_t set_aside_bytes = 0;        // on the host now: released inputs that live tensors are recomputed from
   std::vector<HeldBytes> unevictable;  // unevictable_bytes by reason, the largest first
+  uint64_t host_budget_bytes = 0;
+  uint64_t host_bytes = 0;       // of tensors' copies on the host now
+  uint64_t host_peak_bytes = 0;  // since the host budget was last set
+  uint64_t offloads = 0;         // copies to the host
+  uint64_t offloaded_bytes = 0;
+  uint64_t reloaded_bytes = 0;
+  uint64_t stall_ns = 0;  // that the device waited for those copies
 
   std::string to_json() const;
 };

@@ -23,6 +23,12 @@ Stats summarize(Engine& engine, const Labels& labels, const std::string& policy,
   stats.moved_bytes = counters.moved_bytes;
   stats.preserved_bytes = counters.preserved_bytes;
   stats.set_aside_bytes = engine.bytes_set_aside();
+  stats.host_bytes = engine.residency().host().used_bytes();
+  stats.host_peak_bytes = counters.host_peak_bytes;
+  stats.offloads = counters.offloads;
+  stats.offloaded_bytes = counters.offloaded_bytes;
+  stats.reloaded_bytes = counters.reloaded_bytes;
+  stats.stall_ns = static_cast<uint64_t>(counters.stall_ns);
   stats.lineage_ops = engine.lineage().recipe_count();
   stats.planned_ops = counters.planned_stages;
   for (const OpStats& op : ops) {

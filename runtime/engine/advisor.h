@@ -31,6 +31,8 @@ class Advisor {
 
   // What it expected is void: an op failed, or the budget changed.
   virtual void abandon() {}
+  // The engine has begun or ceased to use the host, so its plans are for another kind of room.
+  virtual void forget_plans() {}
   // Whether it will drop this value itself. Otherwise the engine does so when the value is released.
   virtual bool controls(const Value& /*value*/) const { return false; }
 };

@@ -29,6 +29,7 @@ class Candidates {
   void add(Value* value);
   void remove(Value* value);
 
+  size_t bytes() const { return bytes_; }
   // The bytes that would be free with every value evicted.
   size_t room() const { return arena_.free_bytes() + bytes_; }
 

@@ -22,6 +22,7 @@ auto Engine::retrying_without_debts(std::span<Value* const> operands, Attempt at
     } catch (const OutOfMemory&) {
       advisor_->abandon();
       if (!is_retry && !residency_.failure_was_planted() && free_debts_after_failure(operands)) continue;
+      if (!residency_.failure_was_planted() && start_using_host()) continue;
       residency_.patience().start_afresh();
       // A program that catches this and asks for less may still be one that fits a plain device.
       if (counters().evictions == evictions) residency_.set_short(was_short);
@@ -183,7 +184,7 @@ void Engine::forget(Value* value) {
 void Engine::on_destroy(Value* value) {
   observers_.tell<&Observer::on_destroy>(*value);
   if (value->is_debt() && debts_.count() > 0) debts_.remove(value);
-  residency_.drop(value);
+  residency_.on_destroy(value);
 }
 
 void Engine::materialize(std::span<Value* const> values) {
@@ -197,6 +198,12 @@ void Engine::materialize(std::span<Value* const> values) {
 size_t Engine::locate(Value* value) {
   materialize({&value, 1});
   return value->block->offset;
+}
+
+size_t Engine::locate_for_writing(Value* value) {
+  const size_t offset = locate(value);
+  residency_.prepare_write(value);
+  return offset;
 }
 
 void Engine::end_lineage(Value* value) {
@@ -214,6 +221,7 @@ void Engine::lose_lineage(Value* value) {
   residency_.exempt(value);
   value->has_lineage = false;
   value->depth = 0;
+  residency_.note_use(value);
   lineage_.collect(value->producer, [this](Value* dead) { on_destroy(dead); });
   advisor_->after_letting_go();
 }
@@ -225,7 +233,41 @@ bool Engine::evict(Value* value) {
 }
 
 void Engine::evict_all() {
+  start_using_host();
+  if (residency_.uses_host()) residency_.offload_all();
   for (Value* value : residency_.evictable_values()) residency_.evict(value);
+}
+
+bool Engine::start_using_host() {
+  if (!residency_.start_using_host()) return false;
+  advisor_->forget_plans();
+  residency_.patience().start_afresh();
+  return true;
+}
+
+void Engine::stop_using_host_if_empty() {
+  if (residency_.stop_using_host_if_empty()) advisor_->forget_plans();
+}
+
+void Engine::set_host_capacity(Link& link, size_t capacity) {
+  advisor_->abandon();
+  residency_.resize_host(link, capacity);
+  stop_using_host_if_empty();
+}
+
+// Whenever a part is short of room, all but a part's bytes of the arena are in use. So the host holds no more than what
+// is left of all values, and must then take one more.
+size_t Engine::prepare_parts(std::span<Value* const> read, std::span<Value* const> written, size_t least_bytes) {
+  if (!residency_.uses_host()) return SIZE_MAX;
+  for (Value* value : read) end_lineage(value);
+  make_writable(written);
+  const size_t each = std::max(part_bytes(), least_bytes);
+  size_t largest = 0;
+  for (const Value* value : residency_.placed_values()) largest = std::max(largest, value->bytes);
+  for (const Value* value : residency_.host().values()) largest = std::max(largest, value->bytes);
+  const bool is_sure =
+      each <= arena().capacity() && held_bytes() + each + largest <= arena().capacity() + residency_.host().capacity();
+  return is_sure ? each : SIZE_MAX;
 }
 
 void Engine::set_capacity(size_t capacity) {
@@ -233,6 +275,7 @@ void Engine::set_capacity(size_t capacity) {
   const bool was_short = residency_.is_short();
   try {
     residency_.set_short(false);
+    stop_using_host_if_empty();
     retrying_without_debts({}, [&] {
       make_way(0, align_down(capacity));
       residency_.resize(capacity);

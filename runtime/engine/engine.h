@@ -46,17 +46,27 @@ class Engine {
   void materialize(std::span<Value* const> values);
   // Materializes the value. The offset holds until the next call that can allocate.
   size_t locate(Value* value);
+  // The same, for a value that is new or was made writable.
+  size_t locate_for_writing(Value* value);
 
-  // The value stays resident from now on.
+  // The value is never recomputed from now on.
   void end_lineage(Value* value);
   // Ends the values' lineage, and sees to it that no recipe reads them, so that the caller may overwrite their bytes.
   void make_writable(std::span<Value* const> values);
+  // What each part of an op on many values should use, so that several parts fit in what is fetched ahead.
+  size_t part_bytes() const { return residency_.window_bytes() / 4; }
+  // For a write to many values that may go as several calls, but must not stop halfway. Returns the most bytes that
+  // each may use, which is at least `least_bytes`; none will then run out of memory. With SIZE_MAX it must go as one
+  // call.
+  size_t prepare_parts(std::span<Value* const> read, std::span<Value* const> written, size_t least_bytes);
 
   // False if the value has no lineage.
   bool evict(Value* value);
   void evict_all();
 
   void set_capacity(size_t capacity);
+  // The host is first used when a request would otherwise fail, so whatever runs without it runs just the same.
+  void set_host_capacity(Link& link, size_t capacity);
   // An empty function stands for cost / (size x staleness).
   void set_score(EvictionScore score) { residency_.set_score(std::move(score)); }
   // Null for none. There is at most one.
@@ -78,6 +88,8 @@ class Engine {
  private:
   template <class Attempt>
   auto retrying_without_debts(std::span<Value* const> operands, Attempt attempt);
+  bool start_using_host();
+  void stop_using_host_if_empty();
   void place_new(Value* value, size_t hint);
   void prepare(Call& call);
   Values try_execute(Call& call);

@@ -127,7 +127,7 @@ bool Engine::try_to_pay_for_copy(double ns) {
 
 // The value's readers get a stand-in whose recipe is a copy on the host. A debt then ceases to exist.
 bool Engine::try_to_set_aside(Value* value) {
-  if (value->is_outsider()) return false;
+  if (value->is_outsider() || residency_.uses_host()) return false;
   if (bytes_set_aside_ + value->bytes > std::min(arena().capacity() / 8, kMostBytesSetAside)) return false;
   const double cost_ns = memory_.download_ns(value->bytes);
   if (!try_to_pay_for_copy(cost_ns)) return false;

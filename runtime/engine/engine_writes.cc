@@ -53,6 +53,9 @@ void Engine::part_from_readers(Value* value) {
 }
 
 void Engine::preserve(Value* value) {
+  if (residency_.uses_host()) runner_.materialize({&value, 1});
+  ++residency_.claim(*value).pins;
+  const absl::Cleanup unpin = [&] { --residency_.claim(*value).pins; };
   Value* copy = lineage_.add_twin(*value);
   place_new(copy, PlacementHint::kWithLasting);
   const absl::Cleanup leave_it_to_its_readers = [&] { forget(copy); };

@@ -75,7 +75,6 @@ class Lineage {
   // The steps that all walks have taken. Unlike a clock, it repeats from run to run.
   uint64_t work() const { return work_; }
   void count_work(uint64_t steps) { work_ += steps; }
-  uint64_t next_id() const { return next_id_; }
   size_t value_count() const { return values_.in_use(); }
   size_t recipe_count() const { return recipes_.in_use(); }
   // For side tables.

@@ -19,7 +19,7 @@ std::span<Recipe* const> Lineage::absent_ancestry(std::span<const Value* const> 
   ++visit_;
   ancestry_.clear();
   const auto add = [&](const Value* value) {
-    if (!value->resident && first_visit(value->producer)) ancestry_.push_back(value->producer);
+    if (!value->is_at_hand() && first_visit(value->producer)) ancestry_.push_back(value->producer);
   };
   for (const Value* value : values) add(value);
   for (size_t next = 0; next < ancestry_.size();) {
@@ -59,7 +59,7 @@ bool Lineage::has_lost_ancestry(const Value& value, size_t byte_limit) {
     if (behind_held) walk_.insert(walk_.end(), nearest_held.begin(), nearest_held.end());
     for (; next < walk_.size(); ++next) {
       for (const Use& input : walk_[next]->producer->inputs) {
-        const bool held = input.value->live || input.value->resident;
+        const bool held = input.value->live || input.value->is_at_hand();
         if (!input.value->has_lineage || (held && behind_held) || !first_visit(input.value->producer)) continue;
         if (held) {
           nearest_held.push_back(input.value);
@@ -99,7 +99,7 @@ double Lineage::neighbourhood_cost(const Value& value, size_t capacity, double c
   walk_.assign(1, &value);
   for (size_t next = 0; next < walk_.size() && next < kLargestNeighbourhood && cost < ceiling; ++next) {
     for (const Use& input : walk_[next]->producer->inputs) {
-      if (input.value->resident || !first_visit(input.value->producer)) continue;
+      if (input.value->is_at_hand() || !first_visit(input.value->producer)) continue;
       rebuilt_share += static_cast<double>(input.value->bytes) / static_cast<double>(capacity);
       cost += input.value->producer->cost_ns * (1 + kCrowding * rebuilt_share * rebuilt_share * rebuilt_share);
       walk_.push_back(input.value);
@@ -114,7 +114,7 @@ double Lineage::neighbourhood_cost(const Value& value, size_t capacity, double c
       if (!first_visit(use->recipe)) continue;
       double weight = 0;
       for (const Recipe::Output& output : use->recipe->outputs) {
-        if (output.value == nullptr || output.value->resident) continue;
+        if (output.value == nullptr || output.value->is_at_hand()) continue;
         walk_.push_back(output.value);
         weight = std::max(weight, output.value->live ? 1 : kReleasedWeight);
       }

@@ -19,6 +19,9 @@ class Memory {
   virtual void download(std::byte* /*host*/, size_t /*from*/, size_t /*bytes*/) {}
   virtual void upload(size_t /*to*/, const std::byte* /*host*/, size_t /*bytes*/) {}
 
+  // Whether its driver can give it a host budget.
+  virtual bool can_offload() const { return false; }
+
   virtual double copy_ns(size_t bytes) const { return move_cost_ns(bytes); }
   virtual double download_ns(size_t bytes) const { return download_cost_ns(bytes); }
   // The copies that a program may cause before its ops have earned any. On a GPU each costs as much as many small ops.

@@ -10,6 +10,7 @@
 // An observer that changes nothing has no effect on what is evicted, nor on where anything lies.
 #pragma once
 
+#include <remat/allocator/link.h>
 #include <remat/runtime/engine/value.h>
 
 #include <string>
@@ -63,6 +64,11 @@ class Observer {
   virtual void on_drop(const Value& /*value*/) {}
   // An op writes in place: `to` now has the block.
   virtual void on_hand_over(const Value& /*from*/, const Value& /*to*/) {}
+
+  // The host. A copy's times count from now, and each is followed by one wait.
+  virtual void on_copy(const Value& /*value*/, Direction /*direction*/, double /*begins_ns*/, double /*ends_ns*/) {}
+  virtual void on_wait(const Value& /*value*/, double /*ns*/) {}
+  virtual void on_leave_host(const Value& /*value*/) {}
 
   virtual void on_run(const Recipe& /*recipe*/, bool /*first_run*/) {}
   virtual void on_shortage(Shortage& /*shortage*/) {}

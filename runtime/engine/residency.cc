@@ -10,18 +10,21 @@
 namespace remat::internal {
 
 Residency::Residency(Lineage& lineage, const Observers& observers, Memory& memory, size_t capacity)
-    : observers_(observers),
+    : lineage_(lineage),
+      observers_(observers),
       memory_(memory),
       arena_(capacity),
       patience_(lineage),
       claims_(lineage.values()),
-      candidates_(lineage, arena_, patience_, claims_) {}
+      candidates_(lineage, arena_, patience_, claims_),
+      host_(lineage, observers, counters_, now_ns_),
+      itinerary_(lineage) {}
 
 void Residency::make_room(size_t bytes, const Value& purpose) {
   failure_was_planted_ = false;
   if (arena_.free_bytes() >= bytes) return;
-  if (bytes <= room()) {
-    if (evict_at_least(bytes - arena_.free_bytes())) return;
+  if (bytes <= (uses_host_ ? arena_.capacity() : room())) {
+    if (uses_host_ ? free_with_host(bytes, false) : evict_at_least(bytes - arena_.free_bytes())) return;
     if (patience_.searched_too_long()) throw_out_of_memory(patience_.complaint(), bytes, arena_.capacity());
   }
   throw_does_not_fit(bytes, purpose);
@@ -71,9 +74,17 @@ void Residency::place(Value* value, size_t hint) {
     throw_out_of_memory("a test made this request fail", value->bytes, arena_.capacity());
   }
   make_room(value->bytes, *value);
+  place_in_room(value, hint);
+}
+
+void Residency::place_in_room(Value* value, size_t hint) {
   const Lifetime lifetime = hint == PlacementHint::kWithLasting ? Lifetime::kLasting : Lifetime::kTransient;
   if (hint < arena_.capacity()) value->block = arena_.allocate_at(hint, value->bytes, value);
   if (value->block == nullptr) value->block = arena_.allocate(value->bytes, lifetime, value);
+  if (value->block == nullptr && uses_host_) {
+    open_hole_between_copies(value->bytes);
+    value->block = arena_.allocate(value->bytes, lifetime, value);
+  }
   if (value->block == nullptr) {
     open_hole(arena_, value->bytes, *this);
     if (arena_.best_hole_outside(value->bytes, 0, 0) == nullptr) force_hole(value->bytes, *value);
@@ -94,12 +105,15 @@ void Residency::mark_filled(Value* value) {
   value->was_computed = true;
   if (std::exchange(value->resident, true)) return;
   if (value->is_evictable()) candidates_.add(value);
+  host_.note_residence(*value);
 }
 
 void Residency::drop(Value* value) {
   if (value->block == nullptr) return;
+  host_.settle(*value);
   observers_.tell<&Observer::on_drop>(*value);
   if (std::exchange(value->resident, false) && value->is_evictable()) candidates_.remove(value);
+  host_.note_residence(*value);
   memory_.discard(value->block->offset, value->bytes);
   arena_.release(std::exchange(value->block, nullptr));
 }
@@ -114,6 +128,7 @@ void Residency::evict(Value* value) {
 }
 
 void Residency::hand_over(Value* from, Value* to) {
+  host_.settle(*from);
   candidates_.remove(from);
   from->resident = false;
   to->block = std::exchange(from->block, nullptr);
@@ -126,9 +141,12 @@ void Residency::resize(size_t capacity) {
   patience_.begin_op(now_ns_);
   size_t limit = capacity;
   for (const Value* leaving : anchored_above(capacity)) limit += leaving->bytes;
-  if (arena_.used_bytes() > limit && (unevictable_bytes() > limit || !evict_at_least(arena_.used_bytes() - limit))) {
-    throw_over_capacity(capacity);
+  if (arena_.used_bytes() > limit) {
+    const bool fits = uses_host_ ? free_with_host(arena_.capacity() - limit, false)
+                                 : unevictable_bytes() <= limit && evict_at_least(arena_.used_bytes() - limit);
+    if (!fits) throw_over_capacity(capacity);
   }
+  settle_all();
   if (capacity != arena_.capacity()) {
     compact(arena_, *this);
     if (arena_.has_anchors()) fit_below(capacity);
@@ -168,7 +186,8 @@ std::vector<const Value*> Residency::placed_values() const {
 double Residency::eviction_price(const Block& block, double ceiling) {
   Value& value = *tenant(&block);
   const Claim& claim = claims_[value];
-  if (!is_short_ || on_plan_ || !value.is_evictable() || claim.pins > 0 || claim.urgency > 0) return kInfinity;
+  if (!is_short_ || on_plan_ || !value.is_evictable() || claim.pins > 0 || claim.urgency > 0 || block.anchors > 0)
+    return kInfinity;
   return candidates_.price_in_a_window(value, ceiling);
 }
 
@@ -180,10 +199,12 @@ void Residency::move(Block* block, Block* hole, size_t offset) {
   const size_t bytes = block->bytes;
   memory_.commit(offset, bytes);
   if (value->resident) {
+    host_.settle(*value);
     memory_.copy(offset, from, bytes);
     ++counters_.moves;
     counters_.moved_bytes += bytes;
     counters_.overhead_ns += move_cost_ns(bytes);
+    host_.note_move(move_cost_ns(bytes));
   }
   const size_t vacated = std::min(bytes, offset < from ? from - offset : offset - from);
   memory_.discard(offset < from ? from + bytes - vacated : from, vacated);

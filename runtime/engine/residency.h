@@ -4,6 +4,8 @@
 #include <remat/allocator/window.h>
 #include <remat/runtime/engine/advisor.h>
 #include <remat/runtime/engine/candidates.h>
+#include <remat/runtime/engine/host_tier.h>
+#include <remat/runtime/engine/itinerary.h>
 #include <remat/runtime/engine/lineage.h>
 #include <remat/runtime/engine/memory.h>
 #include <remat/runtime/engine/patience.h>
@@ -12,18 +14,6 @@
 #include <string>
 
 namespace remat::internal {
-
-struct Counters {
-  size_t peak_bytes = 0;
-  uint64_t evictions = 0;
-  uint64_t evicted_bytes = 0;
-  uint64_t moves = 0;
-  uint64_t moved_bytes = 0;
-  uint64_t recomputations = 0;
-  uint64_t preserved_bytes = 0;  // copied because a write would have changed a recipe's input
-  uint64_t planned_stages = 0;
-  double overhead_ns = 0;  // the known costs of the recomputations and moves
-};
 
 // Decides which values hold bytes, and where.
 class Residency final : private Tenants {
@@ -47,6 +37,28 @@ class Residency final : private Tenants {
   // Call after a resident value has gained it.
   void offer(Value* value) { candidates_.add(value); }
 
+  // Call just before the value ceases to exist.
+  void on_destroy(Value* value);
+
+  // residency_host.cc. A host budget changes nothing until the engine starts to use it.
+  bool uses_host() const { return uses_host_; }
+  // False if it has no budget, or is in use already.
+  bool start_using_host() { return host_.is_on() && !std::exchange(uses_host_, true); }
+  bool stop_using_host_if_empty();
+  // Brings values back to fit, or throws OutOfMemory and loses nothing.
+  void resize_host(Link& link, size_t capacity);
+  HostTier& host() { return host_; }
+  // Places an absent value that is on the host, and starts to fill it.
+  void fetch(Value* value);
+  void offload_all();
+  void settle_all();
+  void note_use(Value* value);
+  void prepare_write(Value* value);
+  // Starts the copies that the coming ops will need. It may evict and move, but never fails for want of memory.
+  void look_ahead();
+  // The bytes that it keeps fetched ahead.
+  size_t window_bytes() const;
+
   // While a value is anchored, it is neither moved nor evicted. These pass over a value that has no block.
   void anchor(Value* value);
   void unanchor(Value* value);
@@ -63,7 +75,11 @@ class Residency final : private Tenants {
   bool is_short() const { return is_short_; }
   void set_short(bool is_short) { is_short_ = is_short; }
   // On a plan, what is resident is there for a reason: a hole is opened by moves alone.
-  void set_on_plan(bool on_plan) { on_plan_ = on_plan; }
+  // Fetches ahead leave `bytes` for its values.
+  void set_on_plan(bool on_plan, size_t bytes = 0) {
+    on_plan_ = on_plan;
+    plan_bytes_ = bytes;
+  }
   void set_score(EvictionScore score) { candidates_.set_score(std::move(score)); }
 
   double now_ns() const { return now_ns_; }
@@ -76,8 +92,8 @@ class Residency final : private Tenants {
   // Whether the last attempt to make room was that one. Such a failure is never retried.
   bool failure_was_planted() const { return failure_was_planted_; }
 
-  // The bytes that would be free with every value evicted.
-  size_t room() const { return candidates_.room(); }
+  // The bytes that would be free with every value evicted, and as many sent to the host as it takes.
+  size_t room() const { return std::min(candidates_.room() + (uses_host_ ? host_.room() : 0), arena_.capacity()); }
   size_t unevictable_bytes() const;
   bool is_irreplaceable(const Value& value) const { return candidates_.is_irreplaceable(value, room()); }
   std::vector<Value*> evictable_values() const { return candidates_.all(); }
@@ -88,7 +104,10 @@ class Residency final : private Tenants {
   Counters& counters() { return counters_; }
   const Counters& counters() const { return counters_; }
   // Plans are judged by differences in the overhead, so that goes on.
-  void restart_counters() { counters_ = {.peak_bytes = arena_.used_bytes(), .overhead_ns = counters_.overhead_ns}; }
+  void restart_counters() {
+    counters_ = {
+        .peak_bytes = arena_.used_bytes(), .overhead_ns = counters_.overhead_ns, .host_peak_bytes = host_.used_bytes()};
+  }
 
   // What cannot be evicted, and why. `purpose` may be null.
   Shortage find_holders(const Value* purpose) const;
@@ -97,7 +116,29 @@ class Residency final : private Tenants {
  private:
   static Value* tenant(const Block* block) { return static_cast<Value*>(block->owner); }
 
+  // A value that could leave the arena, and the price of that.
+  struct Spill {
+    uint32_t urgency;
+    bool is_due;  // it is among those fetched ahead
+    double score;
+    double free_ns;  // for how long its room is expected to stay free
+    Value* value;
+    bool goes_to_host = true;
+  };
+
   bool evict_at_least(size_t bytes);
+  void place_in_room(Value* value, size_t hint);
+  // residency_host.cc
+  void start_fetch(Value* value);
+  void offload(Value* value);
+  Spill price_of_spilling(Value* value) const;
+  Spill price_of_evicting(Value* value);
+  std::vector<Spill> spills() const;
+  bool free_with_host(size_t bytes, bool is_ahead);
+  bool offload_the_irreplaceable(size_t bytes);
+  void open_hole_between_copies(size_t bytes);
+  void fetch_ahead();
+  void send_ahead();
   // residency_anchors.cc
   void force_hole(size_t bytes, const Value& purpose);
   std::vector<Value*> anchored_above(size_t capacity) const;
@@ -107,11 +148,13 @@ class Residency final : private Tenants {
   // residency_shortage.cc
   [[noreturn]] void throw_does_not_fit(size_t bytes, const Value& purpose) const;
   [[noreturn]] void throw_over_capacity(size_t capacity) const;
+  std::string advice_on_the_host(const Shortage& shortage, size_t bytes, size_t capacity) const;
 
   double eviction_price(const Block& block, double ceiling) override;
   void evict(Block* block) override;
   void move(Block* block, Block* hole, size_t offset) override;
 
+  Lineage& lineage_;
   const Observers& observers_;
   Memory& memory_;
   Arena arena_;
@@ -121,9 +164,15 @@ class Residency final : private Tenants {
   Counters counters_;
   bool is_short_ = false;
   bool on_plan_ = false;
+  size_t plan_bytes_ = 0;
   double now_ns_ = 0;
   uint64_t placements_until_failure_ = 0;
   bool failure_was_planted_ = false;
+  HostTier host_;
+  Itinerary itinerary_;
+  bool uses_host_ = false;
+  size_t uses_due_ = 0;  // the first so many that the itinerary foresees have been fetched
+  bool has_sending_to_do_ = false;
 };
 
 }  // namespace remat::internal

@@ -39,12 +39,24 @@ Shortage Residency::find_holders(const Value* purpose) const {
   return shortage;
 }
 
+std::string Residency::advice_on_the_host(const Shortage& shortage, size_t bytes, size_t capacity) const {
+  size_t idle_bytes = 0;
+  for (const Shortage::Holder& holder : shortage.holders)
+    idle_bytes += claims_[*holder.value].pins == 0 ? holder.value->bytes : 0;
+  if (!memory_.can_offload() || bytes + shortage.held_bytes - idle_bytes > capacity || idle_bytes == 0) return "";
+  if (!host_.is_on())
+    return concat(". With a host budget, up to ", format_bytes(idle_bytes), " of that could wait on the host");
+  return concat(". The host budget of ", format_bytes(host_.capacity()), " has ", format_bytes(host_.room()),
+                " left; a larger one would help");
+}
+
 void Residency::throw_out_of_memory(const std::string& problem, size_t requested, size_t budget) const {
   throw_shortage(find_holders(nullptr), problem, requested, budget);
 }
 
 void Residency::throw_does_not_fit(size_t bytes, const Value& purpose) const {
-  const Shortage shortage = find_holders(&purpose);
+  Shortage shortage = find_holders(&purpose);
+  shortage.explanation += advice_on_the_host(shortage, bytes, arena_.capacity());
   const char* gaps = arena_.has_anchors() && bytes <= room() ? " between the blocks that cannot move," : "";
   throw_shortage(shortage,
                  concat("a request of ", exact_bytes(bytes), " for ", shortage.purpose_name, " does not fit", gaps),
@@ -52,7 +64,8 @@ void Residency::throw_does_not_fit(size_t bytes, const Value& purpose) const {
 }
 
 void Residency::throw_over_capacity(size_t capacity) const {
-  const Shortage shortage = find_holders(nullptr);
+  Shortage shortage = find_holders(nullptr);
+  shortage.explanation += advice_on_the_host(shortage, 0, capacity);
   throw_shortage(shortage, "the tensors that are alive do not fit", shortage.held_bytes, capacity);
 }
 

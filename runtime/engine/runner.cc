@@ -16,7 +16,7 @@ size_t offset_of(const Value& value) { return value.is_outsider() ? 0 : value.bl
 bool feeds_evicted_value(const Value& value) {
   for (const Use* use = value.readers; use != nullptr; use = use->next) {
     for (const Recipe::Output& output : use->recipe->outputs) {
-      if (output.value != nullptr && output.value->live && !output.value->resident) return true;
+      if (output.value != nullptr && output.value->live && !output.value->is_at_hand()) return true;
     }
   }
   return false;
@@ -43,12 +43,18 @@ void Runner::materialize(std::span<Value* const> values) {
   frames_.push_back({nullptr, 0});
   for (Value* value : values) want(value);
   rebuild_inputs();
-  for (Value* value : values) residency_.touch(value);
+  for (Value* value : values) {
+    residency_.touch(value);
+    residency_.host().settle_for_reading(*value);
+  }
 }
 
 void Runner::run_first(Recipe* recipe, std::span<Value* const> state, PlacementHints hints) {
   const Cleanup cleanup(*this);
   push_frame(recipe);
+  if (residency_.uses_host()) {
+    for (Value* value : state) want(value);
+  }
   rebuild_inputs();
   run(recipe, state, hints, true);
 }
@@ -99,6 +105,16 @@ void Runner::push_absent_ancestry() {
   for (Recipe* recipe : lineage_.absent_ancestry(inputs)) push_frame(recipe);
 }
 
+// Nothing is left to recompute. Making room may cost an input its spare copy, and the caller sees to that.
+void Runner::fetch_inputs() {
+  for (size_t i = frames_.back().begin; i < wanted_.size(); ++i) {
+    Value* value = wanted_[i].value;
+    if (value->resident || !value->on_host) continue;
+    pin_resident_inputs();
+    residency_.fetch(value);
+  }
+}
+
 // Ends when the bottom frame's inputs are all resident.
 void Runner::rebuild_inputs() {
   Patience& patience = residency_.patience();
@@ -108,7 +124,9 @@ void Runner::rebuild_inputs() {
       // Inputs that keep evicting each other are pinned, which ends in success or in OutOfMemory.
       Frame& frame = frames_.back();
       if (++frame.rebuilds > 2 * (wanted_.size() - frame.begin)) pin_resident_inputs();
+      const size_t frames = frames_.size();
       push_absent_ancestry();
+      if (frames_.size() == frames) fetch_inputs();
     } else if (frames_.size() == 1) {
       return;
     } else {
@@ -173,6 +191,8 @@ void Runner::run(Recipe* recipe, std::span<Value* const> state, PlacementHints h
     residency_.place(written[i], place);
   }
 
+  if (residency_.uses_host()) await_operands(*recipe, written, state);
+
   // Blocks could move until here.
   absl::InlinedVector<size_t, 16> offsets;
   for (const Use& input : recipe->inputs) offsets.push_back(offset_of(*input.value));
@@ -212,6 +232,15 @@ void Runner::run(Recipe* recipe, std::span<Value* const> state, PlacementHints h
     residency_.mark_filled(output.value);
     if (!output.value->live && hints.empty()) revived_.push_back(output.value);
   }
+}
+
+// The copies for later ops start first, so that they run beside this one.
+void Runner::await_operands(const Recipe& recipe, std::span<Value* const> written, std::span<Value* const> state) {
+  for (const Wanted& operand : std::span(wanted_).subspan(frames_.back().begin)) residency_.note_use(operand.value);
+  residency_.look_ahead();
+  for (const Use& input : recipe.inputs) residency_.host().settle_for_reading(*input.value);
+  for (const Value* value : written) residency_.host().settle(*value);
+  for (Value* value : state) residency_.prepare_write(value);
 }
 
 // The task will allocate, and that must not move what its kernels already point to.

@@ -16,6 +16,8 @@
 // to the top, and pushes frames for it. Only a running recipe's operands are pinned, and the inputs of a frame that
 // keep evicting each other.
 //
+// A value on the host ends a rebuild as a resident one does. It is fetched last, just before the frame that reads it.
+//
 // A released value that came back on the way, as a may have, is dropped at the end, unless another evicted value is
 // made from it. Patience says when a rebuild has gone on too long.
 #pragma once
@@ -63,7 +65,9 @@ class Runner {
   void pop_frame();
   bool lacks_input() const;
   void push_absent_ancestry();
+  void fetch_inputs();
   void rebuild_inputs();
+  void await_operands(const Recipe& recipe, std::span<Value* const> written, std::span<Value* const> state);
   void run(Recipe* recipe, std::span<Value* const> state, PlacementHints hints, bool first_run);
   void run_anchored(Recipe& recipe, const Placement& placement, std::span<Value* const> written,
                     std::span<Value* const> state);

@@ -40,9 +40,12 @@ struct Value {
   bool has_lineage = false;   // its producer can make it again; without that, a recomputation stops here
   bool resident = false;      // it has a block, and the block holds its bytes
   bool was_computed = false;  // it has been resident
+  bool on_host = false;       // the host has its bytes; see host_tier.h
 
-  // Whether its bytes may leave the arena. Lineage is the only way back.
+  // Whether its bytes may leave the arena without being kept anywhere.
   bool is_evictable() const { return has_lineage; }
+  // Whether it can be read with no recomputation.
+  bool is_at_hand() const { return resident || on_host; }
   // Its bytes lie outside the arena, where the engine can neither copy nor free them.
   bool is_outsider() const { return bytes == 0; }
   // It holds memory for the sake of recipes alone; see debts.h.

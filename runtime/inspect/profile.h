@@ -53,6 +53,14 @@ struct TensorAtPeak {
   uint64_t bytes;
 };
 
+// What went between the device and the host.
+struct HostTraffic {
+  uint64_t host_peak_bytes = 0;
+  uint64_t offloaded_bytes = 0;
+  uint64_t reloaded_bytes = 0;
+  uint64_t stall_ns = 0;
+};
+
 struct Profile {
   std::string device;
   std::string policy;
@@ -67,6 +75,7 @@ struct Profile {
   // The same ops at other budgets; nothing if there were too many to keep.
   std::optional<Forecast> forecast;
   std::shared_ptr<const internal::Timeline> timeline;
+  std::optional<HostTraffic> host;  // nothing with no host budget
 
   uint64_t peak_bytes() const { return total.at_peak.total(); }
   // Throws if there is no such row.

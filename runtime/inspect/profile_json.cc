@@ -41,6 +41,12 @@ ordered_json json_of(const Profile& profile) {
                     {"policy", profile.policy},
                     {"budget_bytes", profile.budget_bytes ? ordered_json(*profile.budget_bytes) : ordered_json()},
                     {"total", row_json(profile.total, false)}};
+  if (profile.host) {
+    json["host"] = {{"host_peak_bytes", profile.host->host_peak_bytes},
+                    {"offloaded_bytes", profile.host->offloaded_bytes},
+                    {"reloaded_bytes", profile.host->reloaded_bytes},
+                    {"stall_ns", profile.host->stall_ns}};
+  }
   for (const char* list : {"largest_at_peak", "modules", "ops"}) json[list] = ordered_json::array();
   for (const TensorAtPeak& tensor : profile.largest_at_peak) {
     json["largest_at_peak"].push_back({{"module", tensor.module},

@@ -58,6 +58,11 @@ const ProfileRow& Profile::module(const std::string& name, Pass pass) const {
 std::ostream& operator<<(std::ostream& out, const Profile& profile) {
   out << "Profile of " << profile.device << ": peak " << format_bytes(profile.peak_bytes())
       << (profile.budget_bytes ? " of " + format_bytes(*profile.budget_bytes) : "") << ". Sizes below are in bytes.\n";
+  if (profile.host) {
+    out << "On the host: peak " << format_bytes(profile.host->host_peak_bytes) << ", "
+        << format_bytes(profile.host->offloaded_bytes) << " sent, " << format_bytes(profile.host->reloaded_bytes)
+        << " fetched, " << static_cast<double>(profile.host->stall_ns) / 1e6 << " ms of stalls.\n";
+  }
   std::vector<Cells> table{{"module", "type", "pass", "asked for", "aligned", "workspace", "running total",
                             "at the peak", "evictions", "recompute ms", "shapes"}};
   for (const ProfileRow& row : profile.modules) table.push_back(cells_of(row, pass_name(row.pass)));

@@ -16,6 +16,7 @@ Profiler::Profiler(Engine& engine, const Labels& labels)
   for (const Value* value : engine.residency().placed_values()) admit(*value, false);
   peak_bytes_ = engine.arena().used_bytes();
   placements_at_peak_ = placements_;
+  if (engine.residency().host().is_on()) note_host_level();
 }
 
 std::array<ProfileRow*, 3> Profiler::rows(uint32_t module_row, uint32_t op_row) {
@@ -23,7 +24,8 @@ std::array<ProfileRow*, 3> Profiler::rows(uint32_t module_row, uint32_t op_row) 
 }
 
 bool Profiler::timeline_has_room() {
-  if (std::max(timeline_.stays.size(), timeline_.runs.size()) >= Timeline::kMostEntries) timeline_.is_cut = true;
+  if (std::max({timeline_.stays.size(), timeline_.runs.size(), timeline_.host_levels.size()}) >= Timeline::kMostEntries)
+    timeline_.is_cut = true;
   return !timeline_.is_cut;
 }
 
@@ -94,6 +96,30 @@ void Profiler::on_hand_over(const Value& from, const Value& to) {
   residents_[&to] = std::move(resident);
 }
 
+void Profiler::note_host_level() {
+  const size_t bytes = engine_.residency().host().used_bytes();
+  host_.host_peak_bytes = std::max<uint64_t>(host_.host_peak_bytes, bytes);
+  if (timeline_has_room()) timeline_.host_levels.push_back({timeline_.end_ns, bytes});
+}
+
+void Profiler::on_copy(const Value& value, Direction direction, double begins_ns, double ends_ns) {
+  const bool is_sent = direction == Direction::kToHost;
+  (is_sent ? host_.offloaded_bytes : host_.reloaded_bytes) += value.bytes;
+  if (is_sent) note_host_level();
+  if (!timeline_has_room()) return;
+  (is_sent ? timeline_.sends : timeline_.fetches)
+      .push_back(
+          {timeline_.end_ns + static_cast<uint64_t>(begins_ns), timeline_.end_ns + static_cast<uint64_t>(ends_ns)});
+}
+
+void Profiler::on_wait(const Value& /*value*/, double ns) {
+  const auto stall_ns = static_cast<uint64_t>(ns);
+  host_.stall_ns += stall_ns;
+  if (stall_ns == 0 || !timeline_has_room()) return;
+  timeline_.stalls.push_back({timeline_.end_ns, timeline_.end_ns + stall_ns});
+  timeline_.end_ns += stall_ns;
+}
+
 void Profiler::on_run(const Recipe& recipe, bool first_run) {
   const uint32_t module_row = modules_.use(modules_.index_of(labels_.origin_of(recipe)));
   const uint32_t op_row = ops_.use(ops_.index_of(recipe.name));
@@ -148,6 +174,7 @@ Profile Profiler::finish() {
   profile.total = total_;
   profile.total.name = "total";
   profile.total.running_total_bytes = total_.aligned_bytes;
+  if (!timeline_.host_levels.empty()) profile.host = host_;
   profile.timeline = std::make_shared<Timeline>(std::move(timeline_));
   return profile;
 }

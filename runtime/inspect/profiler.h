@@ -42,10 +42,14 @@ class Profiler final : private Observer {
   void on_move(const Value& value) override;
   void on_evict(const Value& value) override { residents_.at(&value).is_evicted = true; }
   void on_hand_over(const Value& from, const Value& to) override;
+  void on_copy(const Value& value, Direction direction, double begins_ns, double ends_ns) override;
+  void on_wait(const Value& value, double ns) override;
+  void on_leave_host(const Value& /*value*/) override { note_host_level(); }
   void on_run(const Recipe& recipe, bool first_run) override;
 
   void admit(const Value& value, bool is_new);
   void learn_shape(const Value& value);
+  void note_host_level();
   bool timeline_has_room();
   uint32_t begin_stay(uint32_t tenancy, const Value& value);
   std::array<ProfileRow*, 3> rows(uint32_t module_row, uint32_t op_row);
@@ -60,6 +64,7 @@ class Profiler final : private Observer {
   size_t peak_bytes_ = 0;
   uint64_t placements_at_peak_ = 0;
   std::vector<HeldAtPeak> dropped_since_peak_;  // of those that were resident then
+  HostTraffic host_;
   Timeline timeline_;
   Interner shapes_;
   Subscription subscription_;

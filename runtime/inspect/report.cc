@@ -51,11 +51,23 @@ ordered_json timeline_json(const Profile& profile) {
   for (const internal::Timeline::Run& run : timeline.runs) {
     runs.push_back({run.begin_ns, run.end_ns, run.module_row, run.op_row, run.is_recomputation ? 1 : 0});
   }
+  const auto spans = [](const std::vector<internal::Timeline::Span>& all) {
+    ordered_json list = ordered_json::array();
+    for (const internal::Timeline::Span& span : all) list.push_back({span.begin_ns, span.end_ns});
+    return list;
+  };
+  ordered_json host_levels = ordered_json::array();
+  for (const internal::Timeline::HostLevel& level : timeline.host_levels)
+    host_levels.push_back({level.from_ns, level.bytes});
   return {{"end_ns", timeline.end_ns},
           {"is_cut", timeline.is_cut},
           {"shapes", timeline.shapes},
           {"stays", std::move(stays)},
-          {"runs", std::move(runs)}};
+          {"runs", std::move(runs)},
+          {"sends", spans(timeline.sends)},
+          {"fetches", spans(timeline.fetches)},
+          {"stalls", spans(timeline.stalls)},
+          {"host_levels", std::move(host_levels)}};
 }
 
 ordered_json forecast_json(const Forecast& forecast) {

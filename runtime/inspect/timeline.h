@@ -7,8 +7,8 @@
 
 namespace remat::internal {
 
-// What lay where and when, for the pictures. Its clock is the sum of the costs of the ops and moves so far, so it
-// leaves out any time for which the device was idle.
+// What lay where and when, for the pictures. Its clock is the sum of the costs of the ops, moves and stalls so far, so
+// it leaves out any other time for which the device was idle.
 struct Timeline {
   static constexpr size_t kMostEntries = 250'000;
 
@@ -35,10 +35,20 @@ struct Timeline {
     uint64_t begin_ns;
     uint64_t end_ns;
   };
+  struct Span {
+    uint64_t begin_ns;
+    uint64_t end_ns;
+  };
+  struct HostLevel {
+    uint64_t from_ns;
+    size_t bytes;
+  };
 
   std::vector<Tenancy> tenancies;
   std::vector<Stay> stays;
   std::vector<Run> runs;
+  std::vector<Span> sends, fetches, stalls;
+  std::vector<HostLevel> host_levels;  // empty with no host budget
   std::vector<std::string> shapes;
   uint64_t end_ns = 0;
   bool is_cut = false;  // it reached its limit before the profile ended

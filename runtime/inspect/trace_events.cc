@@ -23,12 +23,13 @@ class TraceEvents {
     }
     add_runs();
     add_memory();
+    if (profile.host) add_host();
   }
 
   std::string text() const { return "{\"displayTimeUnit\":\"ns\",\"traceEvents\":[\n" + events_ + "\n]}\n"; }
 
  private:
-  enum Track { kModules = 1, kOps, kRecomputations, kEvictions };
+  enum Track { kModules = 1, kOps, kRecomputations, kEvictions, kSends, kFetches, kStalls };
 
   static double microseconds(uint64_t ns) { return static_cast<double>(ns) / 1e3; }
 
@@ -90,6 +91,20 @@ class TraceEvents {
       counters["total"] = held.total();
       add({{"ph", "C"}, {"name", "bytes"}, {"ts", microseconds(ns)}, {"args", counters}}, kModules);
     }
+  }
+
+  void add_host() {
+    const auto add_track = [&](const char* name, const std::vector<Timeline::Span>& spans, Track track) {
+      add({{"ph", "M"}, {"name", "thread_name"}, {"args", {{"name", name}}}}, track);
+      for (const auto& [begin_ns, end_ns] : spans)
+        add({{"ph", "X"}, {"name", name}, {"ts", microseconds(begin_ns)}, {"dur", microseconds(end_ns - begin_ns)}},
+            track);
+    };
+    add_track("to the host", timeline_.sends, kSends);
+    add_track("from the host", timeline_.fetches, kFetches);
+    add_track("stalls", timeline_.stalls, kStalls);
+    for (const auto& [ns, bytes] : timeline_.host_levels)
+      add({{"ph", "C"}, {"name", "on the host"}, {"ts", microseconds(ns)}, {"args", {{"bytes", bytes}}}}, kModules);
   }
 
   const Profile& profile_;

@@ -32,13 +32,23 @@ PlacementHints Autopilot::before_call(const Call& call) {
   if (call.only_writes && std::none_of(call.inputs.begin(), call.inputs.end(), has_lineage)) return {};
   if (!recorder_.is_open()) {
     if (!enabled_ || !call.replayable || (call.output_bytes.empty() && !call.allocates)) return {};
-    recorder_.open();
-    room_ = residency_.is_short() ? residency_.arena().joinable_bytes() : residency_.arena().free_bytes();
-    overhead_at_start_ns_ = residency_.counters().overhead_ns;
+    begin_step();
   }
   recorder_.add_run(call);
   call_is_a_stage_ = true;
   return follow();
+}
+
+void Autopilot::begin_step() {
+  const Arena& arena = residency_.arena();
+  overhead_at_start_ns_ = residency_.counters().overhead_ns;
+  if (!residency_.uses_host()) {
+    room_ = residency_.is_short() ? arena.joinable_bytes() : arena.free_bytes();
+    return recorder_.open();
+  }
+  // Whatever is there now can leave, but the values on their way need room too.
+  room_ = align_down(arena.capacity() - residency_.window_bytes());
+  recorder_.open(residency_.host().return_ns(room_) / static_cast<double>(room_));
 }
 
 PlacementHints Autopilot::before_allocation(size_t bytes) {
@@ -108,7 +118,7 @@ void Autopilot::choose_plan() {
   entry_ = better;
   take_plan(entry_->plan);
   if (stage == 0) {
-    base_ = residency_.vacate(std::min(plan_->height, room_));
+    base_ = residency_.uses_host() ? 0 : residency_.vacate(std::min(plan_->height, room_));
     overhead_at_start_ns_ = residency_.counters().overhead_ns;
   }
 }
@@ -124,7 +134,9 @@ PlacementHints Autopilot::follow() {
   if (!imposed_) choose_plan();
   if (!plan_) return {};
   const std::span<Value* const> values = recorder_.values();
-  const std::vector<Plan::Run>& runs = plan_->stages[recorder_.prints().size() - 1];
+  const size_t stage = recorder_.prints().size() - 1;
+  if (!plan_->coming_bytes.empty()) residency_.set_on_plan(true, plan_->coming_bytes[stage]);
+  const std::vector<Plan::Run>& runs = plan_->stages[stage];
   for (const Plan::Run& run : runs) {
     for (const uint32_t index : run.drops) {
       Value* value = values[index];

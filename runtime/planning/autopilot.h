@@ -30,6 +30,7 @@ class Autopilot final : private Advisor, private Observer {
   void before_read(std::span<Value* const> values) override;
   void after_letting_go() override;
   void abandon() override;
+  void forget_plans() override { set_enabled(enabled_); }
   bool controls(const Value& value) const override { return plan_ && recorder_.made(value); }
 
   void on_call(const Call& call, std::span<Value* const> outputs) override;
@@ -38,6 +39,7 @@ class Autopilot final : private Advisor, private Observer {
   void on_release(const Value& value) override;
   void on_destroy(const Value& value) override;
 
+  void begin_step();
   void end_stage(std::span<Value* const> outputs, const Call* call = nullptr);
   PlacementHints follow();
   PlacementHints placed(const Plan::Run& run);

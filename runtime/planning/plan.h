@@ -18,8 +18,10 @@ struct Plan {
 
   // Each stage's recomputations, then its own run.
   std::vector<std::vector<Run>> stages;
-  size_t room = 0;         // what it was made for
-  size_t height = 0;       // its offsets lie in [0, height); small values go above
+  size_t room = 0;    // what it was made for
+  size_t height = 0;  // its offsets lie in [0, height); small values go above
+  // Beside streamed values there are no offsets. This is then, by stage, the most that its own values will soon take.
+  std::vector<size_t> coming_bytes{};
   double overhead_ns = 0;  // in recomputations and moves, when the engine followed it
 };
 

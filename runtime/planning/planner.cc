@@ -2,6 +2,7 @@
 // a lower limit can be the faster one: several are tried.
 #include <remat/runtime/planning/planner.h>
 
+#include <remat/allocator/score.h>
 #include <remat/base/error.h>
 #include <remat/runtime/planning/annealer.h>
 #include <remat/runtime/planning/autopilot.h>
@@ -11,12 +12,15 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <set>
 
 namespace remat::internal {
 namespace {
 
 constexpr double kMostWork = 4e9;
 constexpr double kWorkPerOp = 1e7;
+constexpr double kShortSearch = 0.055;  // of all the work
 constexpr int kRounds = 5;
 constexpr int kRungs = 5;
 constexpr uint64_t kWorkOfALongSearch = 8;  // in short ones
@@ -35,6 +39,29 @@ class Layout {
   }
 
   const std::vector<Interval>& intervals() const { return intervals_; }
+
+  // By stage, the most bytes at once from its start until `ahead_ns` after its end.
+  std::vector<size_t> coming_bytes(double ahead_ns) const {
+    std::vector<int64_t> levels(runs_.size() + 1);
+    for (const Interval& interval : intervals_) {
+      levels[interval.first] += interval.bytes;
+      levels[interval.last + 1] -= interval.bytes;
+    }
+    std::partial_sum(levels.begin(), levels.end(), levels.begin());
+    std::vector<size_t> coming(flow_.ops.size());
+    std::multiset<int64_t> in_sight;
+    double sight_ns = 0;
+    for (size_t run = 0, end = 0; run < runs_.size(); ++run) {
+      for (; end < runs_.size() && (end == run || sight_ns < ahead_ns); ++end) {
+        in_sight.insert(levels[end]);
+        sight_ns += flow_.ops[runs_[end].op].cost_ns;
+      }
+      coming[runs_[run].stage] = std::max(coming[runs_[run].stage], static_cast<size_t>(*in_sight.rbegin()));
+      in_sight.erase(in_sight.find(levels[run]));
+      sight_ns -= flow_.ops[runs_[run].op].cost_ns;
+    }
+    return coming;
+  }
 
   Plan to_plan(const Packing& packing, size_t room) const {
     std::vector<Plan::Run> planned = planned_;
@@ -144,17 +171,83 @@ std::optional<Annealer::Result> adapt(const Plan& relative, const Dataflow& flow
   return Annealer(flow, runs, 0).search(space, work, 0, stop);
 }
 
+double work_for(const Dataflow& flow, double effort) {
+  return effort * std::min(kMostWork, kWorkPerOp * static_cast<double>(flow.ops.size()));
+}
+
+// What it leaves behind without lineage, as gradients, goes to the host like the rest, and takes none of its room.
+Step without_what_it_leaves(Step step) {
+  for (Step::ValueFacts& facts : step.values) {
+    if (facts.lost_lineage_at != Step::kNever && facts.released_at == Step::kNever) facts.bytes = kAlignment;
+  }
+  for (Step::Event& event : step.events) {
+    if (event.output_count > 0 && step.values[event.first_output].bytes == kAlignment) event.overwritten_input = -1;
+  }
+  return step;
+}
+
+// Room that the step's own values leave holds streamed ones, which then need no fetch. That is worth more
+// recomputation for as long as the fetches take longer than the kernels that they run beside.
+size_t own_share_of(size_t room, const Step& step, double effort, const std::stop_token& stop) {
+  constexpr double kOverlap = 0.9;
+  constexpr double kShrink = 0.8;
+  const Dataflow flow(step, room);
+  double compute_ns = 0;
+  for (const Dataflow::Op& op : flow.ops) compute_ns += op.cost_ns;
+  const auto stall_ns = [&](size_t own, double recompute_ns) {
+    const double held = static_cast<double>(room - own) / static_cast<double>(step.streamed.bytes + 1);
+    const double fetch_ns = static_cast<double>(step.streamed.visited_bytes) * (1 - held) * step.streamed.ns_per_byte;
+    return std::max(fetch_ns - kOverlap * (compute_ns + recompute_ns), 0.0);
+  };
+  size_t best = room;
+  double best_ns = kInfinity;
+  for (size_t own = room; own > flow.reserve_bytes && stall_ns(best, 0) > 0;
+       own = align_down(static_cast<size_t>(kShrink * static_cast<double>(own)))) {
+    const std::optional<Annealer::Result> found =
+        Annealer(flow, {}, 0)
+            .search(static_cast<int64_t>(own - flow.reserve_bytes),
+                    static_cast<uint64_t>(kShortSearch * work_for(flow, effort)), 1, stop);
+    const double total_ns = found ? found->cost_ns + stall_ns(own, found->cost_ns) : kInfinity;
+    if (total_ns >= best_ns) break;
+    best = own;
+    best_ns = total_ns;
+  }
+  return best;
+}
+
+// Streamed values come and go all over the arena, so a step beside them gets no offsets. It leaves some holes instead.
+std::optional<Plan> plan_beside_streams(const Step& whole, size_t room, double effort, const std::stop_token& stop) {
+  constexpr size_t kBytesPerHole = 24;
+  const Step step = without_what_it_leaves(whole);
+  const size_t own = own_share_of(room, step, effort, stop);
+  const Dataflow flow(step, own);
+  if (flow.reserve_bytes + own / kBytesPerHole >= own) return std::nullopt;
+  const auto space = static_cast<int64_t>(own - own / kBytesPerHole - flow.reserve_bytes);
+  const auto work = static_cast<uint64_t>(kShortSearch * work_for(flow, effort));
+  const std::vector<Recomputation> start = best_start(flow, online_schedule(step, flow, own, stop), space, work, stop);
+  const std::optional<Annealer::Result> found = Annealer(flow, start, 0).search(space, 4 * work, 1, stop);
+  if (!found) return std::nullopt;
+  const Layout layout(flow, found->recomputations);
+  Plan plan = layout.to_plan({std::vector(layout.intervals().size(), Packing::kUnplaced)}, room);
+  // Time enough to send away an eighth of the room.
+  plan.coming_bytes = layout.coming_bytes(static_cast<double>(room) / 8 * step.streamed.ns_per_byte);
+  for (size_t& bytes : plan.coming_bytes) bytes += bytes / kBytesPerHole;
+  plan.overhead_ns = found->cost_ns;
+  return plan;
+}
+
 }  // namespace
 
 std::optional<Plan> make_plan(const Step& step, size_t room, double effort, const std::stop_token& stop,
                               const Plan* relative) {
+  if (step.streamed.ns_per_byte > 0) return plan_beside_streams(step, room, effort, stop);
   const Dataflow flow(step, room);
   if (flow.reserve_bytes >= room) return std::nullopt;
   const auto space = static_cast<int64_t>(room - flow.reserve_bytes);
-  const double work = effort * std::min(kMostWork, kWorkPerOp * static_cast<double>(flow.ops.size()));
+  const double work = work_for(flow, effort);
   const auto share = [&](double part) { return static_cast<uint64_t>(work * part); };
 
-  const uint64_t short_search = share(0.055);
+  const uint64_t short_search = share(kShortSearch);
   const std::optional<Annealer::Result> adapted =
       relative == nullptr ? std::nullopt : adapt(*relative, flow, space, kWorkOfALongSearch * short_search, stop);
   const std::vector<Recomputation> start =

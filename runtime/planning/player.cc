@@ -43,6 +43,7 @@ void Player::play(size_t event_index, const char* name) {
                                           .overwritten_input = event.overwritten_input,
                                           .replayable = event.replayable});
   std::copy(outputs.begin(), outputs.end(), values_.begin() + event.first_output);
+  for (Value* written : std::span(inputs_).last(event.written_count)) engine_.residency().prepare_write(written);
 }
 
 }  // namespace remat::internal

@@ -25,6 +25,7 @@ struct Step {
     size_t workspace_bytes = 0;
     double cost_ns = 0;
     uint64_t signature = 0;
+    uint32_t written_count = 0;  // the last inputs, which it writes in place
 
     bool is_stage() const { return kind <= Kind::kRead; }
   };
@@ -35,6 +36,13 @@ struct Step {
     uint32_t lost_lineage_at = kNever;
     uint32_t released_at = kNever;
     uint32_t destroyed_at = kNever;
+  };
+
+  // The values from before the step that have no lineage, if some of them wait on the host.
+  struct Streamed {
+    double ns_per_byte = 0;  // of a fetch; 0 if none do
+    size_t bytes = 0;
+    size_t visited_bytes = 0;  // counting twice those that the step comes back to, as backward does to a weight
   };
 
   std::span<const uint32_t> inputs_of(const Event& event) const {
@@ -59,6 +67,7 @@ struct Step {
   std::vector<Event> events;
   std::vector<uint32_t> inputs;
   std::vector<ValueFacts> values;
+  Streamed streamed{};
 };
 
 }  // namespace remat::internal

@@ -3,6 +3,7 @@
 #include <remat/base/hash.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace remat::internal {
 namespace {
@@ -12,12 +13,13 @@ bool keeps_inputs(const Call& call) { return call.allocates ? call.replayable : 
 
 }  // namespace
 
-void StepRecorder::open() {
+void StepRecorder::open(double fetch_ns_per_byte) {
   open_ = true;
   ++serial_;
   step_.events.clear();
   step_.inputs.clear();
   step_.values.clear();
+  step_.streamed = {fetch_ns_per_byte};
   values_.clear();
   prints_.clear();
   live_bytes_ = most_live_bytes_ = 0;
@@ -33,16 +35,29 @@ void StepRecorder::add_run(const Call& call) {
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     load += call.inputs[i]->bytes;
     if (!made(*call.inputs[i])) {
-      if (keeps_inputs(call)) marks_[*call.inputs[i]] = {serial_, Step::kNever};
+      count_visit(*call.inputs[i]);
+      if (keeps_inputs(call)) {
+        marks_[*call.inputs[i]].step = serial_;
+        marks_[*call.inputs[i]].index = Step::kNever;
+      }
       continue;
     }
     if (static_cast<int>(i) == call.overwritten_input) event.overwritten_input = static_cast<int>(event.input_count);
     step_.add_input(index_of(*call.inputs[i]));
   }
+  for (const Value* value : call.state) count_visit(*value);
   if (!call.allocates) {
     for (const size_t bytes : call.output_bytes) step_.add_output(block_bytes(bytes));
   }
   finish_stage(call.name, load);
+}
+
+void StepRecorder::count_visit(const Value& value) {
+  if (step_.streamed.ns_per_byte == 0 || value.has_lineage) return;
+  Mark& mark = marks_[value];
+  mark.visits = std::exchange(mark.visited_in, serial_) == serial_ ? mark.visits + 1 : 1;
+  if (mark.visits == 1) step_.streamed.bytes += value.bytes;
+  if (mark.visits <= 2) step_.streamed.visited_bytes += value.bytes;
 }
 
 void StepRecorder::add_allocation(size_t bytes) {

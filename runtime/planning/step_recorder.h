@@ -26,7 +26,8 @@ class StepRecorder {
   explicit StepRecorder(Lineage& lineage) : marks_(lineage.values()) {}
 
   bool is_open() const { return open_; }
-  void open();
+  // With the time that a fetch takes, if values wait on the host.
+  void open(double fetch_ns_per_byte = 0);
   void close() { open_ = false; }
 
   // Each begins a stage.
@@ -56,9 +57,12 @@ class StepRecorder {
   struct Mark {
     uint64_t step = 0;   // the last one that made or read the value
     uint32_t index = 0;  // among that step's values; kNever if it outlives steps, as a weight does
+    uint64_t visited_in = 0;
+    uint32_t visits = 0;
   };
 
   uint32_t index_of(const Value& value) const { return marks_[value].index; }
+  void count_visit(const Value& value);
   void finish_stage(const char* name, size_t load);
 
   PerValue<Mark> marks_;

@@ -1,6 +1,9 @@
 #include <remat/runtime/tensor/context.h>
 
+#include <remat/base/bytes.h>
 #include <remat/base/check.h>
+#include <remat/device/host_pages.h>
+#include <remat/device/links.h>
 #include <remat/runtime/account/summary.h>
 #include <remat/runtime/tensor/dry_scope.h>
 
@@ -68,6 +71,20 @@ void Context::set_budget(std::optional<size_t> budget) {
   if (budget && device_.is_cuda()) backend_->commit(0, capacity);
 }
 
+void Context::set_host_budget(size_t bytes) {
+  if (bytes == 0 && !link_) return;
+  require(device_.is_remat(), "set_host_budget: ", device_, " keeps all its tensors in place; use ",
+          Device(device_.type(), device_.index(), true));
+  if (backend_->holds_values()) require_host_memory(bytes);
+  if constexpr (kWithCuda) {
+    if (!link_ && device_.is_cuda() && backend_->holds_values())
+      link_ = make_cuda_link(*backend_, device_.index(), [this](std::string note) { add_note(std::move(note)); });
+  }
+  if (!link_) link_ = make_cpu_link(*backend_);
+  engine_.set_host_capacity(*link_, bytes);
+  host_budget_ = bytes;
+}
+
 void Context::release_free_pages() {
   for (const Block* block = engine_.arena().lowest(); block != nullptr; block = block->above) {
     if (block->is_hole()) backend_->decommit(block->offset, block->above == nullptr ? SIZE_MAX : block->bytes);
@@ -81,6 +98,7 @@ Stats Context::stats() {
   Stats stats = summarize(engine_, labels_, policy_.name(), ledger_.totals());
   stats.device = device_.str();
   stats.budget_bytes = budget_.value_or(stats.budget_bytes);
+  stats.host_budget_bytes = host_budget_;
   stats.reserved_bytes = backend_->committed_bytes();
   stats.graphed_launches = backend_->graphed_launches() - graphed_before_reset_;
   stats.notes = notes_;

@@ -50,6 +50,7 @@ class Context final : private Memory {
 
   std::optional<size_t> budget() const { return budget_; }
   void set_budget(std::optional<size_t> budget);
+  void set_host_budget(size_t bytes);
   void release_free_pages();
   // Something that the statistics should tell the user. Only the first few are kept, once each.
   void add_note(std::string note);
@@ -67,6 +68,7 @@ class Context final : private Memory {
   void discard(size_t offset, size_t bytes) override;
   void download(std::byte* host, size_t from, size_t bytes) override;
   void upload(size_t to, const std::byte* host, size_t bytes) override;
+  bool can_offload() const override { return device_.is_remat(); }
   double copy_ns(size_t bytes) const override;
   double download_ns(size_t bytes) const override;
   double free_copies_ns() const override { return device_.is_cuda() ? Memory::free_copies_ns() : 0; }
@@ -74,7 +76,9 @@ class Context final : private Memory {
   DeviceMutex mutex_;
   Device device_;
   std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Link> link_;  // made when first needed
   std::optional<size_t> budget_;
+  size_t host_budget_ = 0;
   DebugOptions debug_;
   std::vector<std::string> notes_;
   uint64_t graphed_before_reset_ = 0;

@@ -104,8 +104,13 @@ size_t Problem::luxury_bytes() const {
 size_t Problem::spare_bytes() const {
   Engine& engine = context.engine();
   // Debts would give way to all that a plain device has room for.
-  return room_beside(std::min(engine.residency().unevictable_bytes() + evictable_input_bytes, engine.live_bytes()),
-                     *this);
+  size_t held = std::min(engine.residency().unevictable_bytes() + evictable_input_bytes, engine.live_bytes());
+  if (engine.residency().uses_host()) {
+    size_t input_bytes = 0;
+    for (const Spec& input : inputs) input_bytes += align_up(input.bytes() + context.debug().guard_bytes);
+    held = std::max(held - std::min(held, engine.residency().host().room()), input_bytes);
+  }
+  return room_beside(held, *this);
 }
 
 Results execute(OpPtr op, TensorList inputs, TensorList state) {
@@ -142,6 +147,21 @@ void execute_in_place(OpPtr op, TensorList inputs, const Tensor& target) {
     context.engine().release(previous);
   }
   ++storage.version;
+}
+
+size_t prepare_parts(const char* op, TensorList inputs, TensorList state, size_t least_bytes) {
+  Context& context =
+      *admit_operands(op, *common_storage(op, state, common_storage(op, inputs, nullptr)), inputs, state).context;
+  const auto lock = context.lock();
+  // A stand-in is never short, but its trace may be replayed in any budget.
+  if (!context.backend().holds_values() && context.engine().residency().host().is_on()) return least_bytes;
+  return on_device(context.device(), [&] {
+    return context.engine().prepare_parts(values_in(context, inputs), values_in(context, state), least_bytes);
+  });
+}
+
+size_t budgeted_bytes(const Tensor& tensor) {
+  return tensor.defined() ? block_bytes(storage_of(tensor).bytes + storage_of(tensor).context->debug().guard_bytes) : 0;
 }
 
 void require_same_device(const char* op, TensorList tensors) { common_storage(op, tensors, nullptr); }

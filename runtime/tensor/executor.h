@@ -13,6 +13,7 @@ class TensorList : public std::span<const Tensor> {
  public:
   TensorList() = default;
   TensorList(std::initializer_list<Tensor> tensors) : std::span<const Tensor>(tensors.begin(), tensors.size()) {}
+  TensorList(std::span<const Tensor> tensors) : std::span<const Tensor>(tensors) {}
   TensorList(const Tensors& tensors) : std::span<const Tensor>(tensors) {}
 };
 
@@ -24,12 +25,17 @@ Results execute(OpPtr op, TensorList inputs, TensorList state = {});
 Tensor execute_on(Device device, OpPtr op);
 // The op's one output is `target`, which may be among the inputs; no other input may share its storage.
 void execute_in_place(OpPtr op, TensorList inputs, const Tensor& target);
+// For an op without results that can run as several, each on some of these tensors, and must then not stop halfway.
+// Returns the most bytes of storage that each may take: at least `least_bytes`, or SIZE_MAX if it must stay whole.
+size_t prepare_parts(const char* op, TensorList inputs, TensorList state, size_t least_bytes);
+// What the tensor's storage takes of the budget; 0 if it is undefined.
+size_t budgeted_bytes(const Tensor& tensor);
 
 // Throws, naming `op` and both devices, if the defined tensors are not all on one.
 void require_same_device(const char* op, TensorList tensors);
 
 enum class Role { kParameter, kBuffer, kGradient, kOptimizerState };
-// The tensor stays resident from now on. Reports and OutOfMemory name it by its role and its owner.
+// The tensor is never recomputed from now on. Reports and OutOfMemory name it by its role and its owner.
 void end_lineage(const Tensor& tensor, Role role, ModuleId owner);
 
 }  // namespace remat::internal

@@ -26,6 +26,10 @@ void clear_budget(Device device) {
   with_context(device, [](Context& context) { context.set_budget(std::nullopt); });
 }
 
+void set_host_budget(Device device, size_t bytes) {
+  with_context(device, [&](Context& context) { context.set_host_budget(bytes); });
+}
+
 void set_policy(Device device, const std::string& name) {
   with_context(device, [&](Context& context) { context.policy().set(name); });
 }

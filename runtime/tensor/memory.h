@@ -14,6 +14,10 @@ void set_budget(Device device, size_t bytes);
 // Back to the default: what the card has free, less a margin, or the machine's memory.
 void clear_budget(Device device);
 
+// Lets tensors wait in this much of the host's memory when they do not fit the device's budget: weights, gradients and
+// optimizer state too. 0, the default, turns that off. It brings tensors back to fit, or throws and loses nothing.
+void set_host_budget(Device device, size_t bytes);
+
 // How the device chooses what to evict:
 // - "dtr": the lowest cost / (size x staleness).
 // - "auto", the default: as "dtr" until a step repeats; then by a plan, which another thread searches for.

@@ -9,9 +9,9 @@ namespace remat::internal {
 namespace {
 
 // The storage's context is locked.
-std::byte* first_element(const Tensor& tensor) {
+std::byte* first_element(const Tensor& tensor, size_t (Engine::*locate)(Value*) = &Engine::locate) {
   const Storage& storage = storage_of(tensor);
-  const size_t block = on_device(storage.device, [&] { return storage.context->engine().locate(storage.value); });
+  const size_t block = on_device(storage.device, [&] { return (storage.context->engine().*locate)(storage.value); });
   return storage.context->address(block + static_cast<size_t>(spec_of(tensor).offset) * element_size(tensor.dtype()));
 }
 
@@ -45,8 +45,14 @@ void copy_bytes(const Tensor& target, const Tensor& source) {
   &to == &from ? to_lock.lock() : std::lock(to_lock, from_lock);
 
   from.backend().activate();
+  // Finding one must not send the other to the host.
+  const std::array both{storage_of(source).value, storage_of(target).value};
+  if (&to == &from && to.engine().residency().host().is_on())
+    on_device(to.device(), [&] { to.engine().materialize(both); });
   const std::byte* read = first_element(source);
-  std::byte* written = first_element(target);
+  to.backend().activate();
+  std::byte* written = first_element(target, &Engine::locate_for_writing);
+  from.backend().activate();
   to.backend().perform([&] { copy_between(to, written, from, read, bytes); });
 }
 
@@ -57,7 +63,8 @@ Tensor upload(Device device, const Spec& spec, const void* host) {
   if (spec.bytes() == 0) return tensor;
   Context& context = *storage_of(tensor).context;
   const auto lock = context.lock();
-  context.backend().upload(first_element(tensor), static_cast<const std::byte*>(host), spec.bytes());
+  context.backend().upload(first_element(tensor, &Engine::locate_for_writing), static_cast<const std::byte*>(host),
+                           spec.bytes());
   return tensor;
 }
 

@@ -24,11 +24,13 @@ constexpr uint64_t kFewRecomputations = 20'000;
 
 }  // namespace
 
-Forecast::Forecast(std::shared_ptr<const Trace> trace, const std::string& policy) : state_(std::make_shared<State>()) {
+Forecast::Forecast(std::shared_ptr<const Trace> trace, const std::string& policy, size_t host_budget)
+    : state_(std::make_shared<State>()) {
   replay(*trace, {.policy = policy, .steps = 0});  // rejects an unknown policy
   state_->options = {.policy = policy,
                      .planning_effort = kPlanningEffort,
-                     .most_recomputations = std::max(kFewRecomputations, kRecomputationsPerOp * trace->op_count())};
+                     .most_recomputations = std::max(kFewRecomputations, kRecomputationsPerOp * trace->op_count()),
+                     .host_budget = host_budget};
   state_->peak_bytes = unconstrained_peak(*trace);
   state_->trace = std::move(trace);
 }

@@ -1,9 +1,12 @@
 #include <remat/runtime/trace/replay.h>
 
+#include <remat/allocator/score.h>
 #include <remat/base/check.h>
 #include <remat/runtime/account/summary.h>
 #include <remat/runtime/planning/player.h>
 #include <remat/runtime/planning/policy.h>
+
+#include <absl/container/flat_hash_map.h>
 
 #include <chrono>
 #include <ostream>
@@ -11,14 +14,40 @@
 namespace remat::internal {
 namespace {
 
+// It only keeps time.
+class ReplayedLink final : public Link {
+ public:
+  explicit ReplayedLink(double bytes_per_ns) : bytes_per_ns_(bytes_per_ns) {
+    require(bytes_per_ns >= 1e-3 && bytes_per_ns <= 1e6, "a link's speed must be from 0.001 to 1000000 GB/s, got ",
+            bytes_per_ns);
+  }
+
+  Ticket start(Direction /*direction*/, size_t /*device_offset*/, size_t /*host_offset*/, size_t /*bytes*/) override {
+    return 0;
+  }
+  void join(Direction /*direction*/, Ticket /*ticket*/) noexcept override {}
+  void move_on_host(size_t /*to*/, size_t /*from*/, size_t /*bytes*/) override {}
+  void set_capacity(size_t /*bytes*/) override {}
+  double copy_ns(Direction /*direction*/, size_t bytes) const override { return link_cost_ns(bytes, bytes_per_ns_); }
+
+ private:
+  double bytes_per_ns_;
+};
+
+struct ReplayedMemory final : Memory {
+  bool can_offload() const override { return true; }
+};
+
 class Replay final : private Observer {
  public:
   Replay(const Trace& trace, const ReplayOptions& options)
       : trace_(trace),
         options_(options),
+        link_(options.link_gb_per_s),
         engine_(memory_, options.budget),
         player_(engine_, trace.events, [this](size_t event) { return make_task(event); }) {
     policy_.set(options.policy);
+    engine_.set_host_capacity(link_, options.host_budget);
     policy_.plans().set_effort(options.planning_effort);
     // A trace's steps end, so its lineage is bounded; and its format has no way to say that lineage was cut.
     engine_.set_depth_limit(UINT32_MAX);
@@ -28,6 +57,7 @@ class Replay final : private Observer {
   ReplayResult run(const AroundLastStep& around_last_step) {
     ReplayResult result;
     for (size_t event = 0; event < trace_.constant_count; ++event) play(event);
+    engine_.residency().settle_all();
     for (size_t step = 0; step < options_.steps; ++step) {
       const auto start = std::chrono::steady_clock::now();
       if (const auto search = policy_.plans().search_in_progress(); search.valid()) search.wait();
@@ -41,6 +71,7 @@ class Replay final : private Observer {
     result.stats = summarize(engine_, labels_, policy_.name(), ops_);
     result.stats.device = "replay";
     result.stats.budget_bytes = options_.budget;
+    result.stats.host_budget_bytes = options_.host_budget;
     return result;
   }
 
@@ -75,6 +106,7 @@ class Replay final : private Observer {
 
   void play(size_t index) {
     const Step::Event& event = trace_.events.events[index];
+    playing_ = &event;
     const OriginScope scope(trace_.ops[index].origin);
     player_.play(index, trace_.op_names[trace_.ops[index].name].c_str());
     for (uint32_t output = event.first_output; output < event.first_output + event.output_count; ++output) {
@@ -89,26 +121,34 @@ class Replay final : private Observer {
     const double overhead_before = engine_.counters().overhead_ns;
     double compute_ns = 0;
     recomputations_in_step_ = 0;
-    if (is_last && options_.schedule != nullptr) begin_schedule(step);
+    if (is_last && options_.schedule != nullptr) begin_schedule();
     for (size_t event = step.begin; event < step.end; ++event) {
       play(event);
       compute_ns += trace_.events.events[event].cost_ns;
-      if (event == step.last_stage) schedule_ = nullptr;
+      if (event != step.last_stage) continue;
+      engine_.residency().settle_all();  // so that a step's time holds all of its copies
+      schedule_ = nullptr;
     }
     return {compute_ns, engine_.counters().overhead_ns - overhead_before, 0};
   }
 
-  void begin_schedule(const Trace::StepRange& step) {
+  void begin_schedule() {
     schedule_ = options_.schedule;
-    first_engine_id_ = engine_.lineage().next_id();
-    first_value_ = trace_.events.events[step.begin].first_output;
-    for (uint32_t constant = 0; constant < trace_.constant_count; ++constant) on_place(*player_.value(constant));
+    for (uint32_t constant = 0; constant < trace_.constant_count; ++constant) {
+      const Value& value = *player_.value(constant);
+      if (value.resident) on_place(value);
+      if (value.on_host) write("host", value, false);
+    }
   }
 
-  // The engine numbers values as the trace does: the constants, then each step's in order.
-  int64_t id_of(const Value& value) const {
-    return trace_.tensors[value.id < trace_.constant_count ? value.id : value.id - first_engine_id_ + first_value_].id;
+  // An op that ran out of memory is tried again, with new values.
+  void on_create_recipe(const Recipe& /*recipe*/) override { outputs_made_ = 0; }
+  void on_create(const Value& value, const char* /*name*/, size_t /*asked_bytes*/) override {
+    if (options_.schedule == nullptr) return;
+    const bool is_run = playing_->kind == Step::Kind::kRun;
+    ids_[value.id] = trace_.tensors[playing_->first_output + (is_run ? outputs_made_++ : 0)].id;
   }
+  int64_t id_of(const Value& value) const { return ids_.at(value.id); }
 
   void write(const char* action, const Value& value, bool with_offset) const {
     if (schedule_ == nullptr) return;
@@ -124,6 +164,11 @@ class Replay final : private Observer {
   }
   void on_place(const Value& value) override { write("place", value, true); }
   void on_drop(const Value& value) override { write("drop", value, false); }
+  void on_copy(const Value& value, Direction direction, double /*begins_ns*/, double /*ends_ns*/) override {
+    write(direction == Direction::kToHost ? "send" : "fetch", value, false);
+  }
+  void on_wait(const Value& value, double /*ns*/) override { write("wait", value, false); }
+  void on_leave_host(const Value& value) override { write("forget", value, false); }
   void on_move(const Value& value) override {
     if (value.resident) return write("move", value, true);
     on_drop(value);  // an output that is not yet written has nothing to copy
@@ -133,7 +178,8 @@ class Replay final : private Observer {
   const Trace& trace_;
   const ReplayOptions& options_;
   std::vector<OpStats> ops_;
-  Memory memory_;
+  ReplayedMemory memory_;
+  ReplayedLink link_;
   Engine engine_;
   Policy policy_{engine_};
   Labels labels_{engine_};
@@ -141,8 +187,9 @@ class Replay final : private Observer {
   Player player_;
   std::ostream* schedule_ = nullptr;
   uint64_t recomputations_in_step_ = 0;
-  uint64_t first_engine_id_ = 0;
-  uint64_t first_value_ = 0;
+  const Step::Event* playing_ = nullptr;
+  uint32_t outputs_made_ = 0;
+  absl::flat_hash_map<uint64_t, int64_t> ids_;  // the file's, by the engine's
 };
 
 }  // namespace

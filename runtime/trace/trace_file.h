@@ -13,12 +13,14 @@ struct ReplayOptions {
   std::ostream* schedule = nullptr;           // gets the last step's
   double planning_effort = 1;                 // 1 is what a device spends on a plan
   uint64_t most_recomputations = UINT64_MAX;  // in one step; more count as OutOfMemory
+  size_t host_budget = 0;
+  double link_gb_per_s = 25;  // in each direction
 };
 
 struct ReplayResult {
   struct StepResult {
     double compute_ns;   // each op once
-    double overhead_ns;  // recomputations and moves
+    double overhead_ns;  // recomputations, moves and stalls
     double planning_seconds;
 
     double slowdown() const { return compute_ns == 0 ? 1 : 1 + overhead_ns / compute_ns; }

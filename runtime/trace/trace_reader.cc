@@ -149,6 +149,9 @@ class TraceBuilder {
     Step::Event& event = body_.events.back();
     event.replayable = true;
     event.cost_ns = ns;
+    // Other writers were free to use the key.
+    if (const auto written = line.find("written_inputs"); written != line.end() && written->is_number_unsigned())
+      event.written_count = static_cast<uint32_t>(std::min<uint64_t>(written->get<uint64_t>(), event.input_count));
     event.signature = hash_text(name);
     trace_.ops.resize(body_.events.size());
     trace_.ops.back() = {op_count_++, names_.index_of(name), origin};

@@ -13,6 +13,9 @@ TraceRecorder::TraceRecorder(Engine& engine, const Labels& labels, bool has_line
   for (const Value* value : engine.residency().placed_values()) {
     if (!value->is_evictable()) note(*value, Tensor::Source::kFound);
   }
+  for (const Value* value : engine.residency().host().values()) {
+    if (!value->is_evictable()) note(*value, Tensor::Source::kFound);
+  }
 }
 
 uint64_t TraceRecorder::note(const Value& value, Tensor::Source source) {
@@ -33,7 +36,8 @@ void TraceRecorder::on_call(const Call& call, std::span<Value* const> outputs) {
                                              .overwritten_input = call.overwritten_input,
                                              .workspace_bytes = call.workspace_bytes,
                                              .cost_ns = call.cost_ns,
-                                             .signature = call.signature},
+                                             .signature = call.signature,
+                                             .written_count = static_cast<uint32_t>(call.state.size())},
                                             call.name});
   for (const std::span<Value* const> values : {call.inputs, call.state}) {
     for (const Value* value : values) event.inputs.push_back(note(*value, Tensor::Source::kFound));
@@ -91,6 +95,7 @@ Trace TraceRecorder::trace(const CostOf& cost_of) const {
     added.replayable = event.facts.replayable;
     added.overwritten_input = event.facts.overwritten_input;
     added.workspace_bytes = event.facts.workspace_bytes;
+    added.written_count = event.facts.written_count;
     added.signature = event.facts.signature;
     if (added.kind == Step::Kind::kRun) added.cost_ns = cost_of(added.signature).value_or(event.facts.cost_ns);
     for (const uint64_t id : event.inputs) trace.events.add_input(values.at(id));

@@ -54,6 +54,7 @@ std::string TraceRecorder::text(const std::string& workload, const std::string& 
                    {"inputs", event.inputs},
                    {"outputs", outputs},
                    {"ns", std::llround(cost_of(facts.signature).value_or(facts.cost_ns))}};
+    if (facts.written_count > 0) op["written_inputs"] = facts.written_count;
     add_origin(op, event.origin);
     line(op);
     if (facts.workspace_bytes > 0) line({{"event", "release"}, {"id", last_id}});

@@ -1,4 +1,5 @@
 // The library's fused attention against the blockwise way in float32, which the op table checks against PyTorch.
+#include <remat/device/backend.h>
 #include <remat/device/card.h>
 
 #include <limits>
@@ -10,12 +11,17 @@
 namespace remat::testing {
 namespace {
 
+internal::Card& first_card() {
+  if constexpr (internal::kWithCuda) return internal::card_at(0);
+  throw Error("this build has no CUDA");
+}
+
 // The parameter says whether to use Hopper's instructions. For Ampere's, a later card poses as a consumer Blackwell.
 class TiledAttention : public ::testing::TestWithParam<bool> {
  protected:
   void SetUp() override {
     SKIP_WITHOUT_GPU();
-    internal::Card& card = internal::card_at(0);
+    internal::Card& card = first_card();
     if (card.major < 8 || (GetParam() && card.major != 9)) GTEST_SKIP() << "NO GPU with these instructions";
     context_.emplace(gpu, kGuardBytes);
     real_major_ = std::exchange(card.major, GetParam() || card.major == 8 ? card.major : 12);
@@ -23,7 +29,7 @@ class TiledAttention : public ::testing::TestWithParam<bool> {
   void TearDown() override {
     if (real_major_ == 0) return;
     synchronize(gpu);
-    internal::card_at(0).major = real_major_;
+    first_card().major = real_major_;
   }
 
   // The inputs are the query, the key, the value and perhaps a bias.

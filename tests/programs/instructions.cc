@@ -293,7 +293,13 @@ std::vector<Machine::Kind> Machine::control_kinds() {
        Kind::Recovery::kGradients},
       {"make a leaf", 1, [](Machine& m) { m.keep(m.pick_floating().detach().requires_grad_()); }},
       {"keep a gradient", 1, [](Machine& m) { m.keep(m.parameters_[m.choose(4)].grad().detach()); }},
-      {"optimizer step", 4, [](Machine& m) { m.optimizers_[m.choose(3)]->step(); }},
+      {"optimizer step", 4,
+       [](Machine& m) {
+         // A step in parts makes sure of its memory first, which a planted failure would belie.
+         internal::Residency& residency = Context::of(m.device_)->engine().residency();
+         if (residency.host().is_on()) residency.fail_placement(0);
+         m.optimizers_[m.choose(3)]->step();
+       }},
       {"zero_grad", 1, [](Machine& m) { m.optimizers_[0]->zero_grad(m.choose(2) == 0); }, Kind::Recovery::kGradients},
       {"reseed", 1, [](Machine& m) { manual_seed(m.choose(100)); }},
       {"evict", 8, [](Machine& m) { evict(m.pick()); }, Kind::Recovery::kNone, false, Use::kStraightPrograms},
@@ -301,8 +307,9 @@ std::vector<Machine::Kind> Machine::control_kinds() {
       {"set_budget", 4,
        [](Machine& m) {
          if (!m.device_.is_remat()) return;
-         const size_t budget =
-             stats(m.device_).unevictable_bytes * 9 / 10 + (size_t{m.choose(128)} << 5U << m.choose(5));
+         const Stats now = stats(m.device_);
+         const size_t budget = now.unevictable_bytes * (now.host_budget_bytes > 0 ? 3 : 9) / 10 +
+                               (size_t{m.choose(128)} << 5U << m.choose(5));
          m.description_ += internal::concat(" ", budget);
          set_budget(m.device_, budget + 2 * kKiB);
        },

@@ -19,7 +19,7 @@ bool is_large(uint64_t seed) { return seed % 512 == 511; }
 RandomProgram generate_loop(uint64_t seed) {
   std::mt19937_64 random(seed);
   const size_t iterations = is_large(seed) ? 150 : 2 + random() % 24;
-  RandomProgram loop{seed, false, iterations, std::vector<Instruction>(1 + random() % 8)};
+  RandomProgram loop{seed, false, false, iterations, std::vector<Instruction>(1 + random() % 8)};
   for (Instruction& instruction : loop.instructions) {
     const std::vector<size_t>& kinds = Machine::weighted_kinds(random() % 2 == 0 ? Use::kLoops : Use::kBoth);
     instruction.kind = kinds[random() % kinds.size()];

@@ -14,7 +14,8 @@ using internal::concat;
 
 RandomProgram generate(uint64_t seed) {
   std::mt19937_64 random(seed);
-  RandomProgram program{seed, seed % 4 == 0, seed % 4 == 1 ? 6U : 1U, std::vector<Instruction>(20 + random() % 100)};
+  RandomProgram program{seed, seed % 4 == 0, seed % 3 == 2, seed % 4 == 1 ? 6U : 1U,
+                        std::vector<Instruction>(20 + random() % 100)};
   const std::vector<size_t>& kinds = Machine::weighted_kinds(Use::kStraightPrograms);
   for (Instruction& instruction : program.instructions) {
     do {
@@ -37,6 +38,8 @@ struct Run {
 void interpret_into(Run& run, const RandomProgram& program, Device device, const std::set<size_t>* skipped) {
   internal::Residency& residency = Context::of(device)->engine().residency();
   manual_seed(program.seed);
+  // From too small for most tensors to large enough for all.
+  if (device.is_remat() && program.has_host) set_host_budget(device, (2 * kKiB) << (program.seed / 12 % 9));
   Machine machine(device);
   const size_t length = program.instructions.size();
   for (size_t i = 0; i < program.rounds * length; ++i) {
@@ -51,7 +54,8 @@ void interpret_into(Run& run, const RandomProgram& program, Device device, const
       failed = true;
     }
     if (i < length) run.listing.push_back(concat(i, ": ", machine.description(), failed ? " -> out of memory" : ""));
-    run.passed_the_budget |= residency.counters().peak_bytes > residency.arena().capacity();
+    run.passed_the_budget |= residency.counters().peak_bytes > residency.arena().capacity() ||
+                             residency.counters().host_peak_bytes > residency.host().capacity();
     if (!failed) continue;
     run.out_of_memory.insert(i);
     residency.fail_placement(0);
@@ -110,6 +114,7 @@ std::optional<std::string> ProgramChecker::find_difference(const RandomProgram& 
   reset_stats(remat_);
   const Run actual = interpret(program, remat_, nullptr);
   const Stats left = stats(remat_);
+  set_host_budget(remat_, 0);
   const Run expected = interpret(program, plain_, &actual.out_of_memory);
   set_allow_tf32(false);
   listing = actual.listing;
@@ -118,12 +123,14 @@ std::optional<std::string> ProgramChecker::find_difference(const RandomProgram& 
   totals_.out_of_memory += actual.out_of_memory.size();
   totals_.evictions += left.evictions;
   totals_.recomputations += left.recomputations;
+  totals_.offloads += left.offloads;
   totals_.moves += left.moves;
   totals_.preserved_bytes += left.preserved_bytes;
 
   if (!actual.error.empty() || !expected.error.empty()) return actual.error + expected.error;
   if (actual.passed_the_budget) return "the peak passed the budget";
-  if (left.resident_bytes != 0 || left.lineage_ops != 0) return "bytes or lineage outlived the program";
+  if (left.resident_bytes != 0 || left.host_bytes != 0 || left.lineage_ops != 0)
+    return "bytes or lineage outlived the program";
   const auto [got, wanted] =
       std::mismatch(actual.seen.begin(), actual.seen.end(), expected.seen.begin(), expected.seen.end());
   if (got == actual.seen.end() && wanted == expected.seen.end()) return std::nullopt;
@@ -138,8 +145,8 @@ std::optional<std::string> ProgramChecker::check(uint64_t seed) {
       program, [this](const RandomProgram& part, auto& listing) { return find_difference(part, listing); });
   if (!finding) return std::nullopt;
   return concat("seed ", seed, program.evict_after_each_op ? ", evicting after each op" : "",
-                program.rounds > 1 ? ", repeated" : "", ":\n", finding->fault,
-                "\nshrunk to (t0 is uploaded, t1 computed):\n", finding->listing);
+                program.has_host ? ", with a host budget" : "", program.rounds > 1 ? ", repeated" : "", ":\n",
+                finding->fault, "\nshrunk to (t0 is uploaded, t1 computed):\n", finding->listing);
 }
 
 }  // namespace remat::testing

@@ -20,6 +20,7 @@ struct Instruction {
 struct RandomProgram {
   uint64_t seed;
   bool evict_after_each_op;
+  bool has_host;  // a host budget
   size_t rounds;  // more than one, under a fixed budget, makes the device plan
   std::vector<Instruction> instructions;
 };
@@ -40,6 +41,7 @@ struct ProgramTotals {
   uint64_t evictions = 0;
   uint64_t recomputations = 0;
   uint64_t moves = 0;
+  uint64_t offloads = 0;
   uint64_t planned_ops = 0;
   uint64_t preserved_bytes = 0;
 };

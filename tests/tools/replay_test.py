@@ -26,8 +26,9 @@ class Replay(ProgramTest):
         text = self.replay(trace, f"{flags} --schedule schedule --stats stats")
         stats = json.loads((self.folder / "stats").read_text())
         self.assertLessEqual(stats["peak_bytes"], stats["budget_bytes"])
+        host = [stats["host_budget_bytes"], 25] if stats["host_budget_bytes"] else []
         checked = self.run_command(
-            sys.executable, BENCHMARKS / "check_schedule.py", trace, "schedule", stats["budget_bytes"]
+            sys.executable, BENCHMARKS / "check_schedule.py", trace, "schedule", stats["budget_bytes"], *host
         )
         self.assertAlmostEqual(float(re.findall(r"slowdown ([\d.]+)", text)[-1]), float(checked), delta=2e-4)
         return float(checked)
@@ -40,6 +41,24 @@ class Replay(ProgramTest):
         first = (self.folder / "schedule").read_text()
         self.replay(UNET, "--budget 60% --schedule schedule")
         self.assertEqual((self.folder / "schedule").read_text(), first)
+
+    def test_a_host_budget_lets_a_step_run_in_less_than_its_weights(self):
+        ops = [
+            (weight, [] if again else [{"id": 99 + weight, "bytes": 9999}]) for again in (0, 1) for weight in range(16)
+        ]
+        lines = [{"event": "constant", "id": weight, "bytes": 2**20} for weight in range(16)]
+        for weight, outputs in ops:
+            op = {"event": "op", "name": "f", "inputs": [weight], "outputs": outputs, "ns": 30000}
+            lines.append(op | {"written_inputs": 0 if outputs else 1})
+        (self.folder / "trace").write_text("\n".join([HEADER, *map(json.dumps, lines)]))
+        self.assertIn("With a host budget", self.replay("trace", "--budget 12MiB", status=1))
+        self.assertGreater(self.checked_slowdown("trace", "--budget 12MiB --host-budget 16MiB --steps 4"), 1)
+        schedule = (self.folder / "schedule").read_text()
+        for action, complaint in (("wait", "being copied|not resident"), ("send", "cannot be dropped|no copy")):
+            (self.folder / "bad").write_text(re.sub(f'.*"{action}".*', "", schedule))
+            command = [sys.executable, BENCHMARKS / "check_schedule.py", "trace", "bad", 12 * 2**20, 2**24, 25]
+            self.assertRegex(self.run_command(*command, status=1), complaint)
+        self.assertIn("link's speed", self.replay("trace", "--link 0", status=1))
 
     def test_the_six_tensors_go_as_the_design_tells(self):
         for policy, expected in (("dtr", "abcdbeaf"), ("auto", "abcdeaf")):

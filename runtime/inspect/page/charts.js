@@ -72,6 +72,14 @@ class Plot {
     Object.assign(this.pen, { textAlign: align, fillStyle: colour });
     this.pen.fillText(text, x, y);
   }
+  // A labelled row of marks under the plot.
+  lane(label, row, colour, spans) {
+    const y = this.bottom + 8 + 14 * row;
+    this.text(label, this.left - 6, y + 9, "right");
+    for (const [begin, end] of spans.filter((marked) => this.shows(...marked))) {
+      this.box(this.x(begin), y, Math.max(this.x(end) - this.x(begin), 0.7), 10, colour);
+    }
+  }
   line(points, colour, dashes = []) {
     Object.assign(this.pen, { strokeStyle: colour, lineWidth: 1.5 });
     this.pen.setLineDash(dashes);
@@ -118,14 +126,8 @@ function drawMemory(canvas, { levels, stays, runs, budget, peak }, span) {
   if (showsBudget) plot.line([[plot.left, plot.y(budget)], [plot.right, plot.y(budget)]], INK, [6, 4]);
   if (budget !== null) plot.text(`budget ${formatBytes(budget)}`, plot.right, plot.top - 5, "right", INK);
 
-  const drawLane = (label, y, colour, spans) => {
-    plot.text(label, plot.left - 6, y + 9, "right");
-    for (const [begin, end] of spans.filter((marked) => plot.shows(...marked))) {
-      plot.box(plot.x(begin), y, Math.max(plot.x(end) - plot.x(begin), 0.7), 10, colour);
-    }
-  };
-  drawLane("evicted", plot.bottom + 8, INK, stays.filter((s) => s.evicted).map((s) => [s.end, s.end]));
-  drawLane("recomputed", plot.bottom + 22, RECOMPUTATION_COLOUR, runs.filter((r) => r.again).map((r) => [r.begin, r.end]));
+  plot.lane("evicted", 0, INK, stays.filter((s) => s.evicted).map((s) => [s.end, s.end]));
+  plot.lane("recomputed", 1, RECOMPUTATION_COLOUR, runs.filter((r) => r.again).map((r) => [r.begin, r.end]));
   return plot;
 }
 
@@ -142,6 +144,16 @@ function drawArena(canvas, { stays }, span) {
     plot.box(x, y, withEdge(width), withEdge(height), KIND_COLOURS[stay.kind]);
     if (stay.evicted && stay.end <= span[1]) plot.box(x + width - 1.5, y, 1, withEdge(height), INK);
   }
+  return plot;
+}
+
+function drawHost(canvas, { host_levels: levels, sends, fetches, stalls, end_ns: end }, peak, span) {
+  const plot = new Plot(canvas, timeAxis(span), byteAxis(peak), 48);
+  const corners = levels.flatMap(([from, bytes], i) => [from, levels[i + 1]?.[0] ?? end].map((time) => [plot.x(time), plot.y(bytes)]));
+  plot.line(corners, KIND_COLOURS[0]);
+  plot.lane("to the host", 0, KIND_COLOURS[1], sends);
+  plot.lane("from the host", 1, KIND_COLOURS[3], fetches);
+  plot.lane("stalled", 2, RECOMPUTATION_COLOUR, stalls);
   return plot;
 }
 

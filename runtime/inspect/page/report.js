@@ -1,6 +1,6 @@
 const byId = (id) => document.getElementById(id);
 const profile = JSON.parse(byId("data").textContent);
-const { total, forecast, timeline, budget_bytes: budget } = profile;
+const { total, forecast, timeline, host, budget_bytes: budget } = profile;
 
 function showSummary() {
   if (profile.title) byId("title").textContent = document.title = profile.title;
@@ -13,11 +13,15 @@ function showSummary() {
     ["evictions", total.evictions.toLocaleString("en")],
     ["compute", formatTime(total.compute_ns)],
     ["recomputation", `+${((100 * total.recompute_ns) / (total.compute_ns || 1)).toFixed(1)}%`],
+    ["peak on the host", host && formatBytes(host.host_peak_bytes)],
+    ["sent / fetched", host && `${formatBytes(host.offloaded_bytes)} / ${formatBytes(host.reloaded_bytes)}`],
+    ["stalls", host && formatTime(host.stall_ns)],
   ];
   for (const [name, value] of figures.filter(([, known]) => known)) {
     byId("figures").append(element("div", {}, element("dt", {}, name), element("dd", {}, value)));
   }
   KINDS.forEach((kind, i) => byId("legend").append(element("span", {}, element("i", { style: `background: ${KIND_COLOURS[i]}` }), kind)));
+  byId("host-section").hidden = !host;
   byId("cut").hidden = !timeline.is_cut;
 }
 
@@ -67,6 +71,7 @@ function showCharts() {
   const draw = () => {
     plots.memory = drawMemory(byId("memory"), history, span);
     plots.arena = drawArena(byId("arena"), history, span);
+    if (host) plots.host = drawHost(byId("host"), timeline, host.host_peak_bytes, span);
     if (forecast) plots.slowdown = drawSlowdown(byId("slowdown"), forecast, budget);
   };
   const zoom = (to) => {
@@ -76,7 +81,7 @@ function showCharts() {
   draw();
   addEventListener("resize", draw);
 
-  for (const name of ["memory", "arena"]) {
+  for (const name of ["memory", "arena", "host"]) {
     let pressedAt = null;
     byId(name).ondblclick = () => zoom(whole);
     byId(name).onpointerdown = (event) => (pressedAt = event.offsetX);
@@ -95,7 +100,7 @@ function showCharts() {
     const time = plots.memory.valueAtX(x);
     const [level, run] = [history.levels.find(during(time)), runs.find(during(time))];
     return level && [
-      `${formatTime(time)}: ${run ? (run.again ? "recomputing " : "") + source(run) : "moving a tensor"}`,
+      `${formatTime(time)}: ${run ? (run.again ? "recomputing " : "") + source(run) : host ? "moving a tensor, or waiting for one" : "moving a tensor"}`,
       ...KINDS.map((kind, i) => `${kind}: ${formatBytes(level.held[i])}`),
       `total: ${formatBytes(level.total)}`,
     ].join("\n");

@@ -1,0 +1,92 @@
+#!/usr/bin/env python3
+"""Times models that are larger than their budgets, beside FSDP2's CPU offload. It needs 80 GiB of host memory."""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+from compare_under_pytorch import Worker
+from results import Results
+from runners import Remat, Step
+
+HOST_BUDGET = "72GiB"
+
+
+class Comparison(Results):
+    def __init__(self, remat: Remat, folder: Path) -> None:
+        super().__init__(folder)
+        self.remat = remat
+        self.table("Offload", "run", "step (ms)", "sent (GB)", "fetched (GB)", "stalls (ms)")
+
+    def listed(self, name: str, step: Step) -> Step:
+        self.row(name, step.ms, step.sent_gb, step.fetched_gb, step.stall_ms)
+        return step
+
+    def native(self, name: str, **workload: object) -> Step:
+        return self.listed(name, self.remat.step(**workload, host_budget=HOST_BUDGET, warmup=2, steps=1, nohash=True))
+
+    @cached_property
+    def fsdp(self) -> Step:
+        figures = Worker().run(kind="fsdp", model="llama-3b")[0]
+        return self.listed("Llama 3B, FSDP2's CPU offload", Step(figures["step_ms"], 0, 0))
+
+    def lora(self) -> None:
+        workload = {"model": "llama-8b-lora", "batch": 4, "length": 4096}
+        roomy, tight = (
+            self.native(f"Llama 8B with LoRA in {gib} GiB", **workload, budget=f"{gib}GiB") for gib in (32, 12)
+        )
+        self.at_most("Llama 8B with LoRA in 12 GiB, over 32 GiB", tight.ms / roomy.ms, 1.15)
+
+    def llama_3b(self) -> None:
+        own = self.native("Llama 3B in 8 GiB", model="llama-3b", batch=4, length=2048, budget="8GiB")
+        self.at_least("Llama 3B in 8 GiB, speed over FSDP2's", self.fsdp.ms / own.ms, 1.5)
+
+    def under_pytorch(self) -> None:
+        figures = Worker().run(kind="offload", model="llama-3b", budget="22.5GiB", host=HOST_BUDGET)[0]
+        own = self.listed(
+            "Llama 3B under PyTorch in 22.5 GiB",
+            Step(
+                peak_mib=0,
+                kernel_ms=0,
+                ms=figures["step_ms"],
+                sent_gb=figures["sent_gb"],
+                fetched_gb=figures["fetched_gb"],
+                stall_ms=figures["stall_ms"],
+            ),
+        )
+        self.at_least("Llama 3B under PyTorch in 22.5 GiB, speed over FSDP2's", self.fsdp.ms / own.ms, 1)
+
+    def llama_8b(self) -> None:
+        workload = {"model": "llama-8b-bf16", "batch": 8, "length": 4096, "accumulate": 2, "budget": "22.5GiB"}
+        own = self.native("Llama 8B, all weights, in 22.5 GiB", **workload)
+        self.at_least("Llama 8B, all weights, in 22.5 GiB, tokens a second", 65536 / own.ms * 1000, 6500)
+
+
+PARTS: dict[str, Callable[[Comparison], None]] = {
+    "lora": Comparison.lora,
+    "llama-3b": Comparison.llama_3b,
+    "under-pytorch": Comparison.under_pytorch,
+    "llama-8b": Comparison.llama_8b,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--bin", type=Path, default=Path("build/bin"), help="the folder of bench_step")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmark-offload"), help="for results.md")
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as caches:
+        comparison = Comparison(Remat(arguments.bin, Path(caches) / "plans.jsonl"), arguments.out)
+        for part in arguments.parts:
+            PARTS[part](comparison)
+        comparison.report_targets("offload")
+    return 0 if comparison.all_met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,57 @@
+#include <remat/device/host_pages.h>
+
+#include <remat/base/bytes.h>
+#include <remat/base/check.h>
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+
+namespace remat::internal {
+
+// Each line of /proc/self/cgroup is "number:controllers:path". A limit on any group above ours holds too.
+size_t host_memory_limit() {
+  auto limit = static_cast<size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string number, controllers, path;
+       std::getline(groups, number, ':') && std::getline(groups, controllers, ':') && std::getline(groups, path);) {
+    const bool is_unified = controllers.empty();
+    if (!is_unified && controllers != "memory") continue;
+    std::filesystem::path folder = is_unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/memory";
+    for (const std::filesystem::path& part : std::filesystem::path(path)) {
+      folder /= part.relative_path();
+      size_t bytes = 0;
+      if (std::ifstream(folder / (is_unified ? "memory.max" : "memory.limit_in_bytes")) >> bytes)
+        limit = std::min(limit, bytes);
+    }
+  }
+  return limit;
+}
+
+void require_host_memory(size_t budget) {
+  const size_t limit = host_memory_limit();
+  require(budget <= limit, "a host budget of ", format_bytes(budget), " is more than the ", format_bytes(limit),
+          " that the machine and its control group allow this process");
+}
+
+void HostPages::resize(size_t bytes) {
+  if (bytes == size_) return;
+  void* range = nullptr;
+  if (bytes == 0) {
+    munmap(base_, size_);
+  } else {
+    range = size_ == 0
+                ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
+                : mremap(base_, size_, bytes, MREMAP_MAYMOVE);
+    require(range != MAP_FAILED, "cannot reserve addresses for a host budget of ", format_bytes(bytes));
+    // Large pages are pinned several times as fast.
+    madvise(range, bytes, MADV_HUGEPAGE);
+  }
+  base_ = static_cast<std::byte*>(range);
+  size_ = bytes;
+}
+
+}  // namespace remat::internal

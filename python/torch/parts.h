@@ -1,0 +1,19 @@
+// The foreach ops and the fused optimizers treat each position of their lists on its own. With a host budget the lists
+// may be larger than the device, so such an op runs on a few positions at a time.
+#pragma once
+
+#include <ATen/core/function_schema.h>
+#include <ATen/core/stack.h>
+#include <absl/functional/function_ref.h>
+
+#include <span>
+
+namespace remat::internal {
+
+bool can_go_in_parts(const c10::FunctionSchema& schema);
+
+using RunOp = absl::FunctionRef<torch::jit::Stack(std::span<const c10::IValue>)>;
+// Returns what the whole op would.
+torch::jit::Stack run_in_parts(const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments, RunOp run);
+
+}  // namespace remat::internal

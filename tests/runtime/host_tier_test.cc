@@ -1,0 +1,133 @@
+// The engine alone, over a link that only keeps time, or fails.
+#include <remat/base/error.h>
+#include <remat/runtime/engine/engine.h>
+
+#include <gtest/gtest.h>
+
+namespace remat::testing {
+namespace {
+
+using namespace internal;
+
+constexpr size_t kUnit = size_t{1} << 20U;
+
+struct TimedLink final : Link {
+  double ns_per_unit = 1000;
+  uint64_t copies = 0;
+  uint64_t failing_copy = 0;
+
+  Ticket start(Direction /*direction*/, size_t /*device_offset*/, size_t /*host_offset*/, size_t /*bytes*/) override {
+    if (++copies == failing_copy) throw Error("the link failed");
+    return copies;
+  }
+  void join(Direction /*direction*/, Ticket /*ticket*/) noexcept override {}
+  void move_on_host(size_t /*to*/, size_t /*from*/, size_t /*bytes*/) override {}
+  void set_capacity(size_t /*bytes*/) override {}
+  double copy_ns(Direction /*direction*/, size_t bytes) const override {
+    return ns_per_unit * static_cast<double>(bytes) / kUnit;
+  }
+};
+
+struct IdleTask final : Task {
+  void run(const Placement& /*placement*/) override {}
+};
+
+// 64 weights of a unit each, in an arena of 24.
+class HostTierTest : public ::testing::Test {
+ protected:
+  static constexpr double kOpNs = 2000;
+
+  HostTierTest() {
+    engine.set_host_capacity(link, 256 * kUnit);
+    for (int i = 0; i < 64; ++i) weights.push_back(engine.allocate(kUnit, "weight"));
+  }
+
+  void read(Value* value) {
+    engine.execute({.task = std::make_unique<IdleTask>(), .inputs = {&value, 1}, .cost_ns = kOpNs});
+  }
+  void write(Value* value) {
+    engine.execute({.task = std::make_unique<IdleTask>(), .state = {&value, 1}, .cost_ns = kOpNs});
+  }
+
+  // What a round costs, once it is known.
+  template <class Round>
+  Counters steady(Round round) {
+    for (int i = 0; i < 3; ++i) round();
+    engine.residency().restart_counters();
+    round();
+    return engine.counters();
+  }
+  void there_and_back() {
+    for (Value* weight : weights) read(weight);
+    for (size_t i = weights.size(); i-- > 0;) read(weights[i]);
+  }
+
+  TimedLink link;
+  Memory memory;
+  Engine engine{memory, 24 * kUnit};
+  std::vector<Value*> weights;
+};
+
+TEST_F(HostTierTest, FetchesThatAreForeseenAreHidden) {
+  const Counters round = steady([&] { there_and_back(); });
+  EXPECT_EQ(round.stall_ns, 0);
+  EXPECT_EQ(round.offloads, 0U);
+  EXPECT_LE(round.reloaded_bytes, 2 * (64 - 24 + 4) * kUnit);
+}
+
+TEST_F(HostTierTest, BothDirectionsRunAtOnce) {
+  link.ns_per_unit = 0.9 * kOpNs;
+  const Counters round = steady([&] {
+    for (Value* weight : weights) write(weight);
+  });
+  EXPECT_GE(round.offloaded_bytes, 40 * kUnit);
+  EXPECT_LT(round.stall_ns, 0.05 * 64 * kOpNs);
+}
+
+TEST_F(HostTierTest, ALinkTenTimesSlowerIsKeptBusy) {
+  link.ns_per_unit = 10'000;
+  const Counters round = steady([&] { there_and_back(); });
+  const double link_ns = link.copy_ns(Direction::kToDevice, round.reloaded_bytes);
+  EXPECT_GE(round.stall_ns + 128 * kOpNs, link_ns);
+  EXPECT_LE(round.stall_ns + 128 * kOpNs, 1.15 * link_ns);
+}
+
+TEST_F(HostTierTest, NewGradientsAreForeseenLikeTheLastOnes) {
+  const Counters round = steady([&] {
+    std::vector<Value*> gradients;
+    for (Value* weight : weights) {
+      const size_t bytes = kUnit;
+      gradients.push_back(engine.execute({.task = std::make_unique<IdleTask>(),
+                                          .inputs = {&weight, 1},
+                                          .output_bytes = {&bytes, 1},
+                                          .cost_ns = kOpNs})[0]);
+      engine.end_lineage(gradients.back());
+    }
+    for (Value* gradient : gradients) read(gradient);
+    for (Value* gradient : gradients) engine.release(gradient);
+  });
+  EXPECT_GE(round.offloaded_bytes, 40 * kUnit);
+  EXPECT_LT(round.stall_ns, 0.05 * 128 * kOpNs);
+}
+
+TEST_F(HostTierTest, AFailureAtAnyCopyLosesNoValue) {
+  for (uint64_t later = 1; later < 200; ++later) {
+    link.failing_copy = link.copies + later;
+    EXPECT_THROW(
+        while (true) {
+          for (Value* weight : weights) write(weight);
+        },
+        Error);
+    size_t resident = 0;
+    for (const Value* weight : weights) {
+      ASSERT_TRUE(weight->is_at_hand()) << later;
+      ASSERT_EQ(engine.residency().claim(*weight).pins, 0U);
+      resident += weight->resident ? kUnit : 0;
+    }
+    ASSERT_EQ(engine.arena().used_bytes(), resident);
+    ASSERT_EQ(engine.residency().host().sole_bytes(), 64 * kUnit - resident);
+  }
+}
+
+}  // namespace
+}  // namespace remat::testing
