@@ -6,6 +6,8 @@
 #include <remat/device/host_pages.h>
 #include <remat/device/links.h>
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <array>
 #include <cstring>
@@ -147,6 +149,8 @@ class CudaLink final : public Link {
     finish_all();
     unpin_all();
     pages_.resize(bytes);
+    // Or else fork() would copy all that is pinned, for each of a DataLoader's workers.
+    madvise(pages_.base(), bytes, MADV_DONTFORK);
   }
 
   double copy_ns(Direction direction, size_t bytes) const override {

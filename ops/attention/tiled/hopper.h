@@ -94,6 +94,8 @@ struct Hopper {
 
     REMAT_DEVICE void acquire(int step) const { filled(step).wait_for(round_of(step)); }
     REMAT_DEVICE void release(int step) const {
+      // Ordinary reads are not ordered with the copy engine's writes without this.
+      if constexpr (kAllArrive) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
       __syncwarp();
       if (kAllArrive || is_elected()) emptied(step).arrive();
     }
@@ -112,7 +114,7 @@ struct Hopper {
     // one while another works on its scores.
     static constexpr int kAhead = Shape::kStages - (Shape::kCrews > 1 ? 2 : 1);
 
-    // One thread speaks for its warp's products. The statistics are read by each thread, and racecheck wants its word.
+    // One thread speaks for its warp's products. But each thread reads the statistics itself.
     static constexpr bool kAllArrive = Shape::kByKeys;
 
     REMAT_DEVICE static Barrier barrier(int index) {
