@@ -4,13 +4,14 @@ import functools
 
 import torch
 
-from remat import _compiled, _cuda, _modules, _pointers
+from remat import _compiled, _cuda, _modules, _pointers, _saving
 
 
 @functools.cache
 def install() -> None:
     _modules.install()
     _pointers.install()
+    _saving.install()
     _compiled.install()
     if torch.backends.cuda.is_built():
         _cuda.install()

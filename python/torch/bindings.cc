@@ -67,6 +67,11 @@ void bind_budgets(py::module_& module) {
   });
 }
 
+const ManagedStorage* managed_storage_of(const at::Tensor& tensor) {
+  c10::StorageImpl* storage = storage_near_arena(*tensor.unsafeGetTensorImpl());
+  return storage == nullptr ? nullptr : ManagedStorage::of(storage);
+}
+
 void bind_tensors(py::module_& module) {
   module.def("expose", [](py::handle object, bool to_stranger) {
     const Taker taker = to_stranger ? Taker::kStranger : Taker::kKernel;
@@ -78,9 +83,13 @@ void bind_tensors(py::module_& module) {
   });
   module.def("is_evicted", [](const at::Tensor& tensor) {
     const Turn turn;
-    c10::StorageImpl* storage = storage_near_arena(*tensor.unsafeGetTensorImpl());
-    const ManagedStorage* managed = storage == nullptr ? nullptr : ManagedStorage::of(storage);
+    const ManagedStorage* managed = managed_storage_of(tensor);
     return managed != nullptr && !managed->value()->resident;
+  });
+  module.def("may_wait_on_host", [](const at::Tensor& tensor) {
+    const Turn turn;
+    const ManagedStorage* managed = managed_storage_of(tensor);
+    return managed != nullptr && managed->arena().engine().residency().host().is_on();
   });
   module.def("evict_all", on_arena(+[](DeviceArena& arena) { arena.engine().evict_all(); }));
   module.def("set_stressed", on_arena(+[](DeviceArena& arena, bool is_stressed) { arena.is_stressed = is_stressed; }));
