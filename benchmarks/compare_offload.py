@@ -25,8 +25,8 @@ class Comparison(Results):
         self.row(name, step.ms, step.sent_gb, step.fetched_gb, step.stall_ms)
         return step
 
-    def native(self, name: str, **workload: object) -> Step:
-        return self.listed(name, self.remat.step(**workload, host_budget=HOST_BUDGET, warmup=2, steps=1, nohash=True))
+    def native(self, name: str, host_budget: str, **workload: object) -> Step:
+        return self.listed(name, self.remat.step(**workload, host_budget=host_budget, warmup=2, steps=1, nohash=True))
 
     @cached_property
     def fsdp(self) -> Step:
@@ -35,13 +35,12 @@ class Comparison(Results):
 
     def lora(self) -> None:
         workload = {"model": "llama-8b-lora", "batch": 4, "length": 4096}
-        roomy, tight = (
-            self.native(f"Llama 8B with LoRA in {gib} GiB", **workload, budget=f"{gib}GiB") for gib in (32, 12)
-        )
+        roomy = self.native("Llama 8B with LoRA in 32 GiB, with no host budget", "", **workload, budget="32GiB")
+        tight = self.native("Llama 8B with LoRA in 12 GiB", HOST_BUDGET, **workload, budget="12GiB")
         self.at_most("Llama 8B with LoRA in 12 GiB, over 32 GiB", tight.ms / roomy.ms, 1.15)
 
     def llama_3b(self) -> None:
-        own = self.native("Llama 3B in 8 GiB", model="llama-3b", batch=4, length=2048, budget="8GiB")
+        own = self.native("Llama 3B in 8 GiB", HOST_BUDGET, model="llama-3b", batch=4, length=2048, budget="8GiB")
         self.at_least("Llama 3B in 8 GiB, speed over FSDP2's", self.fsdp.ms / own.ms, 1.5)
 
     def under_pytorch(self) -> None:
@@ -61,7 +60,7 @@ class Comparison(Results):
 
     def llama_8b(self) -> None:
         workload = {"model": "llama-8b-bf16", "batch": 8, "length": 4096, "accumulate": 2, "budget": "22.5GiB"}
-        own = self.native("Llama 8B, all weights, in 22.5 GiB", **workload)
+        own = self.native("Llama 8B, all weights, in 22.5 GiB", HOST_BUDGET, **workload)
         self.at_least("Llama 8B, all weights, in 22.5 GiB, tokens a second", 65536 / own.ms * 1000, 6500)
 
 

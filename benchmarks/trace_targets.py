@@ -2,10 +2,12 @@
 """Replays benchmarks/traces at each budget in targets.csv, checks each schedule, and prints a table.
 
 With --cliffs, it sweeps each trace in steps of 1% instead, and shows each budget on the standard error as it ends.
+With --host, it sets each budget beside the same with a host budget, at the traces' op times and at longer ones.
 """
 
 import argparse
 import csv
+import json
 import re
 import subprocess
 import sys
@@ -19,24 +21,55 @@ TRACES = Path(__file__).with_name("traces")
 PLANNING_LIMIT_S = 10
 DTR_TOLERANCE = 1.05
 CLIFF_TOLERANCE = 1.02
+HOST_BYTES = 64 * 2**30
+LINK_GB_PER_S = 25
+SLOW_CARD = 6
 
 
-def replay(program: Path, row: dict[str, str], policy: str) -> tuple[float, float]:
+def replay(program: Path, row: dict[str, str], policy: str, host: int = 0, longer: int = 1) -> tuple[float, float]:
     """The third step's slowdown by check_schedule.py, infinite if memory ran out, and the seconds of planning."""
-    trace = TRACES / f"{row['trace']}.jsonl"
-    with tempfile.NamedTemporaryFile() as schedule:
-        flags = ["--budget", row["budget_bytes"], "--policy", policy, "--steps", "3", "--schedule", schedule.name]
+    events = check_schedule.read(TRACES / f"{row['trace']}.jsonl")
+    events = [event | {"ns": event["ns"] * longer} if "ns" in event else event for event in events]
+    with tempfile.TemporaryDirectory() as folder:
+        trace, schedule = Path(folder, "trace"), Path(folder, "schedule")
+        trace.write_text("\n".join(map(json.dumps, events)))
+        flags = ["--budget", row["budget_bytes"], "--policy", policy, "--steps", "3", "--schedule", str(schedule)]
+        if host:
+            flags += ["--host-budget", str(host), "--link", str(LINK_GB_PER_S)]
         done = subprocess.run([str(program), str(trace), *flags], capture_output=True, text=True)
         if done.returncode != 0:
             return float("inf"), 0
-        steps = check_schedule.read(schedule.name)
-    slowdown = check_schedule.slowdown(check_schedule.read(trace), steps, int(row["budget_bytes"]))
+        steps = check_schedule.read(schedule)
+    slowdown = check_schedule.slowdown(events, steps, int(row["budget_bytes"]), host, LINK_GB_PER_S)
     return slowdown, sum(map(float, re.findall(r"after ([\d.]+) s of planning", done.stdout)))
 
 
-def check_targets(program: Path, traces: list[Path], jobs: int) -> bool:
+def rows_of(traces: list[Path]) -> list[dict[str, str]]:
     with open(TRACES / "targets.csv", newline="") as file:
-        rows = [row for row in csv.DictReader(file) if TRACES / f"{row['trace']}.jsonl" in traces]
+        return [row for row in csv.DictReader(file) if TRACES / f"{row['trace']}.jsonl" in traces]
+
+
+def check_host(program: Path, traces: list[Path], jobs: int) -> bool:
+    def slowdowns(row: dict[str, str]) -> list[tuple[float, ...]]:
+        return [
+            tuple(replay(program, row, "auto", host, longer)[0] for host in (0, HOST_BYTES))
+            for longer in (1, SLOW_CARD)
+        ]
+
+    rows = rows_of(traces)
+    print(f"| trace | budget | no host | with it | ops {SLOW_CARD} times as long, no host | with it |")
+    print("| --- |" + " ---: |" * 5)
+    all_met = True
+    with ThreadPoolExecutor(jobs) as pool:
+        for row, pairs in zip(rows, pool.map(slowdowns, rows), strict=True):
+            all_met = all_met and all(with_it <= without for without, with_it in pairs)
+            cells = [f"{without:.3f} | {with_it:.3f}{' (missed)' * (with_it > without)}" for without, with_it in pairs]
+            print(f"| {row['trace']} | {float(row['fraction']):.0%} | {' | '.join(cells)} |", flush=True)
+    return all_met
+
+
+def check_targets(program: Path, traces: list[Path], jobs: int) -> bool:
+    rows = rows_of(traces)
     print("| trace | budget | published DTR | `dtr` | target | `auto` | lower bound | planning (s) |")
     print("| --- |" + " ---: |" * 7)
     all_met = True
@@ -99,14 +132,17 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bin", type=Path, default=Path("build/bin"), help="the folder of remat-replay")
     parser.add_argument("--jobs", type=int, default=1, help="replays at once")
-    parser.add_argument("--cliffs", action="store_true")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--cliffs", action="store_true")
+    mode.add_argument("--host", action="store_true")
     parser.add_argument("traces", nargs="*", type=trace_path, help="names, such as unet; with --cliffs, files too")
     arguments = parser.parse_args()
     program = arguments.bin / "remat-replay"
     traces = arguments.traces or sorted(TRACES.glob("*.jsonl"))
     if not arguments.cliffs and any(trace.parent != TRACES for trace in traces):
         parser.error("a trace is given by its name, unless with --cliffs")
-    met = check_cliffs(program, traces) if arguments.cliffs else check_targets(program, traces, arguments.jobs)
+    check = check_host if arguments.host else check_targets
+    met = check_cliffs(program, traces) if arguments.cliffs else check(program, traces, arguments.jobs)
     return 0 if met else 1
 
 

@@ -7,20 +7,19 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <fstream>
 
 namespace remat::internal {
 
 // Each line of /proc/self/cgroup is "number:controllers:path". A limit on any group above ours holds too.
-size_t host_memory_limit() {
+size_t host_memory_limit(const std::filesystem::path& root) {
   auto limit = static_cast<size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
-  std::ifstream groups("/proc/self/cgroup");
+  std::ifstream groups(root / "proc/self/cgroup");
   for (std::string number, controllers, path;
        std::getline(groups, number, ':') && std::getline(groups, controllers, ':') && std::getline(groups, path);) {
     const bool is_unified = controllers.empty();
     if (!is_unified && controllers != "memory") continue;
-    std::filesystem::path folder = is_unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/memory";
+    std::filesystem::path folder = root / (is_unified ? "sys/fs/cgroup" : "sys/fs/cgroup/memory");
     for (const std::filesystem::path& part : std::filesystem::path(path)) {
       folder /= part.relative_path();
       size_t bytes = 0;

@@ -6,8 +6,8 @@ remat_add_layer(engine FOLDER engine USES allocator base
   SOURCES candidates.cc debts.cc engine.cc engine_debts.cc engine_writes.cc host_tier.cc itinerary.cc lineage.cc
           lineage_ancestry.cc patience.cc residency.cc residency_anchors.cc residency_host.cc residency_shortage.cc runner.cc)
 remat_add_layer(planning FOLDER planning USES engine
-  SOURCES annealer.cc autopilot.cc dataflow.cc online_schedule.cc packer.cc plan_library.cc planner.cc player.cc
-          policy.cc schedule.cc step_recorder.cc)
+  SOURCES annealer.cc autopilot.cc dataflow.cc layout.cc online_schedule.cc packer.cc plan_library.cc planner.cc
+          player.cc policy.cc schedule.cc step_recorder.cc trips.cc)
 remat_add_layer(account FOLDER account USES engine
   SOURCES labels.cc labels_shortage.cc op_ledger.cc origin.cc stats.cc summary.cc)
 remat_add_layer(trace FOLDER trace USES account planning

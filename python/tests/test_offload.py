@@ -1,6 +1,8 @@
 """With a host budget, models that are larger than the budget train with the same bits."""
 
 import io
+import signal
+import time
 
 import pytest
 import torch
@@ -12,19 +14,19 @@ import remat
 SHAPE = {"width": 256, "depth": 24}
 
 
-def on_the_host(program, device, room=4 * MIB):
-    """Runs the program plainly, and then in less than the model's weights. Returns the statistics."""
+def on_the_host(program, device, room=4 * MIB, host=64 * MIB):
+    """Runs the program plainly, and then with a host budget, by default in less than the model's weights."""
 
     def run():
         torch.manual_seed(0)
         return program()
 
     expected = run()
-    with remat.budget(bytes_before_any_tensor(device) + room, host="64MiB", device=device):
+    with remat.budget(bytes_before_any_tensor(device) + room, host=host, device=device):
         actual = run()
         stats = remat.stats(device)
     assert_identical(actual, expected)
-    assert stats.peak_bytes <= stats.budget_bytes and stats.host_peak_bytes <= stats.host_budget_bytes == 64 * MIB
+    assert stats.peak_bytes <= stats.budget_bytes and stats.host_peak_bytes <= stats.host_budget_bytes == host
     assert stats.offloads > 0 and stats.reloaded_bytes > 0
     return stats
 
@@ -58,6 +60,84 @@ def test_a_larger_model_is_saved_from_the_cpu_and_loaded(cuda):
         return model(torch.randn(8, 256, device=cuda)).tolist()
 
     on_the_host(program, cuda)
+
+
+def test_a_larger_model_and_its_optimizer_are_saved_and_resumed(device, tmp_path):
+    def build():
+        model = mlp(device, **SHAPE)
+        model[-1][0].weight = model[0][0].weight
+        return model, torch.optim.AdamW(model.parameters())
+
+    def step(model, optimizer):
+        loss = model(torch.randn(8, 256, device=device)).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    files = []
+
+    def program():
+        model, optimizer = build()
+        step(model, optimizer)
+        odd = {"row": model[1][0].weight.detach()[3], "codes": torch.arange(9, device=device).to(torch.uint16)}
+        odd["parameter"] = model[2][0].weight
+        files.append(tmp_path / str(len(files)))
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "odd": odd}, files[-1])
+        losses = [step(model, optimizer)]
+        del model, optimizer
+        model, optimizer = build()
+        saved = torch.load(files[-1], map_location="cpu", mmap=True)
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        return [*losses, step(model, optimizer), step(model, optimizer)]
+
+    on_the_host(program, device)
+    plain, ours = map(torch.load, files)
+    assert_identical(ours, plain)
+    assert ours["odd"]["row"].untyped_storage() is ours["model"]["1.0.weight"].untyped_storage()
+    assert isinstance(ours["odd"]["parameter"], torch.nn.Parameter) and ours["odd"]["parameter"].requires_grad
+
+
+def test_ctrl_c_among_the_copies_loses_nothing(device):
+    def program():
+        model = mlp(device, **SHAPE)
+        x = torch.randn(8, 256, device=device)
+        handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+        interrupts = 0
+        try:
+            for delay in range(1, 12):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, delay / 500)
+                    while signal.getitimer(signal.ITIMER_REAL)[0] > 0:
+                        model(x).sum().backward()
+                    time.sleep(1)
+                except KeyboardInterrupt:
+                    interrupts += 1
+        finally:
+            signal.signal(signal.SIGALRM, handler)
+        assert interrupts > 0
+        torch.manual_seed(1)
+        model.zero_grad()
+        model(x).sum().backward()
+        return [each.grad.sum().item() for each in model.parameters()]
+
+    on_the_host(program, device)
+
+
+def test_plans_send_activations_to_the_host_though_the_model_fits(device):
+    width = 2048 if device == "cuda" else 256  # or else the kernels are too short to hide a copy
+
+    def program():
+        model = mlp(device, width=width, depth=8)
+        for _ in range(6):
+            model.zero_grad()
+            model(torch.randn(4 * width, width, device=device)).square().mean().backward()
+            if remat._C.has_budget(device):
+                remat._C.wait_for_plan(device)
+        return [each.grad for each in model.parameters()]
+
+    assert on_the_host(program, device, room=256 * width**2, host=1024 * width**2).planned_ops > 0
 
 
 def test_a_pointer_to_a_tensor_on_the_host_gets_its_bytes(device):

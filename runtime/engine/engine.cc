@@ -218,6 +218,7 @@ void Engine::lose_lineage(Value* value) {
   if (value->has_lineage) runner_.materialize({&value, 1});
   observers_.tell<&Observer::on_end_lineage>(*value);
   if (!value->has_lineage) return;
+  if (!residency_.uses_host()) residency_.host().forget(value);  // nothing watches for writes to it
   residency_.exempt(value);
   value->has_lineage = false;
   value->depth = 0;
@@ -251,7 +252,9 @@ void Engine::stop_using_host_if_empty() {
 
 void Engine::set_host_capacity(Link& link, size_t capacity) {
   advisor_->abandon();
+  const size_t before = residency_.host().capacity();
   residency_.resize_host(link, capacity);
+  if (residency_.host().capacity() != before) advisor_->forget_plans();
   stop_using_host_if_empty();
 }
 

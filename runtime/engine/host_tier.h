@@ -28,6 +28,7 @@ class HostTier final : private Tenants {
       : observers_(observers), counters_(counters), work_ns_(work_ns), stays_(lineage.values()) {}
 
   bool is_on() const { return capacity() > 0; }
+  const Link& link() const { return *link_; }
   size_t capacity() const { return arena_.capacity(); }
   size_t used_bytes() const { return arena_.used_bytes(); }
   // Of the copies that are not spare.

@@ -81,7 +81,7 @@ void Residency::place_in_room(Value* value, size_t hint) {
   const Lifetime lifetime = hint == PlacementHint::kWithLasting ? Lifetime::kLasting : Lifetime::kTransient;
   if (hint < arena_.capacity()) value->block = arena_.allocate_at(hint, value->bytes, value);
   if (value->block == nullptr) value->block = arena_.allocate(value->bytes, lifetime, value);
-  if (value->block == nullptr && uses_host_) {
+  if (value->block == nullptr && may_be_copying()) {
     open_hole_between_copies(value->bytes);
     value->block = arena_.allocate(value->bytes, lifetime, value);
   }

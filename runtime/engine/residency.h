@@ -40,8 +40,9 @@ class Residency final : private Tenants {
   // Call just before the value ceases to exist.
   void on_destroy(Value* value);
 
-  // residency_host.cc. A host budget changes nothing until the engine starts to use it.
+  // residency_host.cc. Until the engine starts to use the host, only a plan's trips go there, and those have lineage.
   bool uses_host() const { return uses_host_; }
+  bool may_be_copying() const { return uses_host_ || host_.used_bytes() > 0; }
   // False if it has no budget, or is in use already.
   bool start_using_host() { return host_.is_on() && !std::exchange(uses_host_, true); }
   bool stop_using_host_if_empty();
@@ -50,6 +51,8 @@ class Residency final : private Tenants {
   HostTier& host() { return host_; }
   // Places an absent value that is on the host, and starts to fill it.
   void fetch(Value* value);
+  // The same, ahead of need: false, with nothing evicted, if there is no room.
+  bool try_to_fetch(Value* value, size_t hint);
   void offload_all();
   void settle_all();
   void note_use(Value* value);

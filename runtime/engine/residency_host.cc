@@ -66,6 +66,16 @@ void Residency::fetch(Value* value) {
   value->on_host ? start_fetch(value) : drop(value);
 }
 
+bool Residency::try_to_fetch(Value* value, size_t hint) {
+  if (arena_.free_bytes() < value->bytes) return false;
+  // Anchors may keep the free bytes apart, and that must not fail an op which does not need them.
+  open_hole_between_copies(value->bytes);
+  if (arena_.best_hole_outside(value->bytes, 0, 0) == nullptr) return false;
+  place_in_room(value, hint);
+  start_fetch(value);
+  return true;
+}
+
 void Residency::start_fetch(Value* value) {
   try {
     host_.fetch(value);
@@ -206,11 +216,7 @@ void Residency::fetch_ahead() {
     // What a plan has yet to fill is not free.
     const size_t wanted = value->bytes + plan_bytes_ - std::min(plan_bytes_, candidates_.bytes());
     if (arena_.free_bytes() < wanted && !free_with_host(wanted, true)) return;
-    // Anchors may keep the free bytes apart, and that must not fail an op which does not need them.
-    open_hole_between_copies(value->bytes);
-    if (arena_.best_hole_outside(value->bytes, 0, 0) == nullptr) return;
-    place_in_room(value, PlacementHint::kWithLasting);
-    start_fetch(value);
+    if (!try_to_fetch(value, PlacementHint::kWithLasting)) return;
   }
 }
 

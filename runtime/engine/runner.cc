@@ -191,7 +191,7 @@ void Runner::run(Recipe* recipe, std::span<Value* const> state, PlacementHints h
     residency_.place(written[i], place);
   }
 
-  if (residency_.uses_host()) await_operands(*recipe, written, state);
+  if (residency_.may_be_copying()) await_operands(*recipe, written, state);
 
   // Blocks could move until here.
   absl::InlinedVector<size_t, 16> offsets;

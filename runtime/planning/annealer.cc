@@ -130,6 +130,7 @@ void Annealer::cut(uint32_t value) {
 // op's next one.
 void Annealer::recompute_with_ancestors(Run run) {
   run.stage = std::min(run.stage, flow_.ops[run.op].deadline);
+  if (!flow_.ops[run.op].can_run_again_at(run.stage)) return;
   const uint32_t most_runs = 1U << below(8);
   const double chance_to_recompute = below(2) == 0 ? 1 : 0.7;
   const double chance_to_replace = below(3) / 2.0;

@@ -20,7 +20,7 @@ void Autopilot::set_enabled(bool enabled) {
 
 void Autopilot::impose(std::shared_ptr<const Plan> plan) {
   imposed_ = true;
-  recorder_.open();
+  recorder_.open({});
   take_plan(std::move(plan));
 }
 
@@ -42,13 +42,15 @@ PlacementHints Autopilot::before_call(const Call& call) {
 void Autopilot::begin_step() {
   const Arena& arena = residency_.arena();
   overhead_at_start_ns_ = residency_.counters().overhead_ns;
-  if (!residency_.uses_host()) {
+  if (residency_.uses_host()) {
+    // Whatever is there now can leave, but the values on their way need room too.
+    room_ = align_down(arena.capacity() - residency_.window_bytes());
+  } else {
     room_ = residency_.is_short() ? arena.joinable_bytes() : arena.free_bytes();
-    return recorder_.open();
   }
-  // Whatever is there now can leave, but the values on their way need room too.
-  room_ = align_down(arena.capacity() - residency_.window_bytes());
-  recorder_.open(residency_.host().return_ns(room_) / static_cast<double>(room_));
+  const HostTier& host = residency_.host();
+  recorder_.open(host.is_on() ? Step::Host{host.capacity(), LinkSpeed::of(host.link()), residency_.uses_host()}
+                              : Step::Host{});
 }
 
 PlacementHints Autopilot::before_allocation(size_t bytes) {
@@ -126,8 +128,27 @@ void Autopilot::choose_plan() {
 PlacementHints Autopilot::placed(const Plan::Run& run) {
   if (base_ == 0) return run.offsets;
   offsets_ = run.offsets;
-  for (size_t& offset : offsets_) offset += offset < PlacementHint::kInPlace ? base_ : 0;
+  for (size_t& offset : offsets_) offset = placed(offset);
   return offsets_;
+}
+
+void Autopilot::make_way_for(const Plan::Run& run) {
+  const auto evictable = [&](uint32_t index, bool resident) {
+    Value* value = recorder_.values()[index];
+    return value != nullptr && value->resident == resident && value->is_evictable() ? value : nullptr;
+  };
+  HostTier& host = residency_.host();
+  for (const uint32_t index : run.sends) {
+    Value* value = evictable(index, true);
+    if (value != nullptr && !value->on_host && host.can_take(*value)) host.send(value);
+  }
+  for (const uint32_t index : run.drops) {
+    if (Value* value = evictable(index, true)) residency_.evict(value);
+  }
+  for (const Plan::Fetch& fetch : run.fetches) {
+    Value* value = evictable(fetch.value, false);
+    if (value != nullptr && value->on_host) residency_.try_to_fetch(value, placed(fetch.offset));
+  }
 }
 
 PlacementHints Autopilot::follow() {
@@ -138,10 +159,7 @@ PlacementHints Autopilot::follow() {
   if (!plan_->coming_bytes.empty()) residency_.set_on_plan(true, plan_->coming_bytes[stage]);
   const std::vector<Plan::Run>& runs = plan_->stages[stage];
   for (const Plan::Run& run : runs) {
-    for (const uint32_t index : run.drops) {
-      Value* value = values[index];
-      if (value != nullptr && value->resident && value->is_evictable()) residency_.evict(value);
-    }
+    make_way_for(run);
     if (&run == &runs.back()) break;
     const auto outputs = values.subspan(run.first_output, run.output_count);
     const auto absent = std::find_if(outputs.begin(), outputs.end(),

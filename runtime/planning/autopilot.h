@@ -42,6 +42,8 @@ class Autopilot final : private Advisor, private Observer {
   void begin_step();
   void end_stage(std::span<Value* const> outputs, const Call* call = nullptr);
   PlacementHints follow();
+  void make_way_for(const Plan::Run& run);
+  size_t placed(size_t offset) const { return offset < PlacementHint::kInPlace ? base_ + offset : offset; }
   PlacementHints placed(const Plan::Run& run);
   void choose_plan();
   void take_plan(std::shared_ptr<const Plan> plan);

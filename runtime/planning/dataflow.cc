@@ -63,8 +63,27 @@ Dataflow::Dataflow(const Step& step, size_t room) : values(step.values.size()) {
   const auto last_stage = static_cast<uint32_t>(ops.size() - 1);
   for (size_t i = 0; i < values.size(); ++i) {
     const Step::ValueFacts& facts = step.values[i];
+    values[i].lost_lineage_at = facts.lost_lineage_at;
     if (facts.lost_lineage_at != Step::kNever || facts.released_at == Step::kNever) {
       values[i].needed_at = std::min(facts.destroyed_at - 1, last_stage);
+    }
+  }
+}
+
+void Dataflow::take_trips(std::vector<Trip> chosen) {
+  trips = std::move(chosen);
+  const auto close = [](Op& op, uint32_t from, uint32_t until) {
+    op.closed_from = std::min(op.closed_from, from);
+    op.closed_until = std::max(op.closed_until, until);
+  };
+  std::vector<const Trip*> trip_of(values.size());
+  for (const Trip& trip : trips) {
+    trip_of[trip.value] = &trip;
+    close(ops[values[trip.value].producer], 0, trip.read_at);
+  }
+  for (Op& op : ops) {
+    for (const uint32_t input : op.inputs) {
+      if (const Trip* trip = trip_of[input]) close(op, trip->away_from, trip->read_at);
     }
   }
 }

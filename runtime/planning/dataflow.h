@@ -6,6 +6,15 @@
 
 namespace remat::internal {
 
+// A value's stay on the host, by stages; see trips.h. It takes no room from `away_from` until `back_at`, when its fetch
+// starts, and it cannot be read before `read_at`.
+struct Trip {
+  uint32_t value;
+  uint32_t away_from;
+  uint32_t back_at;
+  uint32_t read_at;
+};
+
 // A step as the search sees it: one op for each stage, and only the values that are worth planning for. The small
 // ones are never dropped, and share a reserve beside the weights.
 struct Dataflow {
@@ -18,22 +27,31 @@ struct Dataflow {
     bool recomputable = false;
     // The last stage before an output loses its lineage, as a saved activation does when backward writes over it.
     uint32_t deadline = Step::kNever;
+    // The stages at which one of its operands is on a trip.
+    uint32_t closed_from = Step::kNever;
+    uint32_t closed_until = 0;
     const Step::Event* event = nullptr;
 
-    bool can_run_again_at(uint32_t stage) const { return recomputable && stage <= deadline; }
+    bool can_run_again_at(uint32_t stage) const {
+      return recomputable && stage <= deadline && (stage < closed_from || stage >= closed_until);
+    }
   };
 
   struct Value {
     int64_t bytes = 0;  // 0 if it is small
     uint32_t producer = 0;
     uint32_t needed_at = Step::kNever;  // a stage at which it must be resident, though the op does not read it
+    uint32_t lost_lineage_at = Step::kNever;
   };
 
   // The step must outlive it.
   Dataflow(const Step& step, size_t room);
+  // The search then counts on these, and chooses the recomputations around them.
+  void take_trips(std::vector<Trip> chosen);
 
   std::vector<Op> ops;
   std::vector<Value> values;  // numbered as in the step
+  std::vector<Trip> trips;
   size_t reserve_bytes = 0;
 };
 

@@ -6,12 +6,20 @@
 
 namespace remat::internal {
 
-// What to drop and recompute before each stage of a step, and where each block goes. It is advice: the engine still
-// checks every placement and rebuilds any input that is missing, so a plan that does not fit costs time, never bits.
+// What to drop, copy and recompute before each stage of a step, and where each block goes. It is advice: the engine
+// still checks every placement and rebuilds any input that is missing, so a plan that does not fit costs time, never
+// bits.
 struct Plan {
+  struct Fetch {
+    uint32_t value;
+    size_t offset;
+  };
   struct Run {
-    std::vector<uint32_t> drops;  // values to drop first
-    uint32_t first_output = 0;    // the op is the producer of this value and of those that follow it
+    // What happens first, in this order.
+    std::vector<uint32_t> sends;
+    std::vector<uint32_t> drops;
+    std::vector<Fetch> fetches;
+    uint32_t first_output = 0;  // the op is the producer of this value and of those that follow it
     uint32_t output_count = 0;
     std::vector<size_t> offsets;  // for each output, then the workspace; see PlacementHint
   };
@@ -22,7 +30,7 @@ struct Plan {
   size_t height = 0;  // its offsets lie in [0, height); small values go above
   // Beside streamed values there are no offsets. This is then, by stage, the most that its own values will soon take.
   std::vector<size_t> coming_bytes{};
-  double overhead_ns = 0;  // in recomputations and moves, when the engine followed it
+  double overhead_ns = 0;  // in recomputations, moves and stalls, when the engine followed it
 };
 
 }  // namespace remat::internal

@@ -6,14 +6,14 @@
 #include <remat/base/error.h>
 #include <remat/runtime/planning/annealer.h>
 #include <remat/runtime/planning/autopilot.h>
+#include <remat/runtime/planning/layout.h>
 #include <remat/runtime/planning/online_schedule.h>
-#include <remat/runtime/planning/packer.h>
 #include <remat/runtime/planning/player.h>
+#include <remat/runtime/planning/trips.h>
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
-#include <set>
+#include <future>
 
 namespace remat::internal {
 namespace {
@@ -26,102 +26,11 @@ constexpr int kRungs = 5;
 constexpr uint64_t kWorkOfALongSearch = 8;  // in short ones
 constexpr double kRungRatio = 1.025;
 
-// A schedule's runs in order, with the blocks that they need.
-class Layout {
- public:
-  Layout(const Dataflow& flow, const std::vector<Recomputation>& recomputations)
-      : flow_(flow), schedule_(flow), runs_(recomputations), interval_of_(flow.values.size()) {
-    for (const Recomputation& run : recomputations) schedule_.add(run);
-    for (uint32_t op = 0; op < flow.ops.size(); ++op) runs_.push_back({op, op});
-    std::sort(runs_.begin(), runs_.end());
-    planned_.resize(runs_.size() + 1);
-    for (uint32_t index = 0; index < runs_.size(); ++index) describe(index);
-  }
-
-  const std::vector<Interval>& intervals() const { return intervals_; }
-
-  // By stage, the most bytes at once from its start until `ahead_ns` after its end.
-  std::vector<size_t> coming_bytes(double ahead_ns) const {
-    std::vector<int64_t> levels(runs_.size() + 1);
-    for (const Interval& interval : intervals_) {
-      levels[interval.first] += interval.bytes;
-      levels[interval.last + 1] -= interval.bytes;
-    }
-    std::partial_sum(levels.begin(), levels.end(), levels.begin());
-    std::vector<size_t> coming(flow_.ops.size());
-    std::multiset<int64_t> in_sight;
-    double sight_ns = 0;
-    for (size_t run = 0, end = 0; run < runs_.size(); ++run) {
-      for (; end < runs_.size() && (end == run || sight_ns < ahead_ns); ++end) {
-        in_sight.insert(levels[end]);
-        sight_ns += flow_.ops[runs_[end].op].cost_ns;
-      }
-      coming[runs_[run].stage] = std::max(coming[runs_[run].stage], static_cast<size_t>(*in_sight.rbegin()));
-      in_sight.erase(in_sight.find(levels[run]));
-      sight_ns -= flow_.ops[runs_[run].op].cost_ns;
-    }
-    return coming;
-  }
-
-  Plan to_plan(const Packing& packing, size_t room) const {
-    std::vector<Plan::Run> planned = planned_;
-    for (const Request& request : requests_) {
-      const int64_t offset = packing.offsets[request.interval];
-      planned[request.run].offsets[request.slot] =
-          offset == Packing::kUnplaced ? PlacementHint::kAnywhere : static_cast<size_t>(offset);
-    }
-    Plan plan{.stages = std::vector<std::vector<Plan::Run>>(flow_.ops.size()),
-              .room = room,
-              .height = room - flow_.reserve_bytes};
-    for (size_t index = 0; index < runs_.size(); ++index)
-      plan.stages[runs_[index].stage].push_back(std::move(planned[index]));
-    return plan;
-  }
-
- private:
-  struct Request {
-    uint32_t run;
-    size_t slot;
-    size_t interval;
-  };
-
-  size_t request(uint32_t run, size_t slot, int64_t bytes) {
-    intervals_.push_back({run, run, bytes});
-    requests_.push_back({run, slot, intervals_.size() - 1});
-    return intervals_.size() - 1;
-  }
-
-  void describe(uint32_t index) {
-    const Recomputation run = runs_[index];
-    const Dataflow::Op& op = flow_.ops[run.op];
-    Plan::Run& planned = planned_[index];
-    planned.first_output = op.event->first_output;
-    planned.output_count = op.event->output_count;
-    planned.offsets.assign(planned.output_count + 1, PlacementHint::kWithLasting);
-    for (const uint32_t value : op.outputs) {
-      const size_t slot = value - planned.first_output;
-      const bool in_place = slot == 0 && schedule_.is_in_place(run);
-      if (in_place) planned.offsets[0] = PlacementHint::kInPlace;
-      interval_of_[value] = in_place ? interval_of_[op.overwritten] : request(index, slot, flow_.values[value].bytes);
-      const auto end = std::lower_bound(runs_.begin(), runs_.end(), schedule_.end_of_instance(value, run));
-      intervals_[interval_of_[value]].last = static_cast<uint32_t>(end - runs_.begin());
-      planned_[intervals_[interval_of_[value]].last + 1].drops.push_back(value);
-    }
-    if (op.workspace_bytes > 0) request(index, planned.output_count, op.workspace_bytes);
-  }
-
-  const Dataflow& flow_;
-  Schedule schedule_;
-  std::vector<Recomputation> runs_;
-  std::vector<Plan::Run> planned_;
-  std::vector<size_t> interval_of_;  // each value's latest instance
-  std::vector<Interval> intervals_;
-  std::vector<Request> requests_;
-};
-
 std::optional<double> overhead_when_followed(const Step& step, const Plan& plan) {
   Memory memory;
+  ModelledLink link(step.host.link);
   Engine engine(memory, plan.room);
+  engine.set_host_capacity(link, step.host.bytes);
   engine.set_depth_limit(UINT32_MAX);  // the step says where lineage ends
   Autopilot autopilot(engine);
   autopilot.impose(std::make_shared<Plan>(plan));
@@ -131,7 +40,7 @@ std::optional<double> overhead_when_followed(const Step& step, const Plan& plan)
   } catch (const OutOfMemory&) {
     return std::nullopt;
   }
-  return engine.counters().overhead_ns;
+  return engine.residency().uses_host() ? std::nullopt : std::optional(engine.counters().overhead_ns);
 }
 
 // Near the smallest budget, searches end far apart, so several short ones compete. One starts from what the score does,
@@ -196,7 +105,7 @@ size_t own_share_of(size_t room, const Step& step, double effort, const std::sto
   for (const Dataflow::Op& op : flow.ops) compute_ns += op.cost_ns;
   const auto stall_ns = [&](size_t own, double recompute_ns) {
     const double held = static_cast<double>(room - own) / static_cast<double>(step.streamed.bytes + 1);
-    const double fetch_ns = static_cast<double>(step.streamed.visited_bytes) * (1 - held) * step.streamed.ns_per_byte;
+    const double fetch_ns = static_cast<double>(step.streamed.visited_bytes) * (1 - held) * step.host.link.ns_per_byte;
     return std::max(fetch_ns - kOverlap * (compute_ns + recompute_ns), 0.0);
   };
   size_t best = room;
@@ -230,48 +139,88 @@ std::optional<Plan> plan_beside_streams(const Step& whole, size_t room, double e
   const Layout layout(flow, found->recomputations);
   Plan plan = layout.to_plan({std::vector(layout.intervals().size(), Packing::kUnplaced)}, room);
   // Time enough to send away an eighth of the room.
-  plan.coming_bytes = layout.coming_bytes(static_cast<double>(room) / 8 * step.streamed.ns_per_byte);
+  plan.coming_bytes = layout.coming_bytes(static_cast<double>(room) / 8 * step.host.link.ns_per_byte);
   for (size_t& bytes : plan.coming_bytes) bytes += bytes / kBytesPerHole;
   plan.overhead_ns = found->cost_ns;
   return plan;
 }
 
+// One step's search, in a room that nothing else comes into.
+class Search {
+ public:
+  Search(const Step& step, size_t room, double effort, const std::stop_token& stop, const Plan* relative)
+      : step_(step), flow_(step, room), room_(room), work_(work_for(flow_, effort)), stop_(stop), relative_(relative) {}
+
+  bool has_space() const { return flow_.reserve_bytes < room_; }
+  std::optional<Plan> without_trips() const { return refine(flow_, start_within(0)); }
+
+  // Trips are chosen for a schedule that counts on all that the link can carry. More recomputations then make up for
+  // what they fall short by.
+  std::optional<Plan> with_trips() const {
+    const Layout hopeful(flow_, start_within(most_bytes_away(flow_, step_.host)));
+    Dataflow flow = flow_;
+    flow.take_trips(choose_trips(flow_, hopeful, space(), step_.host, stop_));
+    return flow.trips.empty() ? std::nullopt : refine(flow, hopeful.schedule().recomputations());
+  }
+
+ private:
+  int64_t space() const { return static_cast<int64_t>(room_ - flow_.reserve_bytes); }
+  uint64_t share(double part) const { return static_cast<uint64_t>(work_ * part); }
+
+  std::vector<Recomputation> start_within(int64_t extra_bytes) const {
+    const int64_t limit = space() + extra_bytes;
+    if (relative_ != nullptr) {
+      const uint64_t work = kWorkOfALongSearch * share(kShortSearch);
+      if (auto adapted = adapt(*relative_, flow_, limit, work, stop_)) return std::move(adapted->recomputations);
+    }
+    const size_t room = room_ + align_down(static_cast<size_t>(extra_bytes));
+    return best_start(flow_, online_schedule(step_, flow_, room, stop_), limit, share(kShortSearch), stop_);
+  }
+
+  std::optional<Plan> refine(const Dataflow& flow, const std::vector<Recomputation>& start) const {
+    Annealer annealer(flow, start, 0);
+    std::optional<Plan> best;
+    int64_t limit = space();
+    for (int round = 0; round < kRounds && !stop_.stop_requested(); ++round) {
+      const std::optional<Annealer::Result> found =
+          annealer.search(limit, share(round == 0 ? 0.15 : 0.06), round == 0 ? 1 : 0.5, stop_);
+      if (!found || (best && found->cost_ns >= best->overhead_ns)) break;
+      const Layout layout(flow, found->recomputations);
+      const Packing packing = pack(layout.intervals(), space(), share(0.04), stop_);
+      Plan plan = layout.to_plan(packing, room_);
+      const std::optional<double> overhead = overhead_when_followed(step_, plan);
+      if (overhead && (!best || *overhead < best->overhead_ns)) {
+        plan.overhead_ns = *overhead;
+        best = std::move(plan);
+      }
+      if (packing.unplaced_bytes == 0) break;
+      limit = std::min(limit, found->peak_bytes) - space() / 200 * (round + 1);
+    }
+    return best;
+  }
+
+  const Step& step_;
+  Dataflow flow_;
+  size_t room_;
+  double work_;
+  const std::stop_token& stop_;
+  const Plan* relative_;
+};
+
 }  // namespace
 
 std::optional<Plan> make_plan(const Step& step, size_t room, double effort, const std::stop_token& stop,
                               const Plan* relative) {
-  if (step.streamed.ns_per_byte > 0) return plan_beside_streams(step, room, effort, stop);
-  const Dataflow flow(step, room);
-  if (flow.reserve_bytes >= room) return std::nullopt;
-  const auto space = static_cast<int64_t>(room - flow.reserve_bytes);
-  const double work = work_for(flow, effort);
-  const auto share = [&](double part) { return static_cast<uint64_t>(work * part); };
-
-  const uint64_t short_search = share(kShortSearch);
-  const std::optional<Annealer::Result> adapted =
-      relative == nullptr ? std::nullopt : adapt(*relative, flow, space, kWorkOfALongSearch * short_search, stop);
-  const std::vector<Recomputation> start =
-      adapted ? adapted->recomputations
-              : best_start(flow, online_schedule(step, flow, room, stop), space, short_search, stop);
-  Annealer annealer(flow, start, 0);
-  std::optional<Plan> best;
-  int64_t limit = space;
-  for (int round = 0; round < kRounds && !stop.stop_requested(); ++round) {
-    const std::optional<Annealer::Result> found =
-        annealer.search(limit, share(round == 0 ? 0.15 : 0.06), round == 0 ? 1 : 0.5, stop);
-    if (!found || (best && found->cost_ns >= best->overhead_ns)) break;
-    const Layout layout(flow, found->recomputations);
-    const Packing packing = pack(layout.intervals(), space, share(0.04), stop);
-    Plan plan = layout.to_plan(packing, room);
-    const std::optional<double> overhead = overhead_when_followed(step, plan);
-    if (overhead && (!best || *overhead < best->overhead_ns)) {
-      plan.overhead_ns = *overhead;
-      best = std::move(plan);
-    }
-    if (packing.unplaced_bytes == 0) break;
-    limit = std::min(limit, found->peak_bytes) - space / 200 * (round + 1);
-  }
-  return best;
+  if (step.host.streams) return plan_beside_streams(step, room, effort, stop);
+  const Search search(step, room, effort, stop, relative);
+  if (!search.has_space()) return std::nullopt;
+  if (step.host.bytes == 0) return search.without_trips();
+  // Both are made, so that a host budget never gives a worse plan.
+  std::future<std::optional<Plan>> other = std::async([&] { return search.with_trips(); });
+  std::optional<Plan> plain = search.without_trips();
+  std::optional<Plan> travelling = other.get();
+  return travelling && (!plain || travelling->overhead_ns < plain->overhead_ns) ? std::move(travelling)
+                                                                                : std::move(plain);
 }
 
 }  // namespace remat::internal

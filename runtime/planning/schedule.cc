@@ -32,6 +32,13 @@ Schedule::Schedule(const Dataflow& flow)
     for (const uint32_t input : flow.ops[op].inputs) uses_[input].push_back({op, op});
     for (const uint32_t output : flow.ops[op].outputs) output_bytes_[op] += flow.values[output].bytes;
   }
+  for (const Trip& trip : flow.trips) {
+    // It counts as held throughout, and its room as given back meanwhile.
+    const Run back{trip.back_at, trip.back_at};
+    uses_[trip.value].insert(first_not_before(uses_[trip.value], back), back);
+    free_after({trip.away_from - 1, trip.away_from - 1}, flow.values[trip.value].bytes);
+    free_after({trip.back_at - 1, trip.back_at - 1}, -flow.values[trip.value].bytes);
+  }
   for (uint32_t value = 0; value < flow.values.size(); ++value) {
     const Dataflow::Value& facts = flow.values[value];
     if (facts.bytes == 0) continue;

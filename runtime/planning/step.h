@@ -1,5 +1,7 @@
 #pragma once
 
+#include <remat/allocator/modelled_link.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -38,9 +40,14 @@ struct Step {
     uint32_t destroyed_at = kNever;
   };
 
-  // The values from before the step that have no lineage, if some of them wait on the host.
+  struct Host {
+    size_t bytes = 0;
+    LinkSpeed link{};
+    bool streams = false;  // values from before the step wait there, as weights that do not fit
+  };
+
+  // The values from before the step that have no lineage, if the host streams them.
   struct Streamed {
-    double ns_per_byte = 0;  // of a fetch; 0 if none do
     size_t bytes = 0;
     size_t visited_bytes = 0;  // counting twice those that the step comes back to, as backward does to a weight
   };
@@ -67,6 +74,7 @@ struct Step {
   std::vector<Event> events;
   std::vector<uint32_t> inputs;
   std::vector<ValueFacts> values;
+  Host host{};
   Streamed streamed{};
 };
 

@@ -13,13 +13,14 @@ bool keeps_inputs(const Call& call) { return call.allocates ? call.replayable : 
 
 }  // namespace
 
-void StepRecorder::open(double fetch_ns_per_byte) {
+void StepRecorder::open(const Step::Host& host) {
   open_ = true;
   ++serial_;
   step_.events.clear();
   step_.inputs.clear();
   step_.values.clear();
-  step_.streamed = {fetch_ns_per_byte};
+  step_.host = host;
+  step_.streamed = {};
   values_.clear();
   prints_.clear();
   live_bytes_ = most_live_bytes_ = 0;
@@ -53,7 +54,7 @@ void StepRecorder::add_run(const Call& call) {
 }
 
 void StepRecorder::count_visit(const Value& value) {
-  if (step_.streamed.ns_per_byte == 0 || value.has_lineage) return;
+  if (!step_.host.streams || value.has_lineage) return;
   Mark& mark = marks_[value];
   mark.visits = std::exchange(mark.visited_in, serial_) == serial_ ? mark.visits + 1 : 1;
   if (mark.visits == 1) step_.streamed.bytes += value.bytes;

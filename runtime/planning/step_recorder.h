@@ -26,8 +26,7 @@ class StepRecorder {
   explicit StepRecorder(Lineage& lineage) : marks_(lineage.values()) {}
 
   bool is_open() const { return open_; }
-  // With the time that a fetch takes, if values wait on the host.
-  void open(double fetch_ns_per_byte = 0);
+  void open(const Step::Host& host);
   void close() { open_ = false; }
 
   // Each begins a stage.

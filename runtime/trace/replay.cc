@@ -14,25 +14,10 @@
 namespace remat::internal {
 namespace {
 
-// It only keeps time.
-class ReplayedLink final : public Link {
- public:
-  explicit ReplayedLink(double bytes_per_ns) : bytes_per_ns_(bytes_per_ns) {
-    require(bytes_per_ns >= 1e-3 && bytes_per_ns <= 1e6, "a link's speed must be from 0.001 to 1000000 GB/s, got ",
-            bytes_per_ns);
-  }
-
-  Ticket start(Direction /*direction*/, size_t /*device_offset*/, size_t /*host_offset*/, size_t /*bytes*/) override {
-    return 0;
-  }
-  void join(Direction /*direction*/, Ticket /*ticket*/) noexcept override {}
-  void move_on_host(size_t /*to*/, size_t /*from*/, size_t /*bytes*/) override {}
-  void set_capacity(size_t /*bytes*/) override {}
-  double copy_ns(Direction /*direction*/, size_t bytes) const override { return link_cost_ns(bytes, bytes_per_ns_); }
-
- private:
-  double bytes_per_ns_;
-};
+LinkSpeed link_of(double gb_per_s) {
+  require(gb_per_s >= 1e-3 && gb_per_s <= 1e6, "a link's speed must be from 0.001 to 1000000 GB/s, got ", gb_per_s);
+  return {kLinkLatencyNs, 1 / gb_per_s};
+}
 
 struct ReplayedMemory final : Memory {
   bool can_offload() const override { return true; }
@@ -43,7 +28,7 @@ class Replay final : private Observer {
   Replay(const Trace& trace, const ReplayOptions& options)
       : trace_(trace),
         options_(options),
-        link_(options.link_gb_per_s),
+        link_(link_of(options.link_gb_per_s)),
         engine_(memory_, options.budget),
         player_(engine_, trace.events, [this](size_t event) { return make_task(event); }) {
     policy_.set(options.policy);
@@ -179,7 +164,7 @@ class Replay final : private Observer {
   const ReplayOptions& options_;
   std::vector<OpStats> ops_;
   ReplayedMemory memory_;
-  ReplayedLink link_;
+  ModelledLink link_;
   Engine engine_;
   Policy policy_{engine_};
   Labels labels_{engine_};

@@ -36,7 +36,8 @@ struct LoopRun {
   uint64_t most_work = 0;
 };
 
-LoopRun run_loop(const RandomProgram& loop, Device device, std::optional<size_t> budget) {
+LoopRun run_loop(const RandomProgram& loop, Device device, std::optional<size_t> budget, size_t host_budget = 0) {
+  if (device.is_remat()) set_host_budget(device, host_budget);
   budget ? set_budget(device, *budget) : clear_budget(device);
   set_policy(device, "auto");  // forgets the last run's plans
   reset_stats(device);
@@ -89,14 +90,16 @@ std::optional<std::string> LoopChecker::find_broken_rule(const RandomProgram& lo
   std::mt19937_64 random(~loop.seed);
   const size_t larger = peak + random() % (peak >> random() % 6);
   const size_t smaller = peak * (30 + random() % 70) / 100;
+  const size_t host_budget = loop.seed % 2 * (random() % (2 * peak));
   for (const std::optional<size_t> budget : {std::optional(peak), {larger}, {}, {smaller}}) {
-    const LoopRun run = run_loop(loop, remat_, budget);
+    const LoopRun run = run_loop(loop, remat_, budget, budget == smaller ? host_budget : 0);
     totals_.instructions += run.seen.size();
     totals_.most_work = std::max(totals_.most_work, run.most_work);
     const std::string where =
         concat(budget ? concat("in ", *budget, " bytes") : "with no budget", ", where ", plain_, " takes ", peak, ": ");
     if (run.most_work > kMostWork) return concat(where, "one instruction took ", run.most_work, " steps of work");
-    if (run.stats.resident_bytes != 0 || run.stats.lineage_ops != 0) return where + "bytes or lineage outlived it";
+    if (run.stats.resident_bytes + run.stats.host_bytes != 0 || run.stats.lineage_ops != 0)
+      return where + "bytes or lineage outlived it";
     if (run.seen.size() > expected.seen.size() || !std::equal(run.seen.begin(), run.seen.end(), expected.seen.begin()))
       return where + "the bits differ";
     if (budget == smaller) {

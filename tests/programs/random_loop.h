@@ -3,7 +3,8 @@
 //
 // - In the plain device's peak and in a larger budget, it succeeds in at most 1.1 times the kernel time.
 // - With no budget, its peak stays in proportion to the plain device's.
-// - In a smaller budget it may run out of memory, but only after a bounded amount of work.
+// - In a smaller budget it may run out of memory, but only after a bounded amount of work. Every other loop has a host
+// budget there.
 #pragma once
 
 #include "programs/random_program.h"

@@ -2,6 +2,8 @@
 // missing wait gives wrong bits.
 #include <remat/device/host_pages.h>
 
+#include <fstream>
+
 #include "support/device_test.h"
 
 namespace remat::testing {
@@ -204,6 +206,60 @@ TEST_P(Offload, StepsFollowAPlanBesideTheCopies) {
     return Tensors{tower.model->parameters()[0].grad()};
   });
   EXPECT_GT(stats(remat).planned_ops, 0U);
+}
+
+// Its weights fit, so only plans use the host. Each step is disturbed in another way while values are away.
+TEST_P(Offload, PlansSendActivationsAwayAndSurviveAnyChange) {
+  // Kernels must be long enough to hide a copy.
+  const int64_t width = remat.is_cpu() ? 128 : 2048;
+  const auto weight_bytes = static_cast<size_t>(width * width) * sizeof(float);
+  limit(28 * weight_bytes, 32 * weight_bytes);
+  (*remat_context)->debug().modelled_costs = true;
+  std::vector<uint64_t> away;
+  expect_as_plain([&](Device device) {
+    Tensors weights;
+    for (int i = 0; i < 8; ++i) weights.push_back((randn({width, width}) / 16).to(device).requires_grad_());
+    Tensors results;
+    for (int step = 0; step < 10; ++step) {
+      wait_for_plan(device);
+      Tensors layers{randn({2 * width, width}).to(device)};
+      for (const Tensor& weight : weights) layers.push_back(matmul(layers.back(), weight).tanh());
+      const Tensor loss = layers.back().square().mean();
+      if (device == remat) away.push_back(stats(remat).host_bytes);
+      if (step == 5) results.push_back(layers[1].detach().sum().cpu());
+      if (step == 6) {
+        const NoGradGuard no_grad;
+        weights[0].mul_(0.5);
+        for (const Tensor& layer : layers) results.push_back(layer.sum().cpu());
+        continue;
+      }
+      if (step == 8 && device == remat) set_host_budget(remat, 0);
+      layers.clear();
+      loss.backward();
+      for (Tensor& weight : weights) results.push_back(weight.grad().sum().cpu());
+    }
+    return results;
+  });
+  for (const size_t step : {4, 5, 6, 8}) EXPECT_GT(away[step], 0U) << step;
+  EXPECT_EQ(away[0] + away[9], 0U);
+}
+
+TEST(HostMemory, TheLowestLimitOfAnyEnclosingControlGroupHolds) {
+  const TemporaryFolder folder;
+  const auto write = [&](const std::string& name, const char* text) {
+    const std::filesystem::path path = folder.path(name);
+    std::filesystem::create_directories(path.parent_path());
+    std::ofstream(path) << text;
+  };
+  const size_t machine = internal::host_memory_limit(folder.path(""));
+  write("proc/self/cgroup", "4:memory:/old\n3:cpu:/other\n0::/job/task\n");
+  write("sys/fs/cgroup/job/task/memory.max", "max\n");
+  write("sys/fs/cgroup/memory/other/memory.limit_in_bytes", "1\n");
+  EXPECT_EQ(internal::host_memory_limit(folder.path("")), machine);
+  write("sys/fs/cgroup/job/memory.max", "5000\n");
+  EXPECT_EQ(internal::host_memory_limit(folder.path("")), 5000U);
+  write("sys/fs/cgroup/memory/old/memory.limit_in_bytes", "4000\n");
+  EXPECT_EQ(internal::host_memory_limit(folder.path("")), 4000U);
 }
 
 TEST_P(Offload, TheHostsMemoryStaysLevel) {

@@ -3,6 +3,7 @@
 #include <remat/runtime/planning/packer.h>
 #include <remat/runtime/planning/planner.h>
 #include <remat/runtime/planning/schedule.h>
+#include <remat/runtime/planning/trips.h>
 #include <remat/runtime/trace/replay.h>
 
 #include <map>
@@ -300,6 +301,57 @@ TEST(Planner, RecomputesValuesUntilTheyLoseTheirLineage) {
   const std::optional<internal::Plan> plan = internal::make_plan(step, 16 * kMiB, 0.05);
   ASSERT_TRUE(plan.has_value());
   EXPECT_LE(plan->overhead_ns, 30 * 1e5);
+}
+
+size_t fetches_in(const internal::Plan& plan) {
+  size_t count = 0;
+  for (const auto& stage : plan.stages) {
+    for (const internal::Plan::Run& run : stage) count += run.fetches.size();
+  }
+  return count;
+}
+
+// Each op takes 100 us, and 24 of the 40 values must leave.
+TEST(Planner, SendsWhatTheLinkCanHideAndRecomputesTheRest) {
+  for (const bool ends_lineage : {false, true}) {
+    internal::Step step = chain_step(40, ends_lineage);
+    const auto plan_with = [&](size_t host_bytes, double ns_per_value) {
+      step.host = {host_bytes, {.latency_ns = 1000, .ns_per_byte = ns_per_value / kMiB}};
+      return internal::make_plan(step, 18 * kMiB, 0.02).value_or(internal::Plan());
+    };
+    const double alone_ns = plan_with(0, 0).overhead_ns;
+    EXPECT_GE(alone_ns, 22 * 1e5);
+    EXPECT_LE(plan_with(64 * kMiB, 5e4).overhead_ns, 1e5);
+    EXPECT_NEAR(plan_with(64 * kMiB, 4e5).overhead_ns, alone_ns - 8.5e5, 1.6e5);
+    EXPECT_EQ(plan_with(64 * kMiB, 1e7).overhead_ns, alone_ns);
+    const internal::Plan small_host = plan_with(5 * kMiB, 5e4);
+    EXPECT_EQ(fetches_in(small_host), 5U);
+    EXPECT_NEAR(small_host.overhead_ns, alone_ns - 5e5, 1.1e5);
+  }
+}
+
+TEST(Schedule, ItsPeakWithTripsIsThatOfItsBlocks) {
+  size_t trips = 0;
+  for (unsigned seed = 0; seed < 20; ++seed) {
+    std::mt19937 random(seed);
+    internal::Step step = random_step(random);
+    for (internal::Step::Event& event : step.events) event.cost_ns = 1e5;
+    internal::Dataflow flow(step, 64 * kMiB);
+    const internal::Step::Host host{64 * kMiB, {.latency_ns = 10, .ns_per_byte = 0.02}};
+    flow.take_trips(internal::choose_trips(flow, internal::Layout(flow, {}), 0, host, {}));
+    trips += flow.trips.size();
+    internal::Schedule schedule(flow);
+    for (int edit = 0; edit < 60; ++edit) {
+      const auto stage = static_cast<uint32_t>(1 + random() % 29);
+      const internal::Recomputation run{stage, static_cast<uint32_t>(random() % stage)};
+      if (!flow.ops[run.op].can_run_again_at(stage)) continue;
+      schedule.contains(run) ? schedule.remove(run) : schedule.add(run);
+      const std::vector<size_t> levels = internal::Layout(flow, schedule.recomputations()).coming_bytes(0);
+      ASSERT_EQ(schedule.peak(), *std::max_element(levels.begin(), levels.end()))
+          << "seed " << seed << ", edit " << edit;
+    }
+  }
+  EXPECT_GT(trips, 50U);
 }
 
 TEST(Packer, PlacesBlocksApartAndWithinTheRoom) {

@@ -56,6 +56,18 @@ class Reports(ProgramTest):
         self.assertRegex(seen["tooltip"], r"(?s) in .*activations: \d")
         self.assertTrue(seen["zooms"])
 
+    def test_the_host_and_its_link_are_drawn_and_timed(self):
+        flags = "--budget 3MiB --host-budget 16MiB --report report.html --profile profile --timeline timeline"
+        self.run_program(f"{TRAIN} --batch 2 {flags}")
+        host = self.read_json("profile")["host"]
+        self.assertLessEqual({"#009e73", "#56b4e9", "#d55e00"}, set(self.use_page()["colours"]["host"]))
+        events = self.read_json("timeline")["traceEvents"]
+        levels = [event["args"]["bytes"] for event in events if event["name"] == "on the host"]
+        self.assertEqual(max(levels), host["host_peak_bytes"])
+        stalls_us = sum(event["dur"] for event in events if event["name"] == "stalls")
+        self.assertGreater(stalls_us, 0)
+        self.assertAlmostEqual(stalls_us * 1000 / host["stall_ns"], 1, delta=0.02)
+
     def test_names_stay_text(self):
         lines = [
             {"event": "header", "format": "remat-trace", "version": 1, "workload": HOSTILE},
