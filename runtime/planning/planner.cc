@@ -155,12 +155,17 @@ class Search {
   std::optional<Plan> without_trips() const { return refine(flow_, start_within(0)); }
 
   // Trips are chosen for a schedule that counts on all that the link can carry. More recomputations then make up for
-  // what they fall short by.
+  // what they fall short by. Near the smallest budget that can fail, and then it counts on less.
   std::optional<Plan> with_trips() const {
-    const Layout hopeful(flow_, start_within(most_bytes_away(flow_, step_.host)));
-    Dataflow flow = flow_;
-    flow.take_trips(choose_trips(flow_, hopeful, space(), step_.host, stop_));
-    return flow.trips.empty() ? std::nullopt : refine(flow, hopeful.schedule().recomputations());
+    const int64_t most = most_bytes_away(flow_, step_.host);
+    for (const int64_t hoped : {most, most / 3}) {
+      const Layout hopeful(flow_, start_within(hoped));
+      Dataflow flow = flow_;
+      flow.take_trips(choose_trips(flow_, hopeful, space(), step_.host, stop_));
+      if (flow.trips.empty()) break;
+      if (std::optional<Plan> plan = refine(flow, hopeful.schedule().recomputations())) return plan;
+    }
+    return std::nullopt;
   }
 
  private:
