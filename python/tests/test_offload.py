@@ -152,6 +152,19 @@ def test_a_pointer_to_a_tensor_on_the_host_gets_its_bytes(device):
     on_the_host(program, device)
 
 
+def test_weights_make_way_between_blocks_that_cannot_move(device):
+    def program():
+        tables = [torch.randn(MIB // 4, device=device).requires_grad_() for _ in range(12)]
+        pointed_at = []
+        for table in tables * 2:
+            table.square().sum().backward()
+            pointed_at.append(table.grad[:64].clone())
+            pointed_at[-1].data_ptr()
+        return pointed_at
+
+    on_the_host(program, device, room=10 * MIB)
+
+
 def test_the_errors_name_the_host(device):
     with remat.budget(bytes_before_any_tensor(device) + 4 * MIB, device=device):
         with pytest.raises(remat.OutOfMemory, match="With a host budget"):

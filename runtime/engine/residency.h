@@ -11,7 +11,9 @@
 #include <remat/runtime/engine/patience.h>
 
 #include <cstdint>
+#include <span>
 #include <string>
+#include <tuple>
 
 namespace remat::internal {
 
@@ -127,6 +129,9 @@ class Residency final : private Tenants {
     double free_ns;  // for how long its room is expected to stay free
     Value* value;
     bool goes_to_host = true;
+
+    // The lowest leaves first.
+    std::tuple<uint32_t, bool, double> rank() const { return {urgency, is_due, score}; }
   };
 
   bool evict_at_least(size_t bytes);
@@ -139,6 +144,7 @@ class Residency final : private Tenants {
   std::vector<Spill> spills() const;
   bool free_with_host(size_t bytes, bool is_ahead);
   bool offload_the_irreplaceable(size_t bytes);
+  bool offload_some_of(std::span<Value* const> values, size_t bytes);
   void open_hole_between_copies(size_t bytes);
   void fetch_ahead();
   void send_ahead();
@@ -147,6 +153,7 @@ class Residency final : private Tenants {
   std::vector<Value*> anchored_above(size_t capacity) const;
   void fit_below(size_t capacity);
   bool move_below(size_t capacity);
+  bool empty_any_stretch(size_t bytes);
   bool empty_out(size_t begin, size_t end, size_t bytes);
   // residency_shortage.cc
   [[noreturn]] void throw_does_not_fit(size_t bytes, const Value& purpose) const;

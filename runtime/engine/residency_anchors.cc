@@ -31,16 +31,29 @@ void Residency::move_to_lasting(Value* value) {
 
 // Enough bytes are free, but anchors keep them apart. So one stretch between anchors is emptied as far as it takes.
 void Residency::force_hole(size_t bytes, const Value& purpose) {
-  std::vector<std::pair<size_t, size_t>> ranges;
-  for (const Stretch& stretch : arena_.stretches()) ranges.emplace_back(stretch.lowest->offset, stretch.end);
-  for (const auto& [begin, end] : ranges) {
-    if (end - begin >= bytes && empty_out(begin, end, bytes)) return compact_within(arena_, begin, end, *this);
+  if (empty_any_stretch(bytes)) return;
+  if (uses_host_) {
+    // Values in use can only leave a stretch by a move, for which they need a hole in another.
+    offload_all();
+    compact(arena_, *this);
+    if (empty_any_stretch(bytes)) return;
   }
   throw_does_not_fit(bytes, purpose);
 }
 
-// Frees `bytes` within the stretch [begin, end): by moves to other holes, and then by the evictions that cost least for
-// each byte.
+bool Residency::empty_any_stretch(size_t bytes) {
+  std::vector<std::pair<size_t, size_t>> ranges;
+  for (const Stretch& stretch : arena_.stretches()) ranges.emplace_back(stretch.lowest->offset, stretch.end);
+  for (const auto& [begin, end] : ranges) {
+    if (end - begin < bytes || !empty_out(begin, end, bytes)) continue;
+    compact_within(arena_, begin, end, *this);
+    return true;
+  }
+  return false;
+}
+
+// Frees `bytes` within the stretch [begin, end): by moves to other holes, then by the evictions that cost least for
+// each byte, and last by way of the host.
 bool Residency::empty_out(size_t begin, size_t end, size_t bytes) {
   std::vector<Value*> inside;
   size_t free = end - begin;
@@ -53,6 +66,7 @@ bool Residency::empty_out(size_t begin, size_t end, size_t bytes) {
     return std::pair(a->is_evictable(), b->bytes) < std::pair(b->is_evictable(), a->bytes);
   });
   std::vector<std::pair<double, Value*>> victims;
+  std::vector<Value*> staying;
   for (Value* value : inside) {
     if (free >= bytes) return true;
     if (Block* hole = arena_.best_hole_outside(value->bytes, begin, end)) {
@@ -60,6 +74,8 @@ bool Residency::empty_out(size_t begin, size_t end, size_t bytes) {
       free += value->bytes;
     } else if (value->is_evictable() && claims_[*value].pins == 0 && !is_irreplaceable(*value)) {
       victims.emplace_back(value->producer->cost_ns / static_cast<double>(value->bytes), value);
+    } else {
+      staying.push_back(value);
     }
   }
   std::stable_sort(victims.begin(), victims.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
@@ -68,7 +84,7 @@ bool Residency::empty_out(size_t begin, size_t end, size_t bytes) {
     free += value->bytes;
     evict(value);
   }
-  return free >= bytes;
+  return free >= bytes || offload_some_of(staying, bytes - free);
 }
 
 std::vector<Value*> Residency::anchored_above(size_t capacity) const {
@@ -84,6 +100,10 @@ void Residency::fit_below(size_t capacity) {
   if (!move_below(capacity)) {
     for (Value* value : evictable_values()) evict(value);
     compact(arena_, *this);
+    if (uses_host_ && !move_below(capacity)) {
+      offload_all();
+      compact(arena_, *this);
+    }
     if (!move_below(capacity)) throw_over_capacity(capacity);
   }
   for (Value* leaving : anchored_above(capacity)) {

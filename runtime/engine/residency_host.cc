@@ -149,8 +149,7 @@ Residency::Spill Residency::price_of_evicting(Value* value) {
 
 // For a fetch ahead of need, it leaves alone whatever is wanted or due.
 bool Residency::free_with_host(size_t bytes, bool is_ahead) {
-  const auto rank = [](const Spill& spill) { return std::tuple(spill.urgency, spill.is_due, spill.score); };
-  const auto is_dearer = [&](const Spill& a, const Spill& b) { return rank(a) > rank(b); };
+  const auto is_dearer = [&](const Spill& a, const Spill& b) { return a.rank() > b.rank(); };
   std::vector<Spill> heap = spills();
   std::make_heap(heap.begin(), heap.end(), is_dearer);
   const auto pop = [&] {
@@ -166,7 +165,7 @@ bool Residency::free_with_host(size_t bytes, bool is_ahead) {
     if (victim != nullptr) {
       patience_.count_victim();
       const Spill eviction = price_of_evicting(victim);
-      if (best.value == nullptr || rank(eviction) < rank(best)) best = eviction;
+      if (best.value == nullptr || eviction.rank() < best.rank()) best = eviction;
     }
     if (best.value == nullptr) return !is_ahead && offload_the_irreplaceable(bytes);
     if (is_ahead && (best.urgency > 0 || best.is_due)) return false;
@@ -181,6 +180,22 @@ bool Residency::offload_the_irreplaceable(size_t bytes) {
     if (arena_.free_bytes() < bytes && claims_[*value].pins == 0 && host_.can_take(*value)) offload(value);
   }
   return arena_.free_bytes() >= bytes;
+}
+
+// Frees `bytes` at the least price, or else all that it can and returns false.
+bool Residency::offload_some_of(std::span<Value* const> values, size_t bytes) {
+  std::vector<Spill> all;
+  for (Value* value : values) {
+    if (uses_host_ && value->resident && claims_[*value].pins == 0) all.push_back(price_of_spilling(value));
+  }
+  std::stable_sort(all.begin(), all.end(), [](const Spill& a, const Spill& b) { return a.rank() < b.rank(); });
+  size_t freed = 0;
+  for (const Spill& spill : all) {
+    if (freed >= bytes || !host_.can_take(*spill.value)) continue;
+    freed += spill.value->bytes;
+    offload(spill.value);
+  }
+  return freed >= bytes;
 }
 
 // Moving a block would make the device wait for its copy, so the hole is first sought around those.

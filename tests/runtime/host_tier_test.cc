@@ -4,6 +4,9 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
+#include <random>
+
 namespace remat::testing {
 namespace {
 
@@ -62,6 +65,18 @@ class HostTierTest : public ::testing::Test {
     for (size_t i = weights.size(); i-- > 0;) read(weights[i]);
   }
 
+  // Fills the arena with weights around anchors in the middle of these units, beside which no weight fits.
+  std::vector<Value*> anchor_at(const std::vector<size_t>& units) {
+    engine.evict_all();
+    std::vector<Value*> anchors;
+    for (const size_t unit : units) {
+      anchors.push_back(engine.allocate_inside(kUnit / 8, "pointer", unit * kUnit + kUnit / 2));
+      engine.residency().anchor(anchors.back());
+    }
+    for (Value* weight : weights) write(weight);
+    return anchors;
+  }
+
   TimedLink link;
   Memory memory;
   Engine engine{memory, 24 * kUnit};
@@ -108,6 +123,33 @@ TEST_F(HostTierTest, NewGradientsAreForeseenLikeTheLastOnes) {
   });
   EXPECT_GE(round.offloaded_bytes, 40 * kUnit);
   EXPECT_LT(round.stall_ns, 0.05 * 128 * kOpNs);
+}
+
+TEST_F(HostTierTest, WeightsLeaveForWhateverFitsBetweenTwoAnchors) {
+  for (unsigned seed = 0; seed < 40; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const size_t low = 2 + random() % 8;
+    const size_t high = 13 + random() % 8;
+    const std::vector<Value*> anchors = anchor_at({low, high});
+    const size_t bytes = std::max({low, high - low - 1, 23 - high}) * kUnit;
+    // The inputs may lie in that stretch, and must stay on the device.
+    const std::array inputs{weights[random() % 32], weights[32 + random() % 32]};
+    engine.release(engine.execute(
+        {.task = std::make_unique<IdleTask>(), .inputs = inputs, .output_bytes = {&bytes, 1}, .cost_ns = kOpNs})[0]);
+    EXPECT_EQ(anchors[0]->block->offset / kUnit, low);
+    EXPECT_EQ(anchors[1]->block->offset / kUnit, high);
+    for (Value* anchor : anchors) engine.release_inside(anchor);
+    for (const Value* weight : weights) ASSERT_TRUE(weight->is_at_hand());
+  }
+}
+
+TEST_F(HostTierTest, WeightsLeaveIfAnchorsKeepThemFromASmallerArena) {
+  anchor_at({1, 3});
+  Value* wide = engine.allocate(3 * kUnit, "wide");
+  for (Value* weight : weights) engine.release(weight);
+  engine.set_capacity(5 * kUnit);
+  EXPECT_TRUE(wide->on_host && !wide->resident);
 }
 
 TEST_F(HostTierTest, AFailureAtAnyCopyLosesNoValue) {
