@@ -140,6 +140,7 @@ class Residency final : private Tenants {
   void start_fetch(Value* value);
   void offload(Value* value);
   Spill price_of_spilling(Value* value) const;
+  bool is_kept_for_a_rebuild(const Value& value) const;
   Spill price_of_evicting(Value* value);
   std::vector<Spill> spills() const;
   bool free_with_host(size_t bytes, bool is_ahead);

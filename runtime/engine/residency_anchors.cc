@@ -82,7 +82,7 @@ bool Residency::empty_out(size_t begin, size_t end, size_t bytes) {
   for (const auto& [price, value] : victims) {
     if (free >= bytes) break;
     free += value->bytes;
-    evict(value);
+    is_kept_for_a_rebuild(*value) ? offload(value) : evict(value);
   }
   return free >= bytes || offload_some_of(staying, bytes - free);
 }

@@ -136,12 +136,18 @@ std::vector<Residency::Spill> Residency::spills() const {
   return all;
 }
 
+// A rebuild that loses what it waits for starts again from further back, and may never end. By way of the host, it runs
+// each op once.
+bool Residency::is_kept_for_a_rebuild(const Value& value) const {
+  return uses_host_ && claims_[value].urgency > 0 && host_.can_take(value);
+}
+
 // The cheaper of the two ways out for a value with lineage.
 Residency::Spill Residency::price_of_evicting(Value* value) {
   const Claim& claim = claims_[*value];
   const double trip_ns = host_.can_take(*value) ? host_.leaving_ns(*value) + host_.return_ns(value->bytes) : kInfinity;
   const double rebuild_ns = lineage_.neighbourhood_cost(*value, arena_.capacity(), trip_ns);
-  const bool goes_to_host = value->on_host || (value->live && trip_ns <= rebuild_ns);
+  const bool goes_to_host = value->on_host || is_kept_for_a_rebuild(*value) || (value->live && trip_ns <= rebuild_ns);
   const double staleness_ns = now_ns_ - claim.last_use_ns + 1;
   const double cost_ns = std::min(trip_ns, rebuild_ns) * (value->live ? 1 : kReleasedWeight);
   return {claim.urgency, false, dtr_score(cost_ns, value->bytes, staleness_ns), staleness_ns, value, goes_to_host};

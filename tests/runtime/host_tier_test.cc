@@ -152,6 +152,29 @@ TEST_F(HostTierTest, WeightsLeaveIfAnchorsKeepThemFromASmallerArena) {
   EXPECT_TRUE(wide->on_host && !wide->resident);
 }
 
+TEST_F(HostTierTest, ARebuildThatIsWiderThanTheArenaRunsEachOpOnce) {
+  link.ns_per_unit = 1000 * kOpNs;  // so that any one recomputation looks cheaper than a copy
+  constexpr size_t kWidth = 32;
+  constexpr size_t kDepth = 12;
+  const auto combine = [&](Value* left, Value* right) {
+    const std::array inputs{left, right};
+    return engine.execute(
+        {.task = std::make_unique<IdleTask>(), .inputs = inputs, .output_bytes = {&kUnit, 1}, .cost_ns = kOpNs})[0];
+  };
+  // Butterflies, so that the last value depends on the whole of each early level.
+  std::vector<Value*> values(weights.begin(), weights.begin() + kWidth);
+  for (size_t level = 0; level < kDepth; ++level) {
+    for (size_t i = 0; i < kWidth; ++i)
+      values.push_back(combine(values[level * kWidth + i], values[level * kWidth + (i ^ (1U << level % 5))]));
+  }
+  for (size_t i = kWidth; i + 1 < values.size(); ++i) engine.release(values[i]);
+  engine.evict_all();
+  engine.residency().restart_counters();
+  read(values.back());
+  EXPECT_GT(engine.counters().recomputations, kWidth);
+  EXPECT_LE(engine.counters().recomputations, kWidth * kDepth);
+}
+
 TEST_F(HostTierTest, AFailureAtAnyCopyLosesNoValue) {
   for (uint64_t later = 1; later < 200; ++later) {
     link.failing_copy = link.copies + later;
