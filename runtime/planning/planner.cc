@@ -115,7 +115,7 @@ size_t own_share_of(size_t room, const Step& step, double effort, const std::sto
     const std::optional<Annealer::Result> found =
         Annealer(flow, {}, 0)
             .search(static_cast<int64_t>(own - flow.reserve_bytes),
-                    static_cast<uint64_t>(kShortSearch * work_for(flow, effort)), 1, stop);
+                    static_cast<uint64_t>(kShortSearch * work_for(flow, effort)), 1.0, stop);
     const double total_ns = found ? found->cost_ns + stall_ns(own, found->cost_ns) : kInfinity;
     if (total_ns >= best_ns) break;
     best = own;
