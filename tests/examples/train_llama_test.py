@@ -10,7 +10,6 @@ import unittest
 from pathlib import Path
 
 try:
-    import huggingface_hub
     import peft
     import torch
     import transformers
@@ -249,13 +248,8 @@ class Training(LlamaTest):
 
 class SmolLM2(LlamaTest):
     def test_logits_and_lora_agree_with_transformers_and_peft(self):
-        try:
-            source = huggingface_hub.snapshot_download(
-                "HuggingFaceTB/SmolLM2-135M-Instruct",
-                allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"],
-            )
-        except (OSError, huggingface_hub.errors.OfflineModeIsEnabled) as error:
-            self.skipTest(f"NOT CHECKED: cannot download SmolLM2: {error}")
+        names = "config.json generation_config.json tokenizer_config.json tokenizer.json model.safetensors".split()
+        source = str(self.download("HuggingFaceTB/SmolLM2-135M-Instruct", *names))
         tokenizer = transformers.AutoTokenizer.from_pretrained(source)
         model = load_model(source)
         tokens = torch.tensor([tokenizer.encode("The capital of France is")])

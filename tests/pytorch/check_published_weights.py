@@ -12,7 +12,6 @@ import unittest
 from pathlib import Path
 
 try:
-    import huggingface_hub
     import torch
     import torchvision
     import transformers
@@ -31,12 +30,6 @@ class PublishedWeights(ProgramTest):
     def setUp(self):
         super().setUp()
         torch.manual_seed(0)
-
-    def download(self, repository, *names):
-        try:
-            return [Path(huggingface_hub.hf_hub_download(repository, name)) for name in names][0].parent
-        except (OSError, huggingface_hub.errors.OfflineModeIsEnabled) as error:
-            self.skipTest(f"NOT CHECKED: cannot download {repository}: {error}")
 
     def run_remat(self, kind, weights, data):
         save_file({"input": data}, self.folder / "input")

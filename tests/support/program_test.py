@@ -44,6 +44,15 @@ class ProgramTest(unittest.TestCase):
     def run_program(self, line, status=0, **options):
         return self.run_command(*self.command(line), status=status, **options)
 
+    def download(self, repository, *names):
+        """The folder that holds these files from Hugging Face's hub. They are named, as a mirror may not list them."""
+        import huggingface_hub
+
+        try:
+            return [Path(huggingface_hub.hf_hub_download(repository, name)) for name in names][0].parent
+        except (OSError, huggingface_hub.errors.OfflineModeIsEnabled) as error:
+            self.skipTest(f"NOT CHECKED: cannot download {repository}: {error}")
+
     def read(self, name):
         return (self.folder / name).read_bytes()
 
