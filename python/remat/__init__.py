@@ -14,6 +14,7 @@ from remat._account import (
 )
 from remat._budget import OutOfMemory, budget, clear_budget, set_budget, set_policy, set_recompute_limit
 from remat._recordings import Profile, profile, trace
+from remat._state_dicts import state_dict_on_cpu
 
 __all__ = [
     "DeviceInfo",
@@ -32,6 +33,7 @@ __all__ = [
     "set_budget",
     "set_policy",
     "set_recompute_limit",
+    "state_dict_on_cpu",
     "stats",
     "trace",
 ]

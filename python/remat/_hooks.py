@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from remat import _compiled, _cuda, _modules, _pointers, _saving
+from remat import _compiled, _cuda, _modules, _pointers, _saving, _state_dicts
 
 
 @functools.cache
@@ -12,6 +12,7 @@ def install() -> None:
     _modules.install()
     _pointers.install()
     _saving.install()
+    _state_dicts.install()
     _compiled.install()
     if torch.backends.cuda.is_built():
         _cuda.install()

@@ -18,21 +18,26 @@ _StandIns = dict[int, torch.UntypedStorage]
 _stand_ins: contextvars.ContextVar[_StandIns | None] = contextvars.ContextVar("stand_ins", default=None)
 
 
-def _stand_in_for(tensor: torch.Tensor, stand_ins: _StandIns) -> torch.UntypedStorage | None:
+def storage_that_may_wait_on_host(tensor: object) -> tuple[int, torch.Tensor] | None:
+    """The identity of such a tensor's storage, and a flat view of all of it. Nothing is brought back."""
     if type(tensor) is not torch.Tensor or not _C.may_wait_on_host(tensor):
         return None
     if tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
         return None
-    storage = torch._C.TensorBase.untyped_storage(tensor)  # with no hook, so nothing is brought back
+    storage = torch._C.TensorBase.untyped_storage(tensor)  # with no hook
     count, left_over = divmod(storage.nbytes(), tensor.element_size())
-    if left_over:
+    return None if left_over else (storage._cdata, tensor.detach().as_strided([count], [1], 0))
+
+
+def _stand_in_for(tensor: torch.Tensor, stand_ins: _StandIns) -> torch.UntypedStorage | None:
+    if not (found := storage_that_may_wait_on_host(tensor)):
         return None
-    if storage._cdata not in stand_ins:
-        whole = tensor.detach().as_strided([count], [1], 0)
-        stand_in = stand_ins[storage._cdata] = torch.UntypedStorage(storage.nbytes(), device="meta")
+    identity, whole = found
+    if identity not in stand_ins:
+        stand_in = stand_ins[identity] = torch.UntypedStorage(whole.nbytes, device="meta")
         # torch.save reads any storage that is not on the CPU through this method.
         vars(stand_in).update(cpu=lambda: whole.to("cpu", copy=True).untyped_storage(), remat_device=str(tensor.device))
-    return stand_ins[storage._cdata]
+    return stand_ins[identity]
 
 
 def install() -> None:

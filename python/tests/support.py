@@ -81,6 +81,14 @@ def mlp(device, width=64, depth=3):
     return nn.Sequential(*layers).to(device)
 
 
+def small_llama(device, **changes):
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 6, "vocab_size": 512}
+    config = transformers.LlamaConfig(num_attention_heads=4, num_key_value_heads=2, **sizes | changes)
+    return transformers.LlamaForCausalLM(config).to(device)
+
+
 def run_python(folder, source, *before, after=(), **options):
     script = folder / "program.py"
     script.write_text(textwrap.dedent(source))

@@ -36,6 +36,17 @@ def test_compiled_training(device, whole):
     assert recomputed_ops(stats) & {"mm", "addmm"}
 
 
+def test_compiled_code_may_build_modules():
+    import transformers.modeling_utils  # noqa: F401  # remat looks for it whenever a module is built
+
+    @torch.compile(fullgraph=True, backend="eager")
+    def activate(x):
+        return nn.Sequential(nn.ReLU(), nn.Tanh())(x)
+
+    with stressed("cpu"):
+        assert torch.equal(activate(torch.ones(2)), torch.ones(2).tanh())
+
+
 def test_patched_methods_still_compile():
     @torch.compile(backend="aot_eager")
     def function(x):

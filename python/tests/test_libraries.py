@@ -2,15 +2,7 @@
 
 import pytest
 import torch
-from support import MIB, check_same_bits, mlp, recomputed_ops, train
-
-
-def small_llama(device, **changes):
-    import transformers
-
-    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 6, "vocab_size": 512}
-    config = transformers.LlamaConfig(num_attention_heads=4, num_key_value_heads=2, **sizes | changes)
-    return transformers.LlamaForCausalLM(config).to(device)
+from support import MIB, check_same_bits, mlp, recomputed_ops, small_llama, train
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import time
 
 import pytest
 import torch
-from support import MIB, assert_identical, bytes_before_any_tensor, mlp
+from support import MIB, assert_identical, bytes_before_any_tensor, mlp, small_llama
 
 import remat
 
@@ -97,6 +97,56 @@ def test_a_larger_model_and_its_optimizer_are_saved_and_resumed(device, tmp_path
     assert_identical(ours, plain)
     assert ours["odd"]["row"].untyped_storage() is ours["model"]["1.0.weight"].untyped_storage()
     assert isinstance(ours["odd"]["parameter"], torch.nn.Parameter) and ours["odd"]["parameter"].requires_grad
+
+
+def test_safetensors_saves_a_larger_model_from_copies(device, tmp_path):
+    import safetensors.torch
+
+    files = []
+
+    def program():
+        model = mlp(device, **SHAPE)
+        model[-1][0].weight = model[0][0].weight
+        model.register_buffer("steps", torch.tensor(7, device=device))
+        model.register_buffer("row", model[1][0].weight.detach()[3])
+        files.append(tmp_path / str(len(files)))
+        with remat.state_dict_on_cpu(model):
+            safetensors.torch.save_model(model, files[-1])
+            row = model.state_dict()["row"].tolist()
+        model.state_dict()["steps"] += 1  # it is the model's own again
+        return row, model.steps.item(), model(torch.randn(8, 256, device=device)).tolist()
+
+    on_the_host(program, device)
+    plain, ours = map(safetensors.torch.load_file, files)
+    assert ours.keys() == plain.keys() and "23.0.weight" not in ours
+    assert_identical([ours[name] for name in plain], plain)
+
+
+def test_trainer_saves_and_resumes_a_larger_model(device, tmp_path, monkeypatch):
+    import safetensors.torch
+    import transformers
+
+    # Trainer reads the optimizer's file into the CPU's memory, which is then the one with the budget.
+    monkeypatch.setattr("torch.utils.serialization.config.load.mmap", device == "cpu")
+    folders = []
+
+    def program():
+        folders.append(tmp_path / str(len(folders)))
+        rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(512, (8, 8))]
+        for steps in (1, 2):
+            model = small_llama(
+                "cpu", hidden_size=128, intermediate_size=768, num_hidden_layers=4, tie_word_embeddings=True
+            )
+            arguments = transformers.TrainingArguments(
+                folders[-1], max_steps=steps, save_steps=1, use_cpu=device == "cpu", report_to=[], disable_tqdm=True
+            )
+            loss = transformers.Trainer(model, arguments, train_dataset=rows).train(steps > 1).training_loss
+        return loss
+
+    on_the_host(program, device)
+    plain, ours = (safetensors.torch.load_file(folder / "checkpoint-2/model.safetensors") for folder in folders)
+    assert ours.keys() == plain.keys() and "lm_head.weight" not in ours
+    assert_identical(ours, plain)
 
 
 def test_ctrl_c_among_the_copies_loses_nothing(device):
