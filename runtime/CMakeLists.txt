@@ -8,6 +8,10 @@ remat_add_layer(engine FOLDER engine USES allocator base
 remat_add_layer(planning FOLDER planning USES engine
   SOURCES annealer.cc autopilot.cc dataflow.cc layout.cc online_schedule.cc packer.cc plan_library.cc planner.cc
           player.cc policy.cc schedule.cc step_recorder.cc trips.cc)
+if(REMAT_SANITIZE MATCHES address AND CMAKE_BUILD_TYPE STREQUAL "None")
+  # With nothing inlined, the search for plans takes about twice as long under the sanitizer.
+  target_compile_options(remat_layer_planning PRIVATE -O1)
+endif()
 remat_add_layer(account FOLDER account USES engine
   SOURCES labels.cc labels_shortage.cc op_ledger.cc origin.cc stats.cc summary.cc)
 remat_add_layer(trace FOLDER trace USES account planning

@@ -36,7 +36,16 @@ def leave_nothing_behind():
             remat._C.set_stressed(name, False)
             remat.set_policy("auto", device=name)
             remat.clear_budget(name)
+
+
+def pytest_collection_finish():
     gc.collect()
+    gc.freeze()  # or else each later collection walks all of PyTorch's objects
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
+    gc.collect()  # An earlier test's tensors must not count against this one's budget.
 
 
 @pytest.hookimpl(wrapper=True)
