@@ -6,7 +6,6 @@ if it cannot be reached. PYTHONPATH must name tests/support.
 """
 
 import contextlib
-import functools
 import gzip
 import io
 import itertools
@@ -20,7 +19,6 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[2] / "tools"))
 try:
-    import huggingface_hub
     import make_tokens
     import tokenizers
     import transformers
@@ -54,12 +52,6 @@ def jsonl(*records):
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()
 
 
-@functools.cache
-def downloaded(repository):
-    names = ("config.json", "tokenizer_config.json", "tokenizer.json")
-    return [Path(huggingface_hub.hf_hub_download(repository, name)) for name in names][0].parent
-
-
 class TokenFile:
     """Reads the format as docs/loaders.md describes it."""
 
@@ -90,10 +82,7 @@ class MakeTokens(ProgramTest):
         os.chdir(self.folder)
 
     def published(self, repository):
-        try:
-            return downloaded(repository)
-        except (OSError, huggingface_hub.errors.OfflineModeIsEnabled) as error:
-            self.skipTest(f"NOT CHECKED: cannot download {repository}: {error}")
+        return self.download(repository, "config.json", "tokenizer_config.json", "tokenizer.json")
 
     def sentencepiece(self, template=INST_TEMPLATE, **options):
         """Llama 2's kind of tokenizer, with few words."""
