@@ -1,3 +1,3 @@
 remat_add_layer(allocator
   SOURCES arena.cc window.cc
-  LIBRARIES absl::btree absl::inlined_vector)
+  LIBRARIES absl::btree absl::function_ref absl::inlined_vector)

@@ -5,6 +5,9 @@
 // for it. So a copy that starts after a join also follows the joined one, whichever way each goes.
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -16,6 +19,7 @@ class Link {
  public:
   // Names a copy among those of its direction. Later ones have higher numbers.
   using Ticket = uint64_t;
+  using Tickets = std::array<Ticket, 2>;  // by direction, with 0 for none
 
   virtual ~Link() = default;
 
@@ -27,9 +31,13 @@ class Link {
   virtual void move_on_host(size_t to, size_t from, size_t bytes) = 0;
   // The host has this many bytes from now on, and those above go back to the system.
   virtual void set_capacity(size_t bytes) = 0;
+  // Waits for these copies, which have been joined, and calls `work` with the address of the host's first byte. It may
+  // use `bytes` bytes that no other copy touches. The device and the other copies go on meanwhile.
+  virtual void work_on_host(Tickets after, size_t bytes, absl::FunctionRef<void(std::byte*)> work) = 0;
 
   // As measured so far.
   virtual double copy_ns(Direction direction, size_t bytes) const = 0;
+  virtual double work_ns(size_t bytes) const = 0;
 };
 
 }  // namespace remat::internal

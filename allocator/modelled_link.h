@@ -1,6 +1,7 @@
 #pragma once
 
 #include <remat/allocator/link.h>
+#include <remat/allocator/score.h>
 
 #include <algorithm>
 
@@ -33,7 +34,9 @@ class ModelledLink final : public Link {
   void join(Direction /*direction*/, Ticket /*ticket*/) noexcept override {}
   void move_on_host(size_t /*to*/, size_t /*from*/, size_t /*bytes*/) override {}
   void set_capacity(size_t /*bytes*/) override {}
+  void work_on_host(Tickets /*after*/, size_t /*bytes*/, absl::FunctionRef<void(std::byte*)> /*work*/) override {}
   double copy_ns(Direction /*direction*/, size_t bytes) const override { return speed_.copy_ns(bytes); }
+  double work_ns(size_t /*bytes*/) const override { return kInfinity; }
 
  private:
   LinkSpeed speed_;

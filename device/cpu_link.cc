@@ -42,7 +42,12 @@ class LateLink final : public Link {
     backend_.perform([&] { pages_.resize(bytes); });
   }
 
-  double copy_ns(Direction /*direction*/, size_t bytes) const override {
+  void work_on_host(Tickets /*after*/, size_t /*bytes*/, absl::FunctionRef<void(std::byte*)> work) override {
+    work(pages_.base());
+  }
+
+  double copy_ns(Direction /*direction*/, size_t bytes) const override { return work_ns(bytes); }
+  double work_ns(size_t bytes) const override {
     return kCpuThroughput.launch_ns + 2 * static_cast<double>(bytes) / kCpuThroughput.bytes_per_ns;
   }
 

@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cstring>
 #include <deque>
 #include <vector>
@@ -37,11 +38,28 @@ class OnCard {
   bool is_changed_ = false;
 };
 
+// The speed of about the last gibibyte.
+class Speedometer {
+ public:
+  double bytes_per_ns() const { return bytes_ / ns_; }
+  void add(size_t bytes, double ns) {
+    constexpr double kRememberedBytes = 1 << 30;
+    const double kept = std::min(kRememberedBytes / bytes_, 1.0);
+    bytes_ = bytes_ * kept + static_cast<double>(bytes);
+    ns_ = ns_ * kept + ns;
+  }
+
+ private:
+  // A first guess of 25 GB/s, which one large timing outweighs.
+  double bytes_ = 25e5;
+  double ns_ = 1e5;
+};
+
 // One direction's copies. Each is timed, which is how the link knows its speed.
 class Lane {
  public:
   cudaStream_t stream() const { return stream_.get(); }
-  double bytes_per_ns() const { return timed_bytes_ / timed_ns_; }
+  double bytes_per_ns() const { return speed_.bytes_per_ns(); }
 
   template <class Enqueue>
   Link::Ticket add(cudaStream_t after, size_t bytes, Enqueue enqueue) {
@@ -67,6 +85,10 @@ class Lane {
   void hold_back(cudaStream_t waiter, Link::Ticket ticket) const {
     if (ticket > retired_) cudaStreamWaitEvent(waiter, running_[ticket - retired_ - 1].ended.get());
   }
+  void wait_for(Link::Ticket ticket) const {
+    if (ticket > retired_)
+      check(cudaEventSynchronize(running_[ticket - retired_ - 1].ended.get()), "waiting for a copy");
+  }
 
  private:
   struct Copy {
@@ -77,14 +99,10 @@ class Lane {
   };
 
   void retire_finished() {
-    // The speed is that of about the last gibibyte.
-    constexpr double kRememberedBytes = 1 << 30;
     for (; !running_.empty() && cudaEventQuery(running_[0].ended.get()) == cudaSuccess; ++retired_) {
       float milliseconds = 0;
       check(cudaEventElapsedTime(&milliseconds, running_[0].started.get(), running_[0].ended.get()), "timing a copy");
-      const double kept = std::min(kRememberedBytes / timed_bytes_, 1.0);
-      timed_bytes_ = timed_bytes_ * kept + static_cast<double>(running_[0].bytes);
-      timed_ns_ = timed_ns_ * kept + std::max(milliseconds * 1e6 - kLinkLatencyNs, 0.0);
+      speed_.add(running_[0].bytes, std::max(milliseconds * 1e6 - kLinkLatencyNs, 0.0));
       idle_.push_back(std::move(running_[0]));
       running_.pop_front();
     }
@@ -95,9 +113,7 @@ class Lane {
   std::deque<Copy> running_;
   std::vector<Copy> idle_;
   Link::Ticket retired_ = 0;
-  // A first guess of 25 GB/s, which one large copy outweighs.
-  double timed_bytes_ = 25e5;
-  double timed_ns_ = 1e5;
+  Speedometer speed_;
 };
 
 class CudaLink final : public Link {
@@ -153,6 +169,14 @@ class CudaLink final : public Link {
     madvise(pages_.base(), bytes, MADV_DONTFORK);
   }
 
+  void work_on_host(Tickets after, size_t bytes, absl::FunctionRef<void(std::byte*)> work) override {
+    for (size_t direction = 0; direction < lanes_.size(); ++direction) lanes_[direction].wait_for(after[direction]);
+    const auto began = std::chrono::steady_clock::now();
+    work(pages_.base());
+    host_speed_.add(bytes, std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - began).count());
+  }
+
+  double work_ns(size_t bytes) const override { return static_cast<double>(bytes) / host_speed_.bytes_per_ns(); }
   double copy_ns(Direction direction, size_t bytes) const override {
     return link_cost_ns(bytes, lanes_[static_cast<size_t>(direction)].bytes_per_ns());
   }
@@ -189,6 +213,7 @@ class CudaLink final : public Link {
   size_t pinned_pieces_ = 0;
   bool pinning_failed_ = false;
   std::array<Lane, 2> lanes_;
+  Speedometer host_speed_;
 };
 
 }  // namespace

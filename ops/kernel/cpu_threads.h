@@ -14,4 +14,10 @@ inline constexpr int64_t kParallelWork = 1 << 15;
 // Calls run(begin, end) for ranges that together cover the indices below `count`. They handle `work` elements in all.
 void for_each_share(int64_t count, int64_t work, absl::FunctionRef<void(int64_t, int64_t)> run);
 
+// The calling thread's loops use at most this many threads from now on.
+void limit_cpu_threads(int count);
+
+// False if the program has changed how the CPU rounds, or has it flush subnormals, as linking with -ffast-math does.
+bool cpu_follows_ieee();
+
 }  // namespace remat::internal

@@ -7,6 +7,16 @@
 namespace remat::internal {
 namespace {
 
+// A part of a step may run on the host, so both processors must give the same bits. They round each operation alike,
+// but nvcc would fuse a product with the sum that takes it, and round once.
+REMAT_KERNEL float times(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fmul_rn(a, b);
+#else
+  return a * b;
+#endif
+}
+
 // A rule turns a step's number into two constants, and updates one element with them.
 using StepConstants = Array<float, 2>;
 
@@ -21,12 +31,12 @@ struct Sgd {
 
   REMAT_KERNEL void operator()(StepConstants step, float& weight, float grad, float& momentum,
                                float& /*unused*/) const {
-    if (rule.weight_decay != 0) grad += rule.weight_decay * weight;
+    if (rule.weight_decay != 0) grad += times(rule.weight_decay, weight);
     if (rule.momentum != 0) {
-      momentum = step[0] * momentum + step[1] * grad;
-      grad = rule.nesterov ? grad + rule.momentum * momentum : momentum;
+      momentum = times(step[0], momentum) + times(step[1], grad);
+      grad = rule.nesterov ? grad + times(rule.momentum, momentum) : momentum;
     }
-    weight -= rule.lr * grad;
+    weight -= times(rule.lr, grad);
   }
 };
 
@@ -46,10 +56,10 @@ struct Adam {
   }
 
   REMAT_KERNEL void operator()(StepConstants step, float& weight, float grad, float& mean, float& square) const {
-    if (coupled_decay != 0) grad += coupled_decay * weight;
-    mean += rate1 * (grad - mean);
-    square = beta2 * square + rate2 * grad * grad;
-    weight = weight * shrink - step[0] * mean / (sqrtf(square) / step[1] + eps);
+    if (coupled_decay != 0) grad += times(coupled_decay, weight);
+    mean += times(rate1, grad - mean);
+    square = times(beta2, square) + times(rate2 * grad, grad);
+    weight = times(weight, shrink) - step[0] * mean / (sqrtf(square) / step[1] + eps);
   }
 };
 
@@ -58,7 +68,7 @@ struct Adam {
 template <class T>
 REMAT_KERNEL T round_by_chance(float value, uint32_t random) {
   if constexpr (std::is_same_v<T, float>) {
-    return value;
+    return std::isnan(value) ? float_with_bits(0x7FFFFFFFU) : value;  // a GPU's only NaN
   } else {
     return std::isnan(value) ? narrow<T>(value)
                              : T{static_cast<uint16_t>((bits_of(value) + (random & 0xFFFFU)) >> 16U)};
@@ -71,7 +81,7 @@ struct UpdateKernel {
   static constexpr bool kRounds = !std::is_same_v<Weight, float> || !std::is_same_v<Moment, float>;
   static constexpr int kMostTensors = kRounds ? 32 : 64;
   static constexpr int64_t kChunk = 256;
-  static constexpr int kWidth = kPackWidth<float>;
+  static constexpr int kWords = 4;  // of one draw
 
   struct Entry {
     Weight* weight;
@@ -97,6 +107,11 @@ struct UpdateKernel {
     const RngState rounding = roundings[kRounds ? low : 0];
     const int64_t begin = (chunk - entry.first_chunk) * kChunk;
     const int64_t end = lesser(begin + kChunk, entry.count);
+#ifdef __CUDA_ARCH__
+    constexpr int kWidth = kPackWidth<float>;
+#else
+    constexpr int kWidth = 32;  // GCC would unroll a shorter loop, and then not vectorize it
+#endif
     const auto address = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
     if (end - begin < kChunk ||
         (address(entry.weight) | address(entry.grad) | address(entry.first) | address(entry.second)) % 16 != 0) {
@@ -116,13 +131,18 @@ struct UpdateKernel {
     REMAT_UNROLL
     for (int i = 0; i < N; ++i) rule(entry.step, weight[i], grad[i], first[i], second[i]);
     // An element has one random word, and its three values take their 16 bits from different places in it.
-    const RandomWords words = kRounds ? philox(rounding, static_cast<uint64_t>(at / kWidth)) : RandomWords{};
-    const int first_word = N == kWidth ? 0 : static_cast<int>(at % kWidth);
+    Array<uint32_t, N> words{};
+    REMAT_UNROLL
+    for (int i = 0; kRounds && i < N; i += kWords) {
+      const RandomWords drawn = philox(rounding, static_cast<uint64_t>((at + i) / kWords));
+      REMAT_UNROLL
+      for (int j = 0; j < (N == 1 ? 1 : kWords); ++j) words[i + j] = drawn[N == 1 ? static_cast<int>(at % kWords) : j];
+    }
     const auto store = [&](auto* tensor, const Floats<N>& values, uint32_t shift) {
       using T = std::remove_pointer_t<decltype(tensor)>;
       Pack<T, N> pack;
       REMAT_UNROLL
-      for (int i = 0; i < N; ++i) pack[i] = round_by_chance<T>(values[i], words[first_word + i] >> shift);
+      for (int i = 0; i < N; ++i) pack[i] = round_by_chance<T>(values[i], words[i] >> shift);
       store_pack(tensor + at, pack);
     };
     store(entry.weight, weight, 16);
@@ -143,6 +163,7 @@ class Update final : public Op {
   }
   const char* name() const override { return Rule::kName; }
   Specs outputs(std::span<const Spec> /*inputs*/) const override { return {}; }
+  bool may_run_on_host() const override { return cpu_follows_ieee(); }
 
   void run(const Launch& launch) const override {
     for (size_t next = 0; next < parts_.size();) {
@@ -222,7 +243,7 @@ void update(std::span<const UpdateItem> items, std::span<const Settings> setting
   }
   const size_t most_bytes = prepare_parts(Rule::kName, grads, state, std::ranges::max(sizes));
   for (size_t first = 0, end = 0; first < items.size(); first = end) {
-    for (size_t bytes = 0; end < items.size() && bytes + sizes[end] <= most_bytes;) bytes += sizes[end++];
+    for (size_t bytes = sizes[end++]; end < items.size() && bytes + sizes[end] <= most_bytes;) bytes += sizes[end++];
     const auto part = [&](const Tensors& all, size_t each) {
       return std::span(all).subspan(each * first, each * (end - first));
     };

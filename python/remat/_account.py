@@ -49,6 +49,7 @@ class Stats:
     offloaded_bytes: int
     reloaded_bytes: int
     stall_ns: int
+    updated_on_host_bytes: int
     lineage_ops: int
     planned_ops: int
     graphed_launches: int

@@ -4,12 +4,13 @@ It takes a raw pointer to every tensor, as do the libraries that look for tied w
 bring all of them to the device for good, so they are given copies.
 """
 
+import contextlib
 import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from remat._modules import not_a_frame_to_compile
 from remat._saving import storage_that_may_wait_on_host
@@ -31,12 +32,14 @@ def _replace_with_copies(_model: torch.nn.Module, state: dict[str, Any], prefix:
             )
 
 
-def state_dict_on_cpu(model: torch.nn.Module) -> RemovableHandle:
-    """Makes `model.state_dict()` give copies on the CPU of the tensors that may wait on the host.
+@contextlib.contextmanager
+def state_dict_on_cpu(model: torch.nn.Module) -> Iterator[None]:
+    """In this block, `model.state_dict()` gives copies on the CPU of the tensors that may wait on the host.
 
-    Tied weights stay tied. It lasts until the result's `remove()` is called or, in a `with`, until the block ends.
+    Tied weights stay tied.
     """
-    return model.register_state_dict_post_hook(_replace_with_copies)
+    with model.register_state_dict_post_hook(_replace_with_copies):
+        yield
 
 
 @functools.cache

@@ -45,6 +45,7 @@ std::string Stats::to_json() const {
                               {"offloaded_bytes", offloaded_bytes},
                               {"reloaded_bytes", reloaded_bytes},
                               {"stall_ns", stall_ns},
+                              {"updated_on_host_bytes", updated_on_host_bytes},
                               {"lineage_ops", lineage_ops},
                               {"planned_ops", planned_ops},
                               {"graphed_launches", graphed_launches},
@@ -86,6 +87,7 @@ std::ostream& operator<<(std::ostream& out, const Stats& stats) {
     row("offloads", std::to_string(stats.offloads),
         format_bytes(stats.offloaded_bytes) + " sent, " + format_bytes(stats.reloaded_bytes) + " fetched");
     row("stall time", format_time(stats.stall_ns));
+    if (stats.updated_on_host_bytes > 0) row("updated on host", format_bytes(stats.updated_on_host_bytes));
   }
   row("evictions", std::to_string(stats.evictions), format_bytes(stats.evicted_bytes));
   row("moves", std::to_string(stats.moves), format_bytes(stats.moved_bytes));

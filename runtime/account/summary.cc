@@ -28,6 +28,7 @@ Stats summarize(Engine& engine, const Labels& labels, const std::string& policy,
   stats.offloads = counters.offloads;
   stats.offloaded_bytes = counters.offloaded_bytes;
   stats.reloaded_bytes = counters.reloaded_bytes;
+  stats.updated_on_host_bytes = counters.updated_on_host_bytes;
   stats.stall_ns = static_cast<uint64_t>(counters.stall_ns);
   stats.lineage_ops = engine.lineage().recipe_count();
   stats.planned_ops = counters.planned_stages;

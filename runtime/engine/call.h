@@ -25,6 +25,8 @@ struct Placement {
   // For a task that allocates: the advisor's hints, and the outputs themselves. A resident one may not be spoilt.
   std::span<const size_t> hints{};
   std::span<Value* const> output_values{};
+  // For a run on the host: where the offsets count from.
+  std::byte* host = nullptr;
 };
 
 // The engine's whole view of an op.
@@ -60,6 +62,8 @@ struct Call {
   bool allocates = false;
   // It writes its state, and is sure to have no output.
   bool only_writes = false;
+  // It has no output and no workspace, and the host's processor would write the same bits to its state.
+  bool may_run_on_host = false;
 };
 
 }  // namespace remat::internal

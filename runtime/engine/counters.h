@@ -20,6 +20,7 @@ struct Counters {
   uint64_t offloads = 0;  // copies to the host
   uint64_t offloaded_bytes = 0;
   uint64_t reloaded_bytes = 0;
+  uint64_t updated_on_host_bytes = 0;
   double stall_ns = 0;  // that the device waited for copies, by the ops' costs and the link's speed
 };
 

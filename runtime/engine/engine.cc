@@ -16,12 +16,15 @@ template <class Attempt>
 auto Engine::retrying_without_debts(std::span<Value* const> operands, Attempt attempt) {
   const bool was_short = residency_.is_short();
   const uint64_t evictions = counters().evictions;
-  for (bool is_retry = false;; is_retry = true) {
+  for (bool has_freed_debts = false;;) {
     try {
       return attempt();
     } catch (const OutOfMemory&) {
       advisor_->abandon();
-      if (!is_retry && !residency_.failure_was_planted() && free_debts_after_failure(operands)) continue;
+      if (!residency_.failure_was_planted() && residency_.end_loans()) continue;
+      if (!residency_.failure_was_planted() && !std::exchange(has_freed_debts, true) &&
+          free_debts_after_failure(operands))
+        continue;
       if (!residency_.failure_was_planted() && start_using_host()) continue;
       residency_.patience().start_afresh();
       // A program that catches this and asks for less may still be one that fits a plain device.
@@ -111,7 +114,12 @@ void Engine::prepare(Call& call) {
 
 Values Engine::try_execute(Call& call) {
   prepare(call);
+  residency_.host().begin_call(call);
   const PlacementHints hints = advisor_->before_call(call);
+  if (call.may_run_on_host && residency_.try_to_run_on_host(call)) {
+    observers_.tell<&Observer::on_call>(call, Values());
+    return {};
+  }
 
   Recipe* recipe = lineage_.add_recipe(call.inputs);
   recipe->task = std::move(call.task);
@@ -260,20 +268,21 @@ void Engine::set_host_capacity(Link& link, size_t capacity) {
 
 // Whenever a part is short of room, all but a part's bytes of the arena are in use. So the host holds no more than what
 // is left of all values, and must then take one more.
-size_t Engine::prepare_parts(std::span<Value* const> read, std::span<Value* const> written, size_t least_bytes) {
+size_t Engine::prepare_parts(std::span<Value* const> read, std::span<Value* const> written, size_t largest_item) {
   if (!residency_.uses_host()) return SIZE_MAX;
   for (Value* value : read) end_lineage(value);
   make_writable(written);
-  const size_t each = std::max(part_bytes(), least_bytes);
+  const size_t each = std::max(part_bytes(), largest_item);
   size_t largest = 0;
   for (const Value* value : residency_.placed_values()) largest = std::max(largest, value->bytes);
   for (const Value* value : residency_.host().values()) largest = std::max(largest, value->bytes);
   const bool is_sure =
       each <= arena().capacity() && held_bytes() + each + largest <= arena().capacity() + residency_.host().capacity();
-  return is_sure ? each : SIZE_MAX;
+  return is_sure ? part_bytes() : SIZE_MAX;
 }
 
 void Engine::set_capacity(size_t capacity) {
+  residency_.end_loans();
   advisor_->abandon();
   const bool was_short = residency_.is_short();
   try {

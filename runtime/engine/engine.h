@@ -55,10 +55,10 @@ class Engine {
   void make_writable(std::span<Value* const> values);
   // What each part of an op on many values should use, so that several parts fit in what is fetched ahead.
   size_t part_bytes() const { return residency_.window_bytes() / 4; }
-  // For a write to many values that may go as several calls, but must not stop halfway. Returns the most bytes that
-  // each may use, which is at least `least_bytes`; none will then run out of memory. With SIZE_MAX it must go as one
-  // call.
-  size_t prepare_parts(std::span<Value* const> read, std::span<Value* const> written, size_t least_bytes);
+  // For a write to many items that may go as several calls, but must not stop halfway. Returns the most bytes that a
+  // call of several items may use. No such call will then run out of memory, nor one of a single item. With SIZE_MAX it
+  // must go as one call.
+  size_t prepare_parts(std::span<Value* const> read, std::span<Value* const> written, size_t largest_item);
 
   // False if the value has no lineage.
   bool evict(Value* value);

@@ -74,6 +74,7 @@ void HostTier::start(Direction direction, Value* value) {
   const double ends_ns = begins_ns + link_->copy_ns(direction, value->bytes);
   busy_until_ns_.at(static_cast<size_t>(direction)) = ends_ns;
   stay.under_way = {direction, ticket, ends_ns};
+  stay.latest_copies.at(static_cast<size_t>(direction)) = ticket;
   observers_.tell<&Observer::on_copy>(*value, direction, begins_ns - now_ns(), ends_ns - now_ns());
 }
 
@@ -83,6 +84,7 @@ void HostTier::join(const Value& value) noexcept {
   link_->join(stay.under_way->direction, stay.under_way->ticket);
   const double wait_ns = std::max(stay.under_way->ends_ns - now_ns(), 0.0);
   other_ns_ += wait_ns;
+  if (lead_ns_) *lead_ns_ += wait_ns;
   counters_.stall_ns += wait_ns;
   counters_.overhead_ns += wait_ns;
   stay.under_way.reset();
@@ -112,6 +114,32 @@ void HostTier::note_residence(const Value& value) {
   sole_bytes_ -= is_sole ? value.bytes : 0;
   is_sole = !value.resident && !value.has_lineage;
   sole_bytes_ += is_sole ? value.bytes : 0;
+}
+
+bool HostTier::try_to_run(const Call& call) {
+  if (!has_lead()) return false;
+  std::vector<size_t> offsets;
+  Link::Tickets after{};
+  size_t bytes = 0;
+  for (const std::span<Value* const> operands : {call.inputs, call.state}) {
+    for (const Value* value : operands) {
+      if (value->resident || !value->on_host) return false;
+      const Stay& stay = stays_[*value];
+      offsets.push_back(stay.block->offset);
+      for (size_t i = 0; i < after.size(); ++i) after[i] = std::max(after[i], stay.latest_copies[i]);
+      bytes += value->bytes;
+    }
+  }
+  const double lead_left_ns = lead_ns_.value_or(0) - link_->work_ns(bytes);
+  if (lead_left_ns <= 0) return false;
+  lead_ns_ = lead_left_ns;
+  const std::span<const size_t> all(offsets);
+  link_->work_on_host(after, bytes, [&](std::byte* host) {
+    call.task->run(
+        {.inputs = all.first(call.inputs.size()), .outputs = {}, .state = all.last(call.state.size()), .host = host});
+  });
+  for (const Value* value : call.state) counters_.updated_on_host_bytes += value->bytes;
+  return true;
 }
 
 double HostTier::leaving_ns(const Value& value) const {

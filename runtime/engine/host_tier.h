@@ -9,10 +9,19 @@
 // or freed, nor read if the copy is a fetch.
 //
 // A copy on the host is *spare* if the value is resident or has lineage. Spare ones give way when the host is full.
+//
+// An optimizer's step is a row of calls with short kernels and long copies. The program only queues those, so it soon
+// has a *lead* on the device. It can spend that on running later calls of the row itself, on the host's bytes:
+//
+//     link and device    |----- part 1 -----|----- part 4 -----|
+//     program            |- part 2 -|- part 3 -|- part 5 -|
+//
+// It never spends more than it has, so a slow host takes few parts, and delays nothing.
 #pragma once
 
 #include <remat/allocator/link.h>
 #include <remat/allocator/window.h>
+#include <remat/runtime/engine/call.h>
 #include <remat/runtime/engine/counters.h>
 #include <remat/runtime/engine/lineage.h>
 
@@ -53,6 +62,14 @@ class HostTier final : private Tenants {
   // Call when a value has become resident or has ceased to be.
   void note_residence(const Value& value);
 
+  // A call that must run on the device ends the row.
+  void begin_call(const Call& call) {
+    lead_ns_ = call.may_run_on_host ? std::optional(lead_ns_.value_or(0)) : std::nullopt;
+  }
+  bool has_lead() const { return lead_ns_ > 0; }
+  // False unless the call's operands are on the host alone, and the lead is long enough.
+  bool try_to_run(const Call& call);
+
   void note_move(double ns) { other_ns_ += ns; }
   // Whether the device would have to wait for its copy.
   bool is_under_way(const Value& value) const { return value.on_host && leaving_ns(value) > 0; }
@@ -70,6 +87,7 @@ class HostTier final : private Tenants {
     Block* block = nullptr;
     std::optional<Copy> under_way{};
     bool is_sole = false;
+    Link::Tickets latest_copies{};
   };
 
   double now_ns() const { return work_ns_ + other_ns_; }
@@ -91,6 +109,7 @@ class HostTier final : private Tenants {
   size_t sole_bytes_ = 0;
   double other_ns_ = 0;                    // in stalls and moves
   std::array<double, 2> busy_until_ns_{};  // by direction
+  std::optional<double> lead_ns_;          // within a row
 };
 
 }  // namespace remat::internal

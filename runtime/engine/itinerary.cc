@@ -14,13 +14,13 @@ constexpr size_t kLongestMatch = 64;
 
 }  // namespace
 
-void Itinerary::note_use(Value* value, double now_ns) {
+void Itinerary::note_use(Value* value, double now_ns, bool may_be_on_host) {
   std::shared_ptr<Role> role = role_for(value);
   if (!log_.empty() && log_.back().role == role) return;
   follow(*role);
   if (role->uses.size() == kMostUsesOfARole) role->uses.erase(role->uses.begin());
   role->uses.push_back(end());
-  log_.push_back({std::move(role), now_ns});
+  log_.push_back({std::move(role), now_ns, may_be_on_host});
   if (log_.size() <= kMostEntries) return;
   log_.pop_front();
   ++first_;

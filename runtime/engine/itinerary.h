@@ -25,12 +25,14 @@ class Itinerary {
  public:
   explicit Itinerary(Lineage& lineage) : roles_(lineage.values()) {}
 
-  void note_use(Value* value, double now_ns);
+  // A use that may run on the host is not worth a fetch ahead, since that would bind it to the device.
+  void note_use(Value* value, double now_ns, bool may_be_on_host);
   void forget(const Value& value);
 
   // The uses that it foresees are numbered from 0. One whose role has no holder gives null.
   size_t foreseen() const { return cursor_ >= first_ ? end() - cursor_ : 0; }
   Value* value_at(size_t ahead) const { return at(cursor_ + ahead).role->holder; }
+  bool may_be_on_host(size_t ahead) const { return at(cursor_ + ahead).may_be_on_host; }
   struct NextUse {
     size_t ahead;
     double in_ns;
@@ -46,6 +48,7 @@ class Itinerary {
   struct Entry {
     std::shared_ptr<Role> role;
     double when_ns;
+    bool may_be_on_host;
   };
 
   uint64_t end() const { return first_ + log_.size(); }

@@ -11,6 +11,7 @@
 #include <remat/runtime/engine/patience.h>
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string>
 #include <tuple>
@@ -57,6 +58,7 @@ class Residency final : private Tenants {
   bool try_to_fetch(Value* value, size_t hint);
   void offload_all();
   void settle_all();
+  bool try_to_run_on_host(const Call& call);
   void note_use(Value* value);
   void prepare_write(Value* value);
   // Starts the copies that the coming ops will need. It may evict and move, but never fails for want of memory.
@@ -69,6 +71,12 @@ class Residency final : private Tenants {
   void unanchor(Value* value);
   // Moves the value up among the lasting ones if there is room there. An anchor does the least harm at the top.
   void move_to_lasting(Value* value);
+  // Anchors a resident value for work beside the device's own, such as a collective, until its loan ends. That calls
+  // `join`, which makes all later work wait for the borrower. A loan whose anchor is in the way ends early.
+  void lend(Value* value, std::function<void()> join);
+  void end_loan(const Value* value);
+  // False if there were none.
+  bool end_loans();
 
   // Evicts and moves to fit, or throws OutOfMemory and loses nothing. An anchored block must lie wholly on one side of
   // the new end. Above it, the block leaves the arena with its bytes untouched, and its value is good only to release.
@@ -134,6 +142,11 @@ class Residency final : private Tenants {
     std::tuple<uint32_t, bool, double> rank() const { return {urgency, is_due, score}; }
   };
 
+  struct Loan {
+    Value* value;
+    std::function<void()> join;
+  };
+
   bool evict_at_least(size_t bytes);
   void place_in_room(Value* value, size_t hint);
   // residency_host.cc
@@ -184,6 +197,7 @@ class Residency final : private Tenants {
   bool uses_host_ = false;
   size_t uses_due_ = 0;  // the first so many that the itinerary foresees have been fetched
   bool has_sending_to_do_ = false;
+  std::vector<Loan> loans_;  // the oldest first
 };
 
 }  // namespace remat::internal

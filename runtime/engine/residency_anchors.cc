@@ -1,6 +1,8 @@
 // What it takes to live with blocks that cannot move, because a raw pointer to them is out.
 #include <remat/runtime/engine/residency.h>
 
+#include <absl/cleanup/cleanup.h>
+
 #include <algorithm>
 
 namespace remat::internal {
@@ -29,9 +31,37 @@ void Residency::move_to_lasting(Value* value) {
   arena_.extend_lasting_zone(value->block);
 }
 
+// When memory is short, loans keep to a share of it, since what is lent can neither make way nor leave for the host.
+void Residency::lend(Value* value, std::function<void()> join) {
+  loans_.push_back({value, std::move(join)});
+  anchor(value);
+  size_t bytes = 0;
+  for (const Loan& loan : loans_) bytes += loan.value->bytes;
+  while ((is_short_ || uses_host_) && loans_.size() > 1 && bytes > window_bytes()) {
+    bytes -= loans_[0].value->bytes;
+    end_loan(loans_[0].value);
+  }
+}
+
+void Residency::end_loan(const Value* value) {
+  const auto found = std::ranges::find(loans_, value, &Loan::value);
+  if (found == loans_.end()) return;
+  const Loan loan = std::move(*found);
+  loans_.erase(found);
+  const absl::Cleanup let_go = [&] { unanchor(loan.value); };
+  loan.join();
+}
+
+bool Residency::end_loans() {
+  const bool had_any = !loans_.empty();
+  while (!loans_.empty()) end_loan(loans_[0].value);
+  return had_any;
+}
+
 // Enough bytes are free, but anchors keep them apart. So one stretch between anchors is emptied as far as it takes.
 void Residency::force_hole(size_t bytes, const Value& purpose) {
-  if (empty_any_stretch(bytes)) return;
+  if (end_loans()) open_hole(arena_, bytes, *this);
+  if (arena_.best_hole_outside(bytes, 0, 0) != nullptr || empty_any_stretch(bytes)) return;
   if (uses_host_) {
     // Values in use can only leave a stretch by a move, for which they need a hole in another.
     offload_all();

@@ -98,8 +98,16 @@ void Residency::offload_all() {
   }
 }
 
+bool Residency::try_to_run_on_host(const Call& call) {
+  if (!host_.try_to_run(call)) return false;
+  for (const std::span<Value* const> operands : {call.inputs, call.state}) {
+    for (Value* value : operands) note_use(value);
+  }
+  return true;
+}
+
 void Residency::note_use(Value* value) {
-  if (uses_host_ && !value->has_lineage && !value->is_outsider()) itinerary_.note_use(value, now_ns_);
+  if (uses_host_ && !value->has_lineage && !value->is_outsider()) itinerary_.note_use(value, now_ns_, host_.has_lead());
 }
 
 void Residency::prepare_write(Value* value) {
@@ -232,7 +240,7 @@ void Residency::fetch_ahead() {
     if (value == nullptr || claims_[*value].pins > 0) continue;
     if (const auto next = itinerary_.next_use(*value); next && next->ahead < ahead) continue;
     due_bytes += value->bytes;
-    if (value->block != nullptr) continue;
+    if (value->block != nullptr || itinerary_.may_be_on_host(ahead)) continue;
     if (due_bytes > room() / 2) return;
     // What a plan has yet to fill is not free.
     const size_t wanted = value->bytes + plan_bytes_ - std::min(plan_bytes_, candidates_.bytes());

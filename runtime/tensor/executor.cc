@@ -43,6 +43,7 @@ Values submit(Context& context, std::unique_ptr<OpTask> task, Call call) {
     call.cost_ns = task->record().cost_ns();
     call.workspace_bytes = task->workspace_bytes() == 0 ? 0 : task->workspace_bytes() + context.debug().guard_bytes;
     call.replayable = call.replayable && context.device().is_remat() && task->op().is_deterministic();
+    call.may_run_on_host = task->op().may_run_on_host();
     call.task = std::move(task);
     context.policy().note_direction(current_origin().pass == Pass::kBackward);
     Values outputs = context.engine().execute(std::move(call));
@@ -149,14 +150,14 @@ void execute_in_place(OpPtr op, TensorList inputs, const Tensor& target) {
   ++storage.version;
 }
 
-size_t prepare_parts(const char* op, TensorList inputs, TensorList state, size_t least_bytes) {
+size_t prepare_parts(const char* op, TensorList inputs, TensorList state, size_t largest_item) {
   Context& context =
       *admit_operands(op, *common_storage(op, state, common_storage(op, inputs, nullptr)), inputs, state).context;
   const auto lock = context.lock();
   // A stand-in is never short, but its trace may be replayed in any budget.
-  if (!context.backend().holds_values() && context.engine().residency().host().is_on()) return least_bytes;
+  if (!context.backend().holds_values() && context.engine().residency().host().is_on()) return 0;
   return on_device(context.device(), [&] {
-    return context.engine().prepare_parts(values_in(context, inputs), values_in(context, state), least_bytes);
+    return context.engine().prepare_parts(values_in(context, inputs), values_in(context, state), largest_item);
   });
 }
 

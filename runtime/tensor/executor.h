@@ -26,8 +26,8 @@ Tensor execute_on(Device device, OpPtr op);
 // The op's one output is `target`, which may be among the inputs; no other input may share its storage.
 void execute_in_place(OpPtr op, TensorList inputs, const Tensor& target);
 // For an op without results that can run as several, each on some of these tensors, and must then not stop halfway.
-// Returns the most bytes of storage that each may take: at least `least_bytes`, or SIZE_MAX if it must stay whole.
-size_t prepare_parts(const char* op, TensorList inputs, TensorList state, size_t least_bytes);
+// Returns the most bytes of storage that a part of several items may take, or SIZE_MAX if the op must stay whole.
+size_t prepare_parts(const char* op, TensorList inputs, TensorList state, size_t largest_item);
 // What the tensor's storage takes of the budget; 0 if it is undefined.
 size_t budgeted_bytes(const Tensor& tensor);
 

@@ -75,6 +75,8 @@ class Op {
   virtual uint64_t variant() const { return 0; }
   // False if two runs may differ. The outputs are then never evicted.
   virtual bool is_deterministic() const { return true; }
+  // For an op with no output and no workspace: whether its CPU kernel writes the bits that its GPU kernel would.
+  virtual bool may_run_on_host() const { return false; }
 };
 
 using OpPtr = std::shared_ptr<const Op>;

@@ -48,7 +48,10 @@ class OpTask final : public ShapedTask {
   }
 
   void run(const Placement& placement) override {
-    context_.backend().perform([&] { marks_are_on() ? launch_marked(placement) : launch(placement); });
+    context_.backend().perform([&] {
+      if (placement.host != nullptr) return op_->run(launch_of(bind(placement), nullptr, false));
+      marks_are_on() ? launch_marked(placement) : launch(placement);
+    });
   }
 
   std::string output_shape(size_t index) const override { return shape_text(output_specs()[index]); }
@@ -64,19 +67,22 @@ class OpTask final : public ShapedTask {
     context_.backend().flush();
   }
 
+  Launch launch_of(std::span<const Operand> operands, std::byte* workspace, bool on_cuda) const {
+    return {.inputs = operands.first(input_count_),
+            .outputs = operands.subspan(input_count_, output_count_),
+            .state = operands.subspan(input_count_ + output_count_),
+            .workspace = workspace,
+            .preparation = preparation_,
+            .backend = context_.backend(),
+            .on_cuda = on_cuda};
+  }
+
   void launch(const Placement& placement) {
     const bool timed = context_.ledger().count_run(*record_, placement.first_run) && !context_.debug().modelled_costs;
     if (!has_work()) return;
     const Operands operands = bind(placement);
-    const std::span<const Operand> all(operands);
     Backend& backend = context_.backend();
-    const Launch launch{.inputs = all.first(input_count_),
-                        .outputs = all.subspan(input_count_, output_count_),
-                        .state = all.subspan(input_count_ + output_count_),
-                        .workspace = context_.address(placement.workspace),
-                        .preparation = preparation_,
-                        .backend = backend,
-                        .on_cuda = context_.device().is_cuda()};
+    const Launch launch = launch_of(operands, context_.address(placement.workspace), context_.device().is_cuda());
     const bool guarded = context_.debug().guard_bytes > 0;
     if (guarded) visit_written(launch, operands, &Context::write_guard);
     if (timed) backend.start_timer();
@@ -118,11 +124,12 @@ class OpTask final : public ShapedTask {
 
   Operands bind(const Placement& placement) const {
     Operands operands;
+    std::byte* const base = placement.host != nullptr ? placement.host : context_.address(0);
     const auto bind_next = [&](std::span<const size_t>::iterator& offset) {
       const size_t i = operands.size();
       if (storage_bytes_[i] == kLeftOut) return operands.push_back({});
       const size_t first = static_cast<size_t>(specs_[i].offset) * element_size(specs_[i].dtype);
-      operands.push_back({&specs_[i], context_.address(*offset++ + first)});
+      operands.push_back({&specs_[i], base + *offset++ + first});
     };
     auto input = placement.inputs.begin();
     auto output = placement.outputs.begin();

@@ -16,6 +16,7 @@ constexpr size_t kUnit = size_t{1} << 20U;
 
 struct TimedLink final : Link {
   double ns_per_unit = 1000;
+  double work_ns_per_unit = 1000;
   uint64_t copies = 0;
   uint64_t failing_copy = 0;
 
@@ -29,6 +30,11 @@ struct TimedLink final : Link {
   double copy_ns(Direction /*direction*/, size_t bytes) const override {
     return ns_per_unit * static_cast<double>(bytes) / kUnit;
   }
+  void work_on_host(Tickets /*after*/, size_t /*bytes*/, absl::FunctionRef<void(std::byte*)> work) override {
+    std::byte host{};
+    work(&host);
+  }
+  double work_ns(size_t bytes) const override { return work_ns_per_unit * static_cast<double>(bytes) / kUnit; }
 };
 
 struct IdleTask final : Task {
@@ -50,6 +56,20 @@ class HostTierTest : public ::testing::Test {
   }
   void write(Value* value) {
     engine.execute({.task = std::make_unique<IdleTask>(), .state = {&value, 1}, .cost_ns = kOpNs});
+  }
+
+  // Returns how long the device waited in the last of some training steps.
+  double stall_of_updates(double work_ns_per_unit) {
+    link.work_ns_per_unit = work_ns_per_unit;
+    return steady([&] {
+             read(weights[0]);
+             for (Value* weight : weights)
+               engine.execute({.task = std::make_unique<IdleTask>(),
+                               .state = {&weight, 1},
+                               .cost_ns = 1,
+                               .may_run_on_host = true});
+           })
+        .stall_ns;
   }
 
   // What a round costs, once it is known.
@@ -107,6 +127,18 @@ TEST_F(HostTierTest, ALinkTenTimesSlowerIsKeptBusy) {
   EXPECT_LE(round.stall_ns + 128 * kOpNs, 1.15 * link_ns);
 }
 
+TEST_F(HostTierTest, TheHostTakesAShareOfAnUpdateThatSuitsItsSpeed) {
+  const double alone_ns = stall_of_updates(1e9);
+  EXPECT_EQ(engine.counters().updated_on_host_bytes, 0U);
+  EXPECT_LT(stall_of_updates(link.ns_per_unit), 0.65 * alone_ns);
+  EXPECT_LT(stall_of_updates(link.ns_per_unit / 4), 0.45 * alone_ns);
+
+  const double slow_ns = 10 * link.ns_per_unit;
+  const double stall_ns = stall_of_updates(slow_ns);
+  EXPECT_LT(stall_ns, alone_ns);
+  EXPECT_LE(link.work_ns(engine.counters().updated_on_host_bytes), stall_ns);
+}
+
 TEST_F(HostTierTest, NewGradientsAreForeseenLikeTheLastOnes) {
   const Counters round = steady([&] {
     std::vector<Value*> gradients;
@@ -123,6 +155,32 @@ TEST_F(HostTierTest, NewGradientsAreForeseenLikeTheLastOnes) {
   });
   EXPECT_GE(round.offloaded_bytes, 40 * kUnit);
   EXPECT_LT(round.stall_ns, 0.05 * 128 * kOpNs);
+}
+
+TEST_F(HostTierTest, WhatIsLentStaysInPlaceUntilItsRoomIsNeeded) {
+  Value* lent = weights[0];
+  const size_t offset = engine.locate_for_writing(lent);
+  int joins = 0;
+  engine.residency().lend(lent, [&] {
+    ++joins;
+    EXPECT_EQ(lent->block->offset, offset);
+  });
+  for (Value* weight : std::span(weights).subspan(1)) write(weight);
+  engine.evict_all();
+  EXPECT_EQ(joins, 0);
+  engine.allocate(24 * kUnit, "the whole arena");
+  EXPECT_EQ(joins, 1);
+  engine.residency().end_loan(lent);
+  EXPECT_EQ(joins, 1);
+}
+
+TEST_F(HostTierTest, LoansKeepToAShareOfAShortArena) {
+  std::vector<size_t> joined;
+  for (size_t i = 0; i < 5; ++i) {
+    engine.locate_for_writing(weights[i]);
+    engine.residency().lend(weights[i], [&joined, i] { joined.push_back(i); });
+  }
+  EXPECT_EQ(joined, (std::vector<size_t>{0, 1}));
 }
 
 TEST_F(HostTierTest, WeightsLeaveForWhateverFitsBetweenTwoAnchors) {

@@ -2,6 +2,7 @@
 // missing wait gives wrong bits.
 #include <remat/device/host_pages.h>
 
+#include <cfenv>
 #include <fstream>
 
 #include "support/device_test.h"
@@ -68,6 +69,60 @@ TEST_P(Offload, AModelLargerThanTheBudgetTrainsWithTheSameBits) {
     EXPECT_GT(after.reloaded_bytes, 0U);
     EXPECT_EQ(after.host_bytes, 0U);
   }
+}
+
+// The gradients hold all that two processors might treat differently: subnormals, infinities and NaN.
+template <class Optimizer, class Options>
+Tensors update_with_odd_gradients(Device device, DType dtype, const Options& options) {
+  Floats scales{INFINITY, -NAN, 0};
+  while (scales.size() < kWidth - 1) scales.push_back(std::ldexp(1.0F, 100 - 4 * static_cast<int>(scales.size())));
+  Tensors weights;
+  for (int i = 0; i < kLayers; ++i)
+    weights.push_back(randn({kWidth - 1, kWidth - 1}).to(dtype).to(device).requires_grad_());
+  Optimizer optimizer(weights, options);
+  for (int step = 0; step < 3; ++step) {
+    for (const Tensor& weight : weights)
+      weight.mutable_grad() = (randn(weight.sizes()) * tensor(scales)).to(dtype).to(device);
+    optimizer.step();
+  }
+  for (const auto& item : optimizer.state_dict()) weights.push_back(item.value());
+  return weights;
+}
+
+TEST_P(Offload, TheHostUpdatesWithTheDevicesBits) {
+  using namespace optim;
+  limit(kModelBytes / 2, 10 * kModelBytes);
+  const auto check = [&]<class Optimizer>(DType dtype, const auto& options) {
+    reset_stats(remat);
+    expect_as_plain([&](Device device) { return update_with_odd_gradients<Optimizer>(device, dtype, options); });
+    EXPECT_GT(stats(remat).updated_on_host_bytes, 0U);
+  };
+  check.operator()<SGD>(kFloat32, SGDOptions{.lr = 0.1, .momentum = 0.9, .weight_decay = 0.3, .nesterov = true});
+  check.operator()<Adam>(kFloat32, AdamOptions{.weight_decay = 0.3});
+  check.operator()<AdamW>(kFloat32, AdamWOptions{.moment_dtype = kBFloat16});
+  check.operator()<AdamW>(kBFloat16, AdamWOptions{});
+}
+
+TEST_P(Offload, AHostThatRoundsAnotherWayUpdatesNothing) {
+  limit(kModelBytes / 2, 10 * kModelBytes);
+  std::fesetround(FE_UPWARD);
+  update_with_odd_gradients<optim::AdamW>(remat, kFloat32, optim::AdamWOptions{});
+  std::fesetround(FE_TONEAREST);
+  EXPECT_GT(stats(remat).offloads, 0U);
+  EXPECT_EQ(stats(remat).updated_on_host_bytes, 0U);
+}
+
+TEST_P(Offload, OneLargeParameterLeavesTheOtherPartsSmall) {
+  limit(kModelBytes, 10 * kModelBytes);
+  Tensors weights{zeros({8, kWidth, kWidth}).to(remat)};
+  for (int i = 0; i < kLayers; ++i) weights.push_back(filled(0));
+  for (Tensor& weight : weights) weight.requires_grad_().sum().backward();
+  reset_stats(remat);
+  optim::SGD(weights, {.lr = 1}).step();
+  const Stats after = stats(remat);
+  const auto sgd = std::ranges::find(after.ops, "sgd", &OpStats::name);
+  ASSERT_NE(sgd, after.ops.end());
+  EXPECT_EQ(sgd->runs + after.updated_on_host_bytes / kWeightBytes, weights.size());
 }
 
 TEST_P(Offload, WhatFitsNeverTouchesTheHost) {
@@ -210,11 +265,11 @@ TEST_P(Offload, StepsFollowAPlanBesideTheCopies) {
 
 // Its weights fit, so only plans use the host. Each step is disturbed in another way while values are away.
 TEST_P(Offload, PlansSendActivationsAwayAndSurviveAnyChange) {
-  // Kernels must be long enough to hide a copy.
+  // Kernels must be long enough to hide a copy. A GPU's are, but its model counts on tensor cores, which float32 lacks.
   const int64_t width = remat.is_cpu() ? 128 : 2048;
   const auto weight_bytes = static_cast<size_t>(width * width) * sizeof(float);
   limit(28 * weight_bytes, 32 * weight_bytes);
-  (*remat_context)->debug().modelled_costs = true;
+  (*remat_context)->debug().modelled_costs = remat.is_cpu();
   std::vector<uint64_t> away;
   expect_as_plain([&](Device device) {
     Tensors weights;
