@@ -1,5 +1,5 @@
 add_executable(bench_step step.cc)
-target_link_libraries(bench_step PRIVATE example_models nlohmann_json::nlohmann_json)
+target_link_libraries(bench_step PRIVATE example_models remat::distributed nlohmann_json::nlohmann_json)
 add_executable(bench_kernels kernels.cc)
 target_link_libraries(bench_kernels PRIVATE example_models remat_internals)
 

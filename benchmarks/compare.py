@@ -1,17 +1,15 @@
 #!/usr/bin/env python3
 """Times remat and PyTorch, one after the other on one GPU, and writes tables and charts. The GPU must be idle."""
 
-import argparse
 import os
 import statistics
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import chart
-from results import Results
+from results import Results, run_parts
 from runners import MIB, Remat, Step, drivers_count_mib, fill_compile_caches, pytorch_steps, run_pytorch
 
 RESNET: dict[str, Any] = {"model": "resnet50", "batch": 256}
@@ -249,21 +247,5 @@ PARTS: dict[str, Callable[[Comparison], None]] = {
 }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--bin", type=Path, default=Path("build/bin"), help="the folder of bench_step")
-    parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="for results.md and the charts")
-    arguments = parser.parse_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as caches:
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", caches)
-        comparison = Comparison(Remat(arguments.bin, Path(caches) / "plans.jsonl"), arguments.out)
-        for part in arguments.parts:
-            PARTS[part](comparison)
-            comparison.report_targets(part)
-    return 0 if comparison.all_met else 1
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_parts(__doc__, Comparison, PARTS, "build/benchmark"))

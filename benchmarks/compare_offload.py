@@ -1,15 +1,13 @@
 #!/usr/bin/env python3
 """Times models that are larger than their budgets, beside FSDP2's CPU offload. It needs 80 GiB of host memory."""
 
-import argparse
 import sys
-import tempfile
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
 from compare_under_pytorch import Worker
-from results import Results
+from results import Results, run_parts
 from runners import Remat, Step
 
 HOST_BUDGET = "72GiB"
@@ -19,10 +17,12 @@ class Comparison(Results):
     def __init__(self, remat: Remat, folder: Path) -> None:
         super().__init__(folder)
         self.remat = remat
-        self.table("Offload", "run", "step (ms)", "sent (GB)", "fetched (GB)", "stalls (ms)")
+        self.table(
+            "Offload", "run", "step (ms)", "sent (GB)", "fetched (GB)", "stalls (ms)", "updated on the host (GB)"
+        )
 
     def listed(self, name: str, step: Step) -> Step:
-        self.row(name, step.ms, step.sent_gb, step.fetched_gb, step.stall_ms)
+        self.row(name, step.ms, step.sent_gb, step.fetched_gb, step.stall_ms, step.updated_on_host_gb)
         return step
 
     def native(self, name: str, host_budget: str, **workload: object) -> Step:
@@ -72,20 +72,5 @@ PARTS: dict[str, Callable[[Comparison], None]] = {
 }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--bin", type=Path, default=Path("build/bin"), help="the folder of bench_step")
-    parser.add_argument("--out", type=Path, default=Path("build/benchmark-offload"), help="for results.md")
-    arguments = parser.parse_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as caches:
-        comparison = Comparison(Remat(arguments.bin, Path(caches) / "plans.jsonl"), arguments.out)
-        for part in arguments.parts:
-            PARTS[part](comparison)
-        comparison.report_targets("offload")
-    return 0 if comparison.all_met else 1
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_parts(__doc__, Comparison, PARTS, "build/benchmark-offload"))

@@ -31,6 +31,11 @@ class Workload:
     def compile(self) -> None:
         self.loss = torch.compile(self.loss)
 
+    def average_over_ranks(self) -> None:
+        whole = nn.ModuleList([self.model])
+        whole.forward = self.loss
+        self.loss = nn.parallel.DistributedDataParallel(whole, gradient_as_bucket_view=True)
+
 
 class Llama(Workload):
     """From transformers, with its own checkpointing. Its layers and its loss are compiled one by one."""

@@ -1,10 +1,14 @@
 #!/usr/bin/env python3
-"""Times PyTorch's training step the way bench_step times remat's, and prints a line of JSON for each batch size."""
+"""Times PyTorch's training step the way bench_step times remat's, and prints a line of JSON for each batch size.
+
+Under mpirun, it uses DistributedDataParallel on one machine.
+"""
 
 import argparse
 import json
 import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +18,8 @@ os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 import torch
 import torch._functorch.config
 from pytorch_models import make_workload
+
+RANK = os.environ.get("OMPI_COMM_WORLD_RANK")
 
 
 class Stepper:
@@ -26,6 +32,8 @@ class Stepper:
             self.work.use_checkpoints()
         if arguments.compile:
             self.work.compile()
+        if RANK is not None:
+            self.work.average_over_ranks()
         self.step: Callable[[], None] = self.captured_step() if arguments.cuda_graph else self.eager_step
 
     def eager_step(self) -> None:
@@ -90,6 +98,13 @@ def largest_batch(arguments: argparse.Namespace) -> int:
     return fits
 
 
+def join_the_other_ranks(rank: int) -> None:
+    os.environ["NCCL_HOSTID"] = f"rank-{rank}"  # NCCL then lets the ranks share a card
+    ranks = int(os.environ["OMPI_COMM_WORLD_SIZE"])
+    meeting_place = f"file://{tempfile.gettempdir()}/pytorch-step-{os.getppid()}"
+    torch.distributed.init_process_group("cpu:gloo,cuda:nccl", meeting_place, rank=rank, world_size=ranks)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="resnet50")
@@ -106,6 +121,8 @@ def main() -> None:
     parser.add_argument("--largest-batch-in", type=int, metavar="BYTES", help="find that, in place of timing")
     arguments = parser.parse_args()
 
+    if RANK is not None:
+        join_the_other_ranks(int(RANK))
     torch.backends.cudnn.benchmark = not arguments.fill_cache
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = arguments.dtype == "tf32"
     torch._functorch.config.activation_memory_budget = arguments.activation_memory_budget
@@ -121,8 +138,11 @@ def main() -> None:
             results.append((stepper, measure(stepper, arguments.steps, held)))
         # The profiler leaves later launches slower, so it goes last.
         for stepper, result in results:
-            kernels = {"kernel_ms": kernel_ms(stepper)} if arguments.device == "cuda" else {}
-            print(json.dumps(result | kernels | {"version": torch.__version__}))
+            kernels = {"kernel_ms": kernel_ms(stepper)} if arguments.device == "cuda" and RANK is None else {}
+            if RANK in (None, "0"):
+                print(json.dumps(result | kernels | {"version": torch.__version__}))
+    if RANK is not None:
+        torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

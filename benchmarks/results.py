@@ -1,8 +1,13 @@
 """Writes a benchmark's tables, and checks its targets."""
 
+import argparse
+import os
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
-from runners import card_name
+from runners import Remat, card_name
 
 
 class Results:
@@ -42,3 +47,28 @@ class Results:
 
     def at_least(self, case: str, measured: float, limit: float) -> None:
         self.targets.append((case, f"at least {limit:g}", f"{measured:.2f}", "met" if measured >= limit else "MISSED"))
+
+
+Comparison = TypeVar("Comparison", bound=Results)
+
+
+def run_parts(
+    description: str,
+    make: Callable[[Remat, Path], Comparison],
+    parts: dict[str, Callable[[Comparison], None]],
+    out: str,
+) -> int:
+    """Runs the parts that the command line names, with fresh caches. The exit code says whether all targets are met."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--bin", type=Path, default=Path("build/bin"), help="the folder of bench_step")
+    parser.add_argument("--out", type=Path, default=Path(out), help="for results.md and any charts")
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as caches:
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", caches)
+        comparison = make(Remat(arguments.bin, Path(caches) / "plans.jsonl"), arguments.out)
+        for part in arguments.parts:
+            parts[part](comparison)
+            comparison.report_targets(part)
+    return 0 if comparison.all_met else 1

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,8 @@ class Step:
     sent_gb: float = 0
     fetched_gb: float = 0
     stall_ms: float = 0
+    updated_on_host_gb: float = 0
+    buckets: list[dict[str, Any]] = field(default_factory=list)
 
 
 def as_flags(**options: object) -> list[str]:
@@ -35,8 +37,15 @@ def as_flags(**options: object) -> list[str]:
     return flags
 
 
-def query_card(field: str) -> str:
-    command = ["nvidia-smi", "--id=0", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
+def command_for(program: list[str], options: dict[str, object]) -> list[str]:
+    """With the option `ranks`, mpirun starts it."""
+    flags = as_flags(**{name: value for name, value in options.items() if name != "ranks"})
+    launcher = ["mpirun", "-np", str(options["ranks"]), "--bind-to", "none"] if "ranks" in options else []
+    return [*launcher, *program, *flags]
+
+
+def query_card(name: str) -> str:
+    command = ["nvidia-smi", "--id=0", f"--query-gpu={name}", "--format=csv,noheader,nounits"]
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
 
 
@@ -63,7 +72,7 @@ class Remat:
     def run(self, **options: object) -> dict[str, Any] | None:
         """What the program prints, unless it runs out of memory."""
         environment = os.environ | {"REMAT_PLAN_CACHE": str(self.plan_cache)}
-        command = [str(self.program), *as_flags(**options)]
+        command = command_for([str(self.program)], options)
         done = subprocess.run(command, capture_output=True, text=True, env=environment)
         if "is out of memory" in done.stderr:
             return None
@@ -82,6 +91,8 @@ class Remat:
         step.sent_gb = stats["offloaded_bytes"] / 1e9 / result["timed_steps"]
         step.fetched_gb = stats["reloaded_bytes"] / 1e9 / result["timed_steps"]
         step.stall_ms = stats["stall_ns"] / 1e6 / result["timed_steps"]
+        step.updated_on_host_gb = stats["updated_on_host_bytes"] / 1e9 / result["timed_steps"]
+        step.buckets = result.get("buckets", [])
         return step
 
     def step(self, **options: object) -> Step:
@@ -89,7 +100,7 @@ class Remat:
 
 
 def run_pytorch(**options: object) -> list[dict[str, Any]]:
-    output = subprocess.run([*PYTORCH_STEP, *as_flags(**options)], check=True, stdout=subprocess.PIPE, text=True).stdout
+    output = subprocess.run(command_for(PYTORCH_STEP, options), check=True, stdout=subprocess.PIPE, text=True).stdout
     return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
 
 

@@ -1,4 +1,6 @@
 // Times a training step (forward, backward and the optimizer) on synthetic data, and prints the result as JSON.
+// Under mpirun, the ranks average their gradients.
+#include <remat/distributed.h>
 #include <remat/remat.h>
 
 #include <nlohmann/json.hpp>
@@ -38,6 +40,7 @@ ABSL_FLAG(std::string, trace, "", "record one more step in this file");
 
 namespace {
 
+namespace dist = remat::distributed;
 using absl::GetFlag;
 using Clock = std::chrono::steady_clock;
 
@@ -47,6 +50,7 @@ double milliseconds_since(Clock::time_point start) {
 
 // As benchmarks/pytorch_models.py has them.
 struct Workload {
+  std::shared_ptr<remat::nn::Module> model;
   std::function<remat::Tensor()> loss;
   std::shared_ptr<remat::optim::Optimizer> optimizer;
   remat::Tensor grad{};  // of a result that is no loss. The optimizer then only holds the inputs
@@ -80,7 +84,7 @@ Workload llama_workload(const std::string& name, remat::Device device, remat::DT
   if (has_adapters) model->add_adapters({16, 8});
   const remat::Tensor tokens =
       remat::randint(config->vocabulary, {2, GetFlag(FLAGS_batch), GetFlag(FLAGS_length)}).to(device);
-  return {[=] { return model->loss({tokens[0]}, tokens[1]); },
+  return {model, [=] { return model->loss({tokens[0]}, tokens[1]); },
           std::make_shared<remat::optim::AdamW>(model->trained_parameters(), 1e-5)};
 }
 
@@ -100,7 +104,8 @@ Workload attention_workload(const std::string& name, remat::Device device, remat
         .detach();
   };
   const std::vector<remat::Tensor> x{heads().requires_grad_(), heads().requires_grad_(), heads().requires_grad_()};
-  return {[=] { return remat::attention(x[0], x[1], x[2], options); }, std::make_shared<remat::optim::SGD>(x), heads()};
+  return {std::make_shared<remat::nn::Module>(), [=] { return remat::attention(x[0], x[1], x[2], options); },
+          std::make_shared<remat::optim::SGD>(x), heads()};
 }
 
 Workload make_workload(remat::Device device) {
@@ -114,7 +119,7 @@ Workload make_workload(remat::Device device) {
     const GptConfig config = gpt_config(name);
     const auto model = model_on<Gpt>(device, config);
     const remat::Tensor tokens = remat::randint(config.vocabulary, {2, batch_size, config.context}).to(device);
-    return {[=] { return model->loss(tokens[0], tokens[1]); },
+    return {model, [=] { return model->loss(tokens[0], tokens[1]); },
             std::make_shared<remat::optim::AdamW>(model->parameters(), 1e-4)};
   }
   if (name == "unet") {
@@ -122,13 +127,14 @@ Workload make_workload(remat::Device device) {
     const Batch batch =
         Batch{synthetic_batch({batch_size, 3, 256, 256}, 1).images, remat::randint(8, {batch_size, 256, 256})}.to(
             device, dtype);
-    return {[=] { return remat::cross_entropy(model->forward(batch.images), batch.labels); },
+    return {model, [=] { return remat::cross_entropy(model->forward(batch.images), batch.labels); },
             std::make_shared<remat::optim::AdamW>(model->parameters(), 1e-4)};
   }
   if (name == "tree") {
     const auto model = model_on<TreeLstm>(device, Expressions::kDigits, Expressions::kOperators, 256);
     const Expressions data = random_expressions(64, batch_size, {0, 0});
-    return {[model, digits = data.digits.to(device), values = data.values.to(device), step = 0]() mutable {
+    return {model,
+            [model, digits = data.digits.to(device), values = data.values.to(device), step = 0]() mutable {
               return remat::cross_entropy(model->evaluate(random_expressions(64, 1, {0, step++}).tree, digits), values);
             },
             std::make_shared<remat::optim::AdamW>(model->parameters(), 1e-4)};
@@ -138,7 +144,7 @@ Workload make_workload(remat::Device device) {
   const Batch batch = synthetic_batch({batch_size, 3, side, side}, config.classes).to(device, dtype);
   const auto model = model_on<ResNet>(device, config);
   return {
-      [=] { return remat::cross_entropy(model->forward(batch.images), batch.labels); },
+      model, [=] { return remat::cross_entropy(model->forward(batch.images), batch.labels); },
       std::make_shared<remat::optim::SGD>(model->parameters(), remat::optim::SGDOptions{.lr = 0.01, .momentum = 0.9})};
 }
 
@@ -181,9 +187,35 @@ void check_flags() {
   require_writable(outputs);
 }
 
-int benchmark(const std::vector<std::string>& /*arguments*/) {
+// When each bucket of gradients is ready in one step. It waits for the device at each, so it must not be a timed step.
+class BucketClock {
+ public:
+  explicit BucketClock(remat::Device device) : device_(device) {}
+
+  void note(size_t bytes) {
+    if (!start_) return;
+    remat::synchronize(device_);
+    buckets_.push_back({{"bytes", bytes}, {"ready_ms", milliseconds_since(*start_)}});
+  }
+
+  nlohmann::ordered_json measure(const Workload& work) {
+    remat::synchronize(device_);
+    start_ = Clock::now();
+    work.step();
+    start_.reset();
+    return std::exchange(buckets_, nullptr);
+  }
+
+ private:
+  remat::Device device_;
+  std::optional<Clock::time_point> start_;
+  nlohmann::ordered_json buckets_;
+};
+
+int benchmark() {
   check_flags();
-  const remat::Device device = GetFlag(FLAGS_device);
+  const remat::Device device =
+      dist::is_launched() ? dist::local_device(GetFlag(FLAGS_device)) : remat::Device(GetFlag(FLAGS_device));
   absl::SetFlag(&FLAGS_dtype, examples::precision_of(GetFlag(FLAGS_dtype), device, "bf16"));
   remat::set_allow_tf32(GetFlag(FLAGS_dtype) == "tf32");
   if (GetFlag(FLAGS_dry_run)) return predict(device);
@@ -191,7 +223,11 @@ int benchmark(const std::vector<std::string>& /*arguments*/) {
   remat::set_host_budget(device, examples::host_budget_of(GetFlag(FLAGS_host_budget)));
   remat::set_policy(device, GetFlag(FLAGS_policy));
   remat::set_conv_tuning(GetFlag(FLAGS_tune));
+  remat::manual_seed(dist::seed_of_rank(0));
   const Workload work = make_workload(device);
+  BucketClock bucket_clock(device);
+  const dist::GradientAverager averager(*work.model,
+                                        {.before_reduction = [&](size_t bytes) { bucket_clock.note(bytes); }});
 
   const auto time_steps = [&](int steps) {
     const Clock::time_point start = Clock::now();
@@ -212,13 +248,14 @@ int benchmark(const std::vector<std::string>& /*arguments*/) {
   for (double& run : runs) run = time_steps(GetFlag(FLAGS_steps));
   std::sort(runs.begin(), runs.end());
 
-  const nlohmann::ordered_json result{
-      {"step_ms", runs[1]},
-      {"first_step_ms", first_step_ms},
-      {"timed_steps", runs.size() * static_cast<size_t>(GetFlag(FLAGS_steps))},
-      {"stats", nlohmann::ordered_json::parse(remat::stats(device).to_json())},
-      {"weights_hash", GetFlag(FLAGS_hash) ? hash_of(work.optimizer->parameters()) : 0}};
-  std::cout << result.dump() << '\n';
+  nlohmann::ordered_json result{{"step_ms", runs[1]},
+                                {"first_step_ms", first_step_ms},
+                                {"timed_steps", runs.size() * static_cast<size_t>(GetFlag(FLAGS_steps))},
+                                {"stats", nlohmann::ordered_json::parse(remat::stats(device).to_json())},
+                                {"weights_hash", GetFlag(FLAGS_hash) ? hash_of(work.optimizer->parameters()) : 0}};
+  // The waits change how launches are batched, so the last of several is taken.
+  for (int step = 0; dist::is_launched() && step < 5; ++step) result["buckets"] = bucket_clock.measure(work);
+  if (dist::rank() == 0) std::cout << result.dump() << '\n';
   if (!GetFlag(FLAGS_trace).empty()) {
     remat::start_trace(device);
     time_steps(1);
@@ -230,5 +267,6 @@ int benchmark(const std::vector<std::string>& /*arguments*/) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  return examples::run_program(argc, argv, {"bench_step [flags]: times a training step.", __FILE__}, benchmark);
+  return examples::run_program(argc, argv, {"bench_step [flags]: times a training step.", __FILE__},
+                               [](const auto& /*arguments*/) { return dist::run(benchmark); });
 }

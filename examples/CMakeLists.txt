@@ -4,7 +4,7 @@ cmake_minimum_required(VERSION 3.25)
 if(CMAKE_CURRENT_SOURCE_DIR STREQUAL CMAKE_SOURCE_DIR)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "")
   project(remat_examples LANGUAGES CXX)
-  find_package(remat REQUIRED COMPONENTS cli loaders)
+  find_package(remat REQUIRED COMPONENTS cli distributed loaders)
   find_package(nlohmann_json 3.10 REQUIRED)
 endif()
 
@@ -19,8 +19,8 @@ target_link_libraries(example_models PUBLIC remat::loaders remat::remat remat::c
 
 add_library(example_training STATIC
   training/checkpoint_checks.cc training/options.cc training/progress_line.cc training/run_files.cc training/sizing.cc
-  training/trainer.cc)
-target_link_libraries(example_training PUBLIC example_models PRIVATE absl::cleanup)
+  training/task.cc training/trainer.cc)
+target_link_libraries(example_training PUBLIC example_models remat::distributed PRIVATE absl::cleanup)
 
 foreach(program train_gpt train_llama train_resnet train_tree train_unet)
   add_executable(${program} ${program}.cc)

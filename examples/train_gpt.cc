@@ -34,12 +34,12 @@ void describe(const TokenFile& file) {
 
 class GptTask final : public Task {
  public:
-  explicit GptTask(const Run& run) : device_(run.device) {
+  explicit GptTask(const Run& run) : run_(run) {
     if (file_) describe(*file_);
     const remat::NamedTensors weights = run.weights.empty() ? remat::NamedTensors() : read_gpt_weights(run.weights);
     configure(weights, file_ && file_->is_text());
     if (const auto stated = file_ ? file_->vocabulary() : std::nullopt) fit_vocabulary(*stated, weights.size() > 0);
-    batch_size = run.batch.value_or(device_.is_cuda() ? 16 : 4);
+    batch_size = run.batch.value_or(run_.device.is_cuda() ? 16 : 4);
     if (file_) {
       split_file(run);
       digest_data = [file = file_] { return file->digest(); };
@@ -65,14 +65,15 @@ class GptTask final : public Task {
 
   void test() override {
     double total = 0;
-    for (int64_t first = training_samples_; first < all_samples_; first += batch_size) {
-      if (stop_requested()) return;
+    for (const int64_t first : run_.own_batches(training_samples_, all_samples_, batch_size)) {
+      if (stop_requested()) break;
       std::vector<int64_t> indices;
       for (int64_t index = first; index < std::min(first + batch_size, all_samples_); ++index) indices.push_back(index);
       total += loss_of(samples(indices)).item<double>() * static_cast<double>(indices.size());
     }
-    if (all_samples_ == training_samples_) return;
-    const double mean = total / static_cast<double>(all_samples_ - training_samples_);
+    const auto totals = totals_of_test({total});
+    if (!totals || all_samples_ == training_samples_) return;
+    const double mean = (*totals)[0] / static_cast<double>(all_samples_ - training_samples_);
     std::cout << absl::StrFormat("test loss %.4f, perplexity %.2f (the last %d tokens)\n", mean, std::exp(mean),
                                  (all_samples_ - training_samples_) * context_);
   }
@@ -84,7 +85,7 @@ class GptTask final : public Task {
       config_ = gpt_config_of(weights);
       model_name = absl::StrFormat("GPT-2 with %d layers of %d", config_.layers, config_.width);
     } else {
-      if (model_name.empty()) model_name = device_.is_cuda() ? "gpt2" : "gpt2-tiny";
+      if (model_name.empty()) model_name = run_.device.is_cuda() ? "gpt2" : "gpt2-tiny";
       config_ = gpt_config(model_name);
       config_.vocabulary = weights.size() > 0 ? gpt_config_of(weights).vocabulary : on_bytes ? 256 : config_.vocabulary;
     }
@@ -110,9 +111,9 @@ class GptTask final : public Task {
     require(all_samples_ > 0, GetFlag(FLAGS_data), " has ", file_->size(), " tokens, too few for a --context of ",
             context_);
     training_samples_ = samples_to_train_on(all_samples_);
-    if (!run.batch) batch_size = std::min(batch_size, training_samples_);
-    steps_per_epoch =
-        order_.emplace(training_samples_, batch_size, run.seed, "training samples", kFlagNames).steps_per_epoch();
+    if (!run.batch) batch_size = run.batch_within(training_samples_, batch_size);
+    steps_per_epoch = order_.emplace(training_samples_, batch_size, run.seed, "training samples", kFlagNames, run.share)
+                          .steps_per_epoch();
   }
 
   remat::Tensor samples(std::vector<int64_t> indices) {
@@ -121,11 +122,11 @@ class GptTask final : public Task {
   }
 
   remat::Tensor loss_of(const remat::Tensor& tokens) const {
-    const remat::Tensor given = tokens.narrow(1, 0, context_).to(device_);
-    return gpt_->loss(given, tokens.narrow(1, 1, context_).to(device_));
+    const remat::Tensor given = tokens.narrow(1, 0, context_).to(run_.device);
+    return gpt_->loss(given, tokens.narrow(1, 1, context_).to(run_.device));
   }
 
-  remat::Device device_;
+  Run run_;
   GptConfig config_{};
   std::shared_ptr<Gpt> gpt_;
   int64_t context_ = 0;

@@ -99,10 +99,10 @@ void check_tokens_for(const LlamaConfig& config, const std::string& folder, cons
 
 class LlamaTask final : public Task {
  public:
-  explicit LlamaTask(const Run& run) : device_(run.device), folder_(model_folder(run.weights)) {
+  explicit LlamaTask(const Run& run) : run_(run), folder_(model_folder(run.weights)) {
     check_own_flags();
     const LlamaConfig config = configure();
-    batch_size = run.batch.value_or(device_.is_cuda() ? 4 : 2);
+    batch_size = run.batch.value_or(run_.device.is_cuda() ? 4 : 2);
     batches_per_step = GetFlag(FLAGS_accumulate);
     settings = {{"--data", "synthetic"},
                 {"--length", std::to_string(length_)},
@@ -131,7 +131,7 @@ class LlamaTask final : public Task {
     units_per_sample = length_;
   }
 
-  // Each batch counts by its targets, so that a step is the same however it is cut into batches.
+  // Each batch counts by its targets, so that a step is the same however it is cut into batches and ranks.
   void for_each_loss(int64_t step, const std::function<void(const Tensor&)>& use) override {
     std::vector<PackedBatch> batches;
     int64_t learned = 0;
@@ -142,26 +142,27 @@ class LlamaTask final : public Task {
                  : PackedBatch{synthetic_.narrow(1, 0, length_), synthetic_.narrow(1, 1, length_), {}, {}, 1});
       learned += batches.back().learned;
     }
+    const double learned_by_a_rank = dist::all_reduce(static_cast<double>(learned), dist::ReduceOp::AVG);
     for (const PackedBatch& batch : batches)
-      use(model->scoped([&] { return loss_of(batch); }) *
-          (static_cast<double>(batch.learned) / static_cast<double>(learned)));
+      use(model->scoped([&] { return loss_of(batch); }) * (static_cast<double>(batch.learned) / learned_by_a_rank));
   }
 
   void test() override {
     double total = 0;
     int64_t learned = 0;
-    for (int64_t first = training_rows_; first < all_rows_; first += batch_size) {
-      if (stop_requested()) return;
+    for (const int64_t first : run_.own_batches(training_rows_, all_rows_, batch_size)) {
+      if (stop_requested()) break;
       std::vector<int64_t> rows(static_cast<size_t>(std::min(batch_size, all_rows_ - first)));
       std::iota(rows.begin(), rows.end(), first);
       const PackedBatch batch = batch_of(rows);
       total += loss_of(batch).item<double>() * static_cast<double>(batch.learned);
       learned += batch.learned;
     }
-    if (learned == 0) return;
-    const double mean = total / static_cast<double>(learned);
-    std::cout << absl::StrFormat("test loss %.4f, perplexity %.2f (%d held-out tokens)\n", mean, std::exp(mean),
-                                 learned);
+    const auto totals = totals_of_test({total, static_cast<double>(learned)});
+    if (!totals || (*totals)[1] == 0) return;
+    const double mean = (*totals)[0] / (*totals)[1];
+    std::cout << absl::StrFormat("test loss %.4f, perplexity %.2f (%.0f held-out tokens)\n", mean, std::exp(mean),
+                                 (*totals)[1]);
   }
 
   // It goes on from the start of the last row: in a chat from the first question, and in a text from a few words.
@@ -180,7 +181,8 @@ class LlamaTask final : public Task {
 
  private:
   LlamaConfig configure() {
-    model_name = GetFlag(FLAGS_model).empty() ? device_.is_cuda() ? "llama-1b" : "llama-tiny" : GetFlag(FLAGS_model);
+    model_name =
+        GetFlag(FLAGS_model).empty() ? run_.device.is_cuda() ? "llama-1b" : "llama-tiny" : GetFlag(FLAGS_model);
     const int64_t stated_vocabulary = (file_ != nullptr ? file_->vocabulary() : std::nullopt).value_or(256);
     LlamaConfig config =
         folder_.empty() ? named_llama_config(model_name, stated_vocabulary).value() : read_llama_config(folder_);
@@ -189,7 +191,7 @@ class LlamaTask final : public Task {
     if (!config.unknown_settings.empty())
       std::cerr << "warning: these settings in config.json are unknown, and have no effect: "
                 << absl::StrJoin(config.unknown_settings, ", ") << '\n';
-    length_ = GetFlag(FLAGS_length).value_or(std::min<int64_t>(config.context, device_.is_cuda() ? 2048 : 256));
+    length_ = GetFlag(FLAGS_length).value_or(std::min<int64_t>(config.context, run_.device.is_cuda() ? 2048 : 256));
     require(length_ > 0 && length_ <= kMostSamples, "--length must be from 1 to ", kMostSamples);
     if (length_ > config.context && config.rope.type == "default")
       std::cerr << "warning: --length " << length_ << " is beyond the model's max_position_embeddings, "
@@ -205,17 +207,18 @@ class LlamaTask final : public Task {
     std::cout << file_->size() << " tokens in " << GetFlag(FLAGS_data) << " make " << all_rows_ << " samples of "
               << length_ << '\n';
     training_rows_ = samples_to_train_on(all_rows_);
-    if (!run.batch) batch_size = std::clamp<int64_t>(training_rows_ / batches_per_step, 1, batch_size);
+    if (!run.batch) batch_size = run.batch_within(training_rows_ / batches_per_step, batch_size);
     ArgumentNames names = kFlagNames;
     if (batches_per_step > 1) names.batch_size = "--batch or --accumulate";
-    steps_per_epoch = order_.emplace(training_rows_, batch_size * batches_per_step, run.seed, "training samples", names)
-                          .steps_per_epoch();
+    steps_per_epoch =
+        order_.emplace(training_rows_, batch_size * batches_per_step, run.seed, "training samples", names, run.share)
+            .steps_per_epoch();
     settings["--data"] = file_->fingerprint();
     digest_data = [file = file_] { return file->digest(); };
   }
 
   void build_model(const Run& run, const LlamaConfig& config) {
-    model = llama_ = std::make_shared<Llama>(config, device_, weight_dtype(run));
+    model = llama_ = std::make_shared<Llama>(config, run_.device, weight_dtype(run));
     const bool has_adapters = GetFlag(FLAGS_lora) > 0;
     // --weights may hold only adapters, which go on top of the model's own weights.
     const bool needs_own_weights = run.weights.empty() || (has_adapters && run.weights != folder_);
@@ -243,15 +246,15 @@ class LlamaTask final : public Task {
   }
 
   Tensor loss_of(const PackedBatch& batch) const {
-    LlamaInput input{batch.tokens.to(device_)};
+    LlamaInput input{batch.tokens.to(run_.device)};
     if (file_ != nullptr && !documents_->has_one_document_a_row()) {
-      input.positions = batch.positions.to(device_);
-      input.documents = batch.documents.to(device_);
+      input.positions = batch.positions.to(run_.device);
+      input.documents = batch.documents.to(run_.device);
     }
-    return llama_->loss(input, batch.targets.to(device_));
+    return llama_->loss(input, batch.targets.to(run_.device));
   }
 
-  remat::Device device_;
+  Run run_;
   std::string folder_;
   std::shared_ptr<Llama> llama_;
   int64_t length_ = 0;

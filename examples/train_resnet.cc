@@ -59,14 +59,13 @@ class ResNetTask final : public Task {
   void test() override {
     int64_t correct = 0;
     int64_t seen = 0;
-    for (int64_t first = 0; first < test_size_; first += batch_size) {
-      if (stop_requested()) return;
+    for (const int64_t first : run_.own_batches(0, test_size_, batch_size)) {
+      if (stop_requested()) break;
       const Batch batch = test_batch_(first);
       if (!batch.images.defined()) continue;
       correct += (model->forward(batch.images).argmax(1) == batch.labels).sum().item<int64_t>();
       seen += batch.labels.numel();
     }
-    if (seen == 0) return;
     print_accuracy(correct, seen);
   }
 
@@ -95,11 +94,12 @@ class ResNetTask final : public Task {
       throw remat::Error(std::string(error.what()) + "; nor does the folder have class folders of JPEG or PNG files");
     }
     require(!GetFlag(FLAGS_image_size), "--image-size does not go with IDX files");
-    const auto order =
-        std::make_shared<ShuffledBatches>(train->size(), batch_size, run_.seed, "training images", kFlagNames);
+    const auto order = std::make_shared<ShuffledBatches>(train->size(), batch_size, run_.seed, "training images",
+                                                         kFlagNames, run_.share);
     steps_per_epoch = order->steps_per_epoch();
     training_batch_ = [=, this](int64_t step) {
-      return train->shifted_batch(order->indices(step), {run_.seed, step}).to(run_.device, run_.input_dtype());
+      return train->shifted_batch(order->indices(step), {run_.seed, step, run_.share.rank})
+          .to(run_.device, run_.input_dtype());
     };
     if (!run_.by_steps) {
       const auto test = std::make_shared<GreyImages>(folder, Split::kTest);
@@ -125,8 +125,8 @@ class ResNetTask final : public Task {
               << absl::StrJoin(classes.begin(),
                                classes.begin() + static_cast<ptrdiff_t>(std::min(kListed, classes.size())), ", ")
               << (classes.size() > kListed ? ", ...\n" : "\n");
-    batch_size = run_.batch.value_or(std::min<int64_t>(32, std::ssize(source.names)));
-    const auto train = std::make_shared<ImageLoader>(std::move(source), batch_size, run_.seed, kFlagNames);
+    batch_size = run_.batch.value_or(run_.batch_within(std::ssize(source.names), 32));
+    const auto train = std::make_shared<ImageLoader>(std::move(source), batch_size, run_.seed, kFlagNames, run_.share);
     steps_per_epoch = train->steps_per_epoch();
     training_batch_ = [=, this](int64_t step) { return normalize_(train->training_batch(step)); };
     if (splits.test) {

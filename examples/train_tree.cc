@@ -38,7 +38,7 @@ class TreeTask final : public Task {
     constexpr int64_t kTrees = 16;
     int64_t correct = 0;
     for (int64_t unseen = -kTrees; unseen < 0; ++unseen) {
-      if (stop_requested()) return;
+      if (stop_requested()) break;
       const auto [logits, values] = evaluate(unseen);
       correct += (logits.argmax(1) == values).sum().item<int64_t>();
     }
@@ -48,7 +48,7 @@ class TreeTask final : public Task {
  private:
   // The logits and the right answers.
   std::pair<remat::Tensor, remat::Tensor> evaluate(int64_t step) const {
-    StepRandom random(run_.seed, step);
+    StepRandom random(run_.seed, step, run_.share.rank);
     // A dry run sizes the largest tree.
     const int64_t leaves = remat::is_dry_run() ? leaves_ : 2 + random.below(leaves_ - 1);
     const Expressions batch = random_expressions(leaves, batch_size, random);

@@ -32,7 +32,7 @@ bool has_labels(const Batch& on_host) {
 
 class UNetTask final : public Task {
  public:
-  explicit UNetTask(const Run& run) : normalize_(run.device, run.input_dtype()) {
+  explicit UNetTask(const Run& run) : run_(run), normalize_(run.device, run.input_dtype()) {
     const bool on_gpu = run.device.is_cuda();
     model_name = !GetFlag(FLAGS_model).empty() ? GetFlag(FLAGS_model) : on_gpu ? "unet" : "unet-small";
     require(model_name == "unet" || model_name == "unet-small", "there is no model \"", model_name,
@@ -65,8 +65,8 @@ class UNetTask final : public Task {
     if (!test_) return;
     std::vector<double> overlaps(static_cast<size_t>(classes_));
     std::vector<double> unions(overlaps.size());
-    for (int64_t first = 0; first < test_->size(); first += batch_size) {
-      if (stop_requested()) return;
+    for (const int64_t first : run_.own_batches(0, test_->size(), batch_size)) {
+      if (stop_requested()) break;
       const Batch bytes = test_->test_batch(first);
       if (!bytes.images.defined()) continue;
       const std::vector<size_t> found = model->forward(normalize_(bytes).images).argmax(1).to_vector<size_t>();
@@ -77,6 +77,8 @@ class UNetTask final : public Task {
         ++(found[pixel] == wanted[pixel] ? overlaps : unions)[found[pixel]];
       }
     }
+    overlaps = totals_of_test(overlaps).value_or(std::vector<double>());
+    unions = totals_of_test(unions).value_or(std::vector<double>());
     double total = 0;
     double present = 0;
     for (size_t label = 0; label < unions.size(); ++label) {
@@ -90,7 +92,8 @@ class UNetTask final : public Task {
   void open_data(const Run& run, int64_t side) {
     if (GetFlag(FLAGS_data) == "synthetic") {
       classes_ = kShapeClasses;
-      train_.emplace(drawn_shapes(128 * batch_size, side, run.seed), batch_size, run.seed);
+      train_.emplace(drawn_shapes(128 * batch_size * run.share.ranks, side, run.seed), batch_size, run.seed, kFlagNames,
+                     run.share);
       test_.emplace(drawn_shapes(64, side, ~run.seed), batch_size, run.seed);
       return;
     }
@@ -98,12 +101,13 @@ class UNetTask final : public Task {
     const Splits splits = find_splits(GetFlag(FLAGS_data));
     SampleSource source = segmented_images(splits.train, classes_, side, depth_, kFlagNames);
     announce(depth_);
-    if (!run.batch) batch_size = std::min<int64_t>(batch_size, std::ssize(source.names));
-    train_.emplace(std::move(source), batch_size, run.seed, kFlagNames);
+    if (!run.batch) batch_size = run.batch_within(std::ssize(source.names), batch_size);
+    train_.emplace(std::move(source), batch_size, run.seed, kFlagNames, run.share);
     if (splits.test)
       test_.emplace(segmented_images(*splits.test, classes_, side, depth_, kFlagNames), batch_size, run.seed);
   }
 
+  Run run_;
   ImageNormalizer normalize_;
   ImageDepth depth_{GetFlag(FLAGS_image_bits), kFlagNames};
   int64_t classes_ = 0;

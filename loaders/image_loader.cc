@@ -68,8 +68,9 @@ Crop random_crop(const Image& image, StepRandom& random) {
   return {random.between(0, 1 - height), random.between(0, 1 - width), height, width, random.below(2) == 1};
 }
 
-ImageLoader::ImageLoader(SampleSource source, int64_t batch_size, uint64_t seed, const ArgumentNames& names)
-    : source_(std::move(source)), batch_size_(batch_size), seed_(seed), names_(names) {
+ImageLoader::ImageLoader(SampleSource source, int64_t batch_size, uint64_t seed, const ArgumentNames& names,
+                         Share share)
+    : source_(std::move(source)), batch_size_(batch_size), seed_(seed), names_(names), share_(share) {
   internal::require(batch_size > 0, names.batch_size, " must be at least 1, got ", batch_size);
 }
 
@@ -81,7 +82,7 @@ std::string ImageLoader::fingerprint() const {
 }
 
 ShuffledBatches& ImageLoader::order() {
-  return order_ ? *order_ : order_.emplace(size(), batch_size_, seed_, "training images", names_);
+  return order_ ? *order_ : order_.emplace(size(), batch_size_, seed_, "training images", names_, share_);
 }
 
 Batch ImageLoader::training_batch(int64_t step) {
@@ -98,7 +99,7 @@ Batch ImageLoader::training_batch(int64_t step) {
     if (coming_.contains(later)) continue;
     coming_[later] = std::async(std::launch::async, [this, later, indices = order().indices(later)] {
       return read_in_parallel(indices.size(), [&](size_t i) {
-        return read_this_or_next(indices[i], {seed_, later, static_cast<int64_t>(i)});
+        return read_this_or_next(indices[i], {seed_, later, share_.rank * batch_size_ + static_cast<int64_t>(i)});
       });
     });
   }

@@ -34,7 +34,8 @@ Crop random_crop(const Image& image, StepRandom& random);
 // has 16 bits, as floats on the same scale.
 class ImageLoader {
  public:
-  ImageLoader(SampleSource source, int64_t batch_size, uint64_t seed = 0, const ArgumentNames& names = {});
+  ImageLoader(SampleSource source, int64_t batch_size, uint64_t seed = 0, const ArgumentNames& names = {},
+              Share share = {});
 
   int64_t size() const { return std::ssize(source_.names); }
   // Tells one data set from another by its names, wherever it lies.
@@ -57,6 +58,7 @@ class ImageLoader {
   int64_t batch_size_;
   uint64_t seed_;
   ArgumentNames names_;
+  Share share_;
   std::optional<ShuffledBatches> order_;
   std::mutex mutex_;
   std::set<int64_t> unreadable_;

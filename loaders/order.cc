@@ -16,11 +16,13 @@ StepRandom::StepRandom(uint64_t seed, int64_t step, int64_t item) {
 }
 
 ShuffledBatches::ShuffledBatches(int64_t size, int64_t batch_size, uint64_t seed, const char* items,
-                                 const ArgumentNames& names)
-    : batch_size_(batch_size), seed_(seed), order_(static_cast<size_t>(std::max<int64_t>(size, 0))) {
+                                 const ArgumentNames& names, Share share)
+    : batch_size_(batch_size), seed_(seed), share_(share), order_(static_cast<size_t>(std::max<int64_t>(size, 0))) {
   require(batch_size > 0, names.batch_size, " must be at least 1, got ", batch_size);
-  if (batch_size > size)
-    throw TooFewSamples(concat(names.batch_size, " ", batch_size, " is more than the ", size, " ", items));
+  require(share.rank >= 0 && share.rank < share.ranks, "there is no rank ", share.rank, " among ", share.ranks);
+  if (batch_size <= size / share.ranks) return;
+  const std::string on_each = share.ranks == 1 ? "" : concat(" on each of ", share.ranks, " ranks");
+  throw TooFewSamples(concat(names.batch_size, " ", batch_size, on_each, " is more than the ", size, " ", items));
 }
 
 std::vector<int64_t> ShuffledBatches::indices(int64_t step) {
@@ -32,7 +34,7 @@ std::vector<int64_t> ShuffledBatches::indices(int64_t step) {
       std::iter_swap(order_.begin() + i, order_.begin() + random.below(i + 1));
     epoch_ = epoch;
   }
-  const auto first = order_.begin() + step % steps_per_epoch() * batch_size_;
+  const auto first = order_.begin() + (step % steps_per_epoch() * share_.ranks + share_.rank) * batch_size_;
   return {first, first + batch_size_};
 }
 

@@ -9,5 +9,6 @@ remat_add_layer(nn
     modules/build_guard.cc modules/conv_layers.cc modules/init.cc modules/layers.cc modules/load_state.cc
     modules/module.cc modules/norm_layers.cc modules/tensor_slot.cc
     optim/clip.cc optim/grad_scaler.cc optim/optim.cc optim/optimizer.cc optim/rate_chain.cc optim/schedules.cc
+    optim/sharding.cc
   USES ops
   LIBRARIES ZLIB::ZLIB)

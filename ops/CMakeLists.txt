@@ -32,6 +32,7 @@ remat_add_layer(ops
     batch_norm/batch_norm.cc
     convolution/fold.cc
     copy/copy_kernel.cc
+    copy/pack.cc
     creation/creation.cc
     elementwise/binary.cc
     elementwise/compare.cc
@@ -67,5 +68,6 @@ remat_add_layer(ops
 set_source_files_properties(attention/cudnn_attention.cc convolution/cudnn_algorithms.cc PROPERTIES COMPILE_OPTIONS -O1)
 # Hopper's own instructions are in no architecture that later GPUs can run.
 set_source_files_properties(attention/tiled/hopper.cu PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+target_compile_options(remat_layer_ops PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${REMAT_KERNEL_FLAGS}>")
 target_include_directories(remat_layer_ops SYSTEM PRIVATE ${OPENBLAS_INCLUDE_DIR})
 target_link_libraries(remat_layer_ops INTERFACE $<LINK_ONLY:$<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>>)

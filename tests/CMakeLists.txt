@@ -35,6 +35,10 @@ endforeach()
 # Most of their time to compile goes to headers.
 set_target_properties(remat_test_support remat_tests thread_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)
 
+# Each of its tests runs on all the ranks of a job at once.
+add_executable(rank_tests distributed/on_each_rank.cc)
+target_link_libraries(rank_tests PRIVATE remat::distributed remat_test_support GTest::gtest)
+
 add_executable(random_programs programs/main.cc)
 target_link_libraries(random_programs PRIVATE remat_test_support)
 add_executable(dump_cases pytorch/dump_cases.cc)
@@ -71,6 +75,7 @@ if(Python3_FOUND)
   remat_add_python_test(machines scripts/machines_test.py)
   remat_add_python_test(train_resnet examples/train_resnet_test.py)
   remat_add_python_test(own_data examples/own_data_test.py)
+  remat_add_python_test(ranks distributed/ranks_test.py)
   remat_add_python_test(sizing examples/sizing_test.py)
   remat_add_python_test(train_llama examples/train_llama_test.py)
   remat_add_python_test(make_tokens tools/make_tokens_test.py)

@@ -10,14 +10,16 @@
 
 ABSL_FLAG(std::string, device, "",
           "cpu, cuda, cpu+remat or cuda+remat, with an optional :index (default: cuda+remat if there is a GPU, else "
-          "cpu+remat)");
+          "cpu+remat). Under mpirun, a GPU with no index is the rank's own");
 ABSL_FLAG(std::string, budget, "",
           "the most memory to use, as in 2GiB, 2 GB, 1.5g, 512M or plain bytes; or a share of the peak that a step "
           "would have with no budget, as in 40%");
 ABSL_FLAG(std::string, host_budget, "",
           "the most of the host's memory in which tensors may wait, weights and optimizer state too (default: none)");
 ABSL_FLAG(std::string, policy, "auto", "what to evict: auto, dtr, lru or size");
-ABSL_FLAG(std::string, batch, "", "samples in a step, or \"max\" for the most that fit the budget or the device");
+ABSL_FLAG(std::string, batch, "",
+          "samples in a step on each rank, or \"max\" for the most that fit the budget or the device");
+ABSL_FLAG(bool, shard_optimizer, false, "under mpirun, divide the optimizer's state among the ranks");
 ABSL_FLAG(bool, dry_run, false,
           "train nothing, and need no GPU: predict a step's peak, the smallest budget and the slowdown at each");
 ABSL_FLAG(std::optional<int64_t>, steps, std::nullopt, "train up to this many steps");
@@ -55,6 +57,15 @@ std::optional<int64_t> batch_flag() {
           kMostSamples, ", or max; got \"", text, "\"");
   return batch;
 }
+
+remat::Device device_flag() {
+  const std::string name = GetFlag(FLAGS_device);
+  if (name.find(':') != std::string::npos) return name;
+  return dist::local_device(!name.empty() ? name : remat::cuda::is_available() ? "cuda+remat" : "cpu+remat");
+}
+
+// Only rank 0 writes these files.
+std::string output_flag(const absl::Flag<std::string>& flag) { return dist::rank() == 0 ? GetFlag(flag) : ""; }
 
 // NaN fails each comparison, and so each of these.
 void check_numbers() {
@@ -97,11 +108,11 @@ Options apply_flags(const NameOwnFiles& name_own_files) {
                  .plan_cache = plan_cache_path(),
                  .weights = GetFlag(FLAGS_weights),
                  .data = flag_if_any("data") == "synthetic" ? "" : flag_if_any("data")};
-  if (name_own_files) name_own_files(files);
-  require_no_file_is_lost(files);
-  const remat::Device device = !GetFlag(FLAGS_device).empty() ? GetFlag(FLAGS_device)
-                               : remat::cuda::is_available()  ? "cuda+remat"
-                                                              : "cpu+remat";
+  if (dist::rank() == 0) {
+    if (name_own_files) name_own_files(files);
+    require_no_file_is_lost(files);
+  }
+  const remat::Device device = device_flag();
   if (const std::optional<std::string> path = GetFlag(FLAGS_plan_cache)) remat::set_plan_cache(*path);
   apply_conv_workspace();
   const Run run{device,
@@ -112,9 +123,11 @@ Options apply_flags(const NameOwnFiles& name_own_files) {
                 GetFlag(FLAGS_lr),
                 GetFlag(FLAGS_weights),
                 GetFlag(FLAGS_steps).has_value(),
-                host_budget_of(GetFlag(FLAGS_host_budget))};
+                host_budget_of(GetFlag(FLAGS_host_budget)),
+                GetFlag(FLAGS_shard_optimizer),
+                {dist::rank(), dist::world_size()}};
   remat::set_allow_tf32(run.precision == "tf32");
-  remat::manual_seed(run.seed);
+  remat::manual_seed(dist::seed_of_rank(run.seed));
   return {.run = run,
           .budget = GetFlag(FLAGS_budget),
           .largest_batch = batch_text() == "max",
@@ -123,11 +136,11 @@ Options apply_flags(const NameOwnFiles& name_own_files) {
           .epochs = GetFlag(FLAGS_epochs),
           .time_limit = GetFlag(FLAGS_time_limit),
           .checkpoint_every = GetFlag(FLAGS_checkpoint_every),
-          .save = GetFlag(FLAGS_save),
+          .save = output_flag(FLAGS_save),
           .checkpoint = GetFlag(FLAGS_checkpoint),
-          .stats = GetFlag(FLAGS_stats),
-          .trace = GetFlag(FLAGS_trace),
-          .profile = {GetFlag(FLAGS_report), GetFlag(FLAGS_timeline), GetFlag(FLAGS_profile)}};
+          .stats = output_flag(FLAGS_stats),
+          .trace = output_flag(FLAGS_trace),
+          .profile = {output_flag(FLAGS_report), output_flag(FLAGS_timeline), output_flag(FLAGS_profile)}};
 }
 
 const char* source_file_of_flags() { return __FILE__; }

@@ -31,7 +31,7 @@ remat::Forecast forecast_of(Run run, const MakeTask& make_task) {
     remat::set_policy(run.device, run.policy);
     remat::set_host_budget(run.device, run.host_budget);
     const std::shared_ptr<Task> task = make_task(run);
-    task->model->to(run.device);
+    task->prepare(run);
     return [&run, task] {
       const remat::AutocastGuard autocast = autocast_to(run.precision);
       remat::amp::GradScaler scaler({.enabled = run.precision == "fp16"});
@@ -95,7 +95,8 @@ std::optional<size_t> settle_batch_and_budget(Options& options, const MakeTask& 
   }
   if (options.largest_batch) {
     if (!budget) budget = default_budget(options.run.device);
-    options.run.batch = largest_batch(options.run, *budget, make_task);
+    const auto own = static_cast<double>(largest_batch(options.run, *budget, make_task));
+    options.run.batch = static_cast<int64_t>(dist::all_reduce(own, dist::ReduceOp::MIN));
     std::cout << "The largest batch in " << remat::format_bytes(*budget) << " is " << *options.run.batch << '\n';
   }
   return budget;

@@ -1,13 +1,17 @@
 #pragma once
 
+#include <remat/distributed.h>
 #include <remat/remat.h>
 
+#include <algorithm>
 #include <optional>
 
 #include "common.h"
 #include "flag_values.h"
 
 namespace examples {
+
+namespace dist = remat::distributed;
 
 // What the shared flags say.
 struct Run {
@@ -20,8 +24,16 @@ struct Run {
   std::string weights;
   bool by_steps;  // --steps was given
   size_t host_budget = 0;
+  bool shards_optimizer = false;
+  Share share{};  // this rank's, of the data
 
   remat::DType input_dtype() const { return dtype_of(precision); }
+  // The first samples of this rank's batches, when the ranks take turns at those from `begin` to `end`.
+  std::vector<int64_t> own_batches(int64_t begin, int64_t end, int64_t batch_size) const;
+  // `wanted`, or less if the ranks have too few samples for that.
+  int64_t batch_within(int64_t samples, int64_t wanted) const {
+    return std::clamp<int64_t>(samples / share.ranks, 1, wanted);
+  }
 };
 
 // What one program trains. Its constructor fills in the fields; a dry run makes one too. The model may be on the CPU
@@ -36,7 +48,8 @@ class Task {
   virtual void for_each_loss(int64_t step, const std::function<void(const remat::Tensor&)>& use) {
     use(model->scoped([&] { return loss(step); }));
   }
-  // Prints the result on held-out data, if any, unless stop_requested() comes first. Gradients are off.
+  // Prints the result on held-out data, if any, unless stop_requested() comes first. Gradients are off. All ranks run
+  // it.
   virtual void test() {}
   // Prints something that the trained model makes, if the flags ask for it. Gradients are off.
   virtual void show_sample() {}
@@ -44,20 +57,10 @@ class Task {
   std::string title(const Run& run) const {
     return model_name + ", batch " + std::to_string(batch_size) + ", " + run.precision;
   }
-  // One step of training. It returns the loss.
-  remat::Tensor step(int64_t number, remat::amp::GradScaler& scaler) {
-    remat::Tensor value;
-    for_each_loss(number, [&](const remat::Tensor& part) {
-      scaler.scale(part).backward();
-      value = value.defined() ? value.detach() + part.detach() : part;
-    });
-    scaler.unscale_(*optimizer);
-    if (largest_gradient_norm) remat::nn::utils::clip_grad_norm_(optimizer->parameters(), *largest_gradient_norm);
-    scaler.step(*optimizer);
-    scaler.update();
-    optimizer->zero_grad();
-    return value;
-  }
+  // Puts the model on the run's device, and joins it to the other ranks' copies.
+  void prepare(const Run& run);
+  // One step of training. It returns this rank's loss.
+  remat::Tensor step(int64_t number, remat::amp::GradScaler& scaler);
 
   std::string model_name;
   std::shared_ptr<remat::nn::Module> model;
@@ -65,7 +68,7 @@ class Task {
   std::optional<double> largest_gradient_norm;
   int64_t warm_up_steps = 40;
   int64_t steps_per_decay = 250;  // the rate falls by a quarter over so many
-  int64_t batch_size = 0;
+  int64_t batch_size = 0;         // of one rank
   int64_t batches_per_step = 1;
   int64_t steps_per_epoch = 0;  // 0 if the data is endless
   int64_t endless_steps = 20;   // how many to run by default then
@@ -74,6 +77,9 @@ class Task {
   bool checkpoints_trained_only = false;
   remat::Metadata settings;                 // whatever else decides the result
   std::function<DataDigest()> digest_data;  // null without files; it reads them, so only a checkpoint calls it
+
+ private:
+  std::optional<dist::GradientAverager> averager_;
 };
 
 using MakeTask = std::function<std::unique_ptr<Task>(const Run&)>;

@@ -2,6 +2,8 @@
 
 #include <absl/strings/str_format.h>
 
+#include <algorithm>
+#include <array>
 #include <chrono>
 #include <cmath>
 #include <csignal>
@@ -29,6 +31,15 @@ void request_stop(int signal) {
 
 double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
+// Ranks have their own clocks and signals, and must all do the same.
+template <class... Wishes>
+auto wished_by_any_rank(Wishes... wishes) {
+  const std::vector<double> counts = dist::all_reduce(std::vector{static_cast<double>(wishes)...});
+  std::array<bool, sizeof...(wishes)> any{};
+  std::ranges::transform(counts, any.begin(), [](double count) { return count > 0; });
+  return any;
+}
+
 class Trainer {
  public:
   Trainer(const Options& options, Task& task)
@@ -43,11 +54,15 @@ class Trainer {
                                {"--seed", std::to_string(run_.seed)}});
   }
 
-  void train() {
+  void begin() {
     std::cout << "Training " << task_.model_name << " on " << run_.device << " in " << run_.precision << ", batch "
-              << task_.batch_size << '\n';
+              << task_.batch_size << (run_.share.ranks > 1 ? concat(" on each of ", run_.share.ranks, " ranks") : "")
+              << '\n';
     resume();
     require_finite_start();
+  }
+
+  void train() {
     std::optional<remat::Phase> phase(std::in_place, "train", run_.device);
     // It depends on the step alone, so a finished run can be extended from its checkpoint.
     remat::optim::LambdaLR schedule(*task_.optimizer, [&](int64_t step) {
@@ -55,25 +70,28 @@ class Trainer {
              std::pow(0.75, static_cast<double>(step) / static_cast<double>(task_.steps_per_decay));
     });
     ProgressLine line(run_.device, progress_.position, last_step_,
-                      task_.batches_per_step * task_.batch_size * task_.units_per_sample, task_.unit);
+                      run_.share.ranks * task_.batches_per_step * task_.batch_size * task_.units_per_sample,
+                      task_.unit);
     const Clock::time_point started_at = Clock::now();
     Clock::time_point saved_at = started_at;
     const std::string& trace = options_.trace;
     const int64_t first_step = progress_.position;
     const double time_limit = options_.time_limit.value_or(INFINITY);
-    bool ends_early = stop_requested() || time_limit == 0;
+    bool ends_early = wished_by_any_rank(stop_requested() || time_limit == 0)[0];
     while (progress_.position < last_step_ && !ends_early) {
       // Any step may turn out to be the last. Each recording replaces the one before.
       if (!trace.empty()) remat::start_trace(run_.device);
       if (options_.profile.any()) remat::start_profile(run_.device);
       schedule.set_step(progress_.position);
       const remat::Tensor loss = task_.step(progress_.position, scaler_);
-      const bool shows = line.is_due(++progress_.position);
-      const bool saves = !options_.checkpoint.empty() && seconds_since(saved_at) >= options_.checkpoint_every;
-      ends_early = stop_requested() || seconds_since(started_at) >= time_limit;
+      const auto [shows, saves, stops] =
+          wished_by_any_rank(line.is_due(++progress_.position) && run_.share.rank == 0,
+                             !options_.checkpoint.empty() && seconds_since(saved_at) >= options_.checkpoint_every,
+                             stop_requested() || seconds_since(started_at) >= time_limit);
+      ends_early = stops;
       // Only these steps wait for the device. A weight that is not finite stays so, and the next of them finds it.
       if (shows || saves || ends_early) {
-        const auto value = loss.item<float>();
+        const auto value = static_cast<float>(dist::all_reduce(loss.item<double>(), dist::ReduceOp::AVG));
         if (shows) line.show(progress_.position, value);
         if (!std::isfinite(value)) fail_as_diverged("the loss");
       }
@@ -111,10 +129,18 @@ class Trainer {
     const std::string& path = options_.checkpoint;
     if (path.empty()) return;
     const bool exists = std::filesystem::exists(path);
+    require(wished_by_any_rank(exists)[0] == exists, "cannot resume from ", path,
+            ": other ranks have that file, and this one does not; put it where all machines can read it");
+    const std::string ranks = std::to_string(run_.share.ranks);
     if (exists) {
-      progress_.position = remat::load_checkpoint(path, *task_.model, *task_.optimizer, progress_.settings, &scaler_);
+      remat::Metadata required = progress_.settings;
+      // Whoever changes the number of ranks may want to keep either a rank's batch or their sum.
+      const std::string saved_ranks = remat::load_metadata(path).try_emplace("setting.ranks", "1").first->second;
+      if (saved_ranks != ranks) required.erase("--batch");
+      progress_.position = dist::load_checkpoint(path, *task_.model, *task_.optimizer, required, &scaler_);
       require(progress_.position >= 0, "cannot resume from ", path, ": its position is negative");
     }
+    if (run_.share.ranks > 1) progress_.settings["ranks"] = ranks;
     if (task_.digest_data) {
       const DataDigest digest = task_.digest_data();
       if (exists) require_same_data(path, digest);
@@ -147,8 +173,8 @@ class Trainer {
 
   bool save_checkpoint() {
     if (options_.checkpoint.empty()) return false;
-    remat::save_checkpoint(options_.checkpoint, *task_.model, *task_.optimizer, progress_,
-                           {.trained_only = task_.checkpoints_trained_only, .scaler = &scaler_});
+    dist::save_checkpoint(options_.checkpoint, *task_.model, *task_.optimizer, progress_,
+                          {.trained_only = task_.checkpoints_trained_only, .scaler = &scaler_});
     saved_step_ = progress_.position;
     return true;
   }
@@ -162,13 +188,60 @@ class Trainer {
   std::optional<int64_t> saved_step_;  // the one in the checkpoint's file
 };
 
+int train_as_a_rank(const MakeTask& make_task, const NameOwnFiles& name_own_files) {
+  // Rank 0 speaks for all. Once they read different data, each may have warnings of its own.
+  const bool speaks = dist::rank() == 0;
+  if (!speaks) std::cout.rdbuf(nullptr);
+  std::streambuf* const warnings = speaks ? std::cerr.rdbuf() : std::cerr.rdbuf(nullptr);
+  Options options = apply_flags(name_own_files);
+  const Run& run = options.run;
+  const std::optional<size_t> budget = settle_batch_and_budget(options, make_task);
+  if (options.dry_run) {
+    report_dry_run(options, budget, make_task);
+    return 0;
+  }
+  std::signal(SIGINT, request_stop);
+  std::signal(SIGTERM, request_stop);
+  remat::set_host_budget(run.device, run.host_budget);
+  if (budget) remat::set_budget(run.device, *budget);
+  remat::set_policy(run.device, run.policy);
+  std::optional<remat::Phase> phase(std::in_place, "load", run.device);
+  const std::unique_ptr<Task> task = make_task(run);
+  phase.emplace("move to " + run.device.str(), run.device);
+  task->prepare(run);
+  phase.reset();
+  const remat::AutocastGuard autocast = autocast_to(run.precision);
+  Trainer trainer(options, *task);
+  trainer.begin();
+  std::cerr.rdbuf(warnings);
+  trainer.train();
+  task->model->eval();
+  const remat::NoGradGuard no_grad;
+  if (!run.by_steps || task->steps_per_epoch == 0) task->test();
+  if (speaks && !stop_requested()) task->show_sample();
+
+  remat::synchronize(run.device);
+  const remat::Stats stats = remat::stats(run.device);
+  const size_t after_the_cpu = run.device.is_cuda() ? 1 + static_cast<size_t>(run.device.index()) : 0;
+  if (speaks) std::cout << '\n' << stats << '\n' << remat::device_info().at(after_the_cpu) << std::flush;
+  if (!options.stats.empty()) write_file(options.stats, stats.to_json());
+  return stop_requested() ? 128 + stop_signal : 0;
+}
+
 }  // namespace
 
 bool stop_requested() { return stop_signal != 0; }
 
+std::optional<std::vector<double>> totals_of_test(std::vector<double> own) {
+  if (wished_by_any_rank(stop_requested())[0]) return std::nullopt;
+  return dist::all_reduce(std::move(own));
+}
+
 void print_accuracy(int64_t correct, int64_t seen) {
-  std::cout << absl::StrFormat("test accuracy %.2f%% (%d of %d)\n",
-                               100 * static_cast<double>(correct) / static_cast<double>(seen), correct, seen);
+  const auto totals = totals_of_test({static_cast<double>(correct), static_cast<double>(seen)});
+  if (!totals || (*totals)[1] == 0) return;
+  std::cout << absl::StrFormat("test accuracy %.2f%% (%.0f of %.0f)\n", 100 * (*totals)[0] / (*totals)[1], (*totals)[0],
+                               (*totals)[1]);
 }
 
 void load_all_but_new_head(remat::nn::Module& model, const remat::NamedTensors& weights, const std::string& path,
@@ -194,36 +267,7 @@ void load_all_but_new_head(remat::nn::Module& model, const remat::NamedTensors& 
 int run_training(int argc, char** argv, Usage usage, const MakeTask& make_task, const NameOwnFiles& name_own_files) {
   usage.shared_source_file = source_file_of_flags();
   return run_program(argc, argv, usage, [&](const std::vector<std::string>& /*arguments*/) {
-    Options options = apply_flags(name_own_files);
-    const Run& run = options.run;
-    const std::optional<size_t> budget = settle_batch_and_budget(options, make_task);
-    if (options.dry_run) {
-      report_dry_run(options, budget, make_task);
-      return 0;
-    }
-    std::signal(SIGINT, request_stop);
-    std::signal(SIGTERM, request_stop);
-    remat::set_host_budget(run.device, run.host_budget);
-    if (budget) remat::set_budget(run.device, *budget);
-    remat::set_policy(run.device, run.policy);
-    std::optional<remat::Phase> phase(std::in_place, "load", run.device);
-    const std::unique_ptr<Task> task = make_task(run);
-    phase.emplace("move to " + run.device.str(), run.device);
-    task->model->to(run.device);
-    phase.reset();
-    const remat::AutocastGuard autocast = autocast_to(run.precision);
-    Trainer(options, *task).train();
-    task->model->eval();
-    const remat::NoGradGuard no_grad;
-    if (!run.by_steps || task->steps_per_epoch == 0) task->test();
-    if (!stop_requested()) task->show_sample();
-
-    remat::synchronize(run.device);
-    const remat::Stats stats = remat::stats(run.device);
-    const size_t after_the_cpu = run.device.is_cuda() ? 1 + static_cast<size_t>(run.device.index()) : 0;
-    std::cout << '\n' << stats << '\n' << remat::device_info().at(after_the_cpu) << std::flush;
-    if (!options.stats.empty()) write_file(options.stats, stats.to_json());
-    return stop_requested() ? 128 + stop_signal : 0;
+    return dist::run([&] { return train_as_a_rank(make_task, name_own_files); });
   });
 }
 

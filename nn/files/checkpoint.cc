@@ -3,6 +3,7 @@
 #include <remat/nn/files/bounded_json.h>
 #include <remat/nn/files/early_files.h>
 #include <remat/nn/files/shards.h>
+#include <remat/nn/optim/sharding.h>
 #include <remat/runtime/tensor/modes.h>
 #include <remat/runtime/tensor/tensor_impl.h>
 
@@ -75,6 +76,15 @@ WeightSources weights_for(const nn::Module& model, const internal::StoredFile& f
   return is_early(file) ? internal::without_unused_weights(weights, model) : weights;
 }
 
+// What other ranks keep stays unread. An early file's positions may not be the optimizer's, so all of that is read.
+WeightSources state_for(const optim::Optimizer& optimizer, const internal::StoredFile& file) {
+  WeightSources state;
+  for (const auto& [name, tensor] : under(kOptimizerPrefix, file.tensors)) {
+    if (internal::Sharding::keeps(optimizer, name) || is_early(file)) state.insert(name, tensor);
+  }
+  return state;
+}
+
 // The model's own names for the parameters that a checkpoint left out.
 std::set<std::string> left_out_of(const internal::StoredFile& file, const nn::Module& model) {
   if (!is_checkpoint(file) || !file.metadata.contains(kFrozenKey)) return {};
@@ -127,6 +137,14 @@ LoadReport load(nn::Module& module, const std::string& path, const LoadOptions& 
 
 void save_checkpoint(const std::string& path, const nn::Module& model, const optim::Optimizer& optimizer,
                      const Progress& progress, const CheckpointOptions& options) {
+  require(internal::Sharding::of(optimizer) == nullptr, "cannot save ", path,
+          ": other ranks hold parts of the optimizer's state; call distributed::save_checkpoint() on all of them");
+  save_safetensors(internal::checkpoint_of(model, optimizer, optimizer.state_dict(), progress, options), path);
+}
+
+TensorFile internal::checkpoint_of(const nn::Module& model, const optim::Optimizer& optimizer,
+                                   const NamedTensors& state, const Progress& progress,
+                                   const CheckpointOptions& options) {
   const RngState rng = get_rng_state();
   TensorFile file{{},
                   {{"format", kFormat},
@@ -140,7 +158,6 @@ void save_checkpoint(const std::string& path, const nn::Module& model, const opt
     file.metadata[kScaleKey] = internal::json_text(options.scaler->state().scale);
     file.metadata[kScaleStepsKey] = std::to_string(options.scaler->state().good_steps);
   }
-  const NamedTensors state = optimizer.state_dict();
   std::set<std::string> frozen;
   if (options.trained_only) frozen = untrained_parameters(model, optimizer, state);
   if (!frozen.empty()) file.metadata[kFrozenKey] = internal::json_text(frozen);
@@ -148,7 +165,7 @@ void save_checkpoint(const std::string& path, const nn::Module& model, const opt
     if (!frozen.contains(name)) file.tensors.insert(prefixed(kModelPrefix, name), tensor);
   }
   for (const auto& [name, tensor] : state) file.tensors.insert(prefixed(kOptimizerPrefix, name), tensor);
-  save_safetensors(file, path);
+  return file;
 }
 
 int64_t load_checkpoint(const std::string& path, nn::Module& model, optim::Optimizer& optimizer,
@@ -172,7 +189,7 @@ int64_t load_checkpoint(const std::string& path, nn::Module& model, optim::Optim
           {number_at<double>(file.metadata, kScaleKey), number_at<int64_t>(file.metadata, kScaleStepsKey)});
 
     const NamedTensors previous = optimizer.state_dict();
-    const NamedTensors state = internal::read_whole(under(kOptimizerPrefix, file.tensors));
+    const NamedTensors state = internal::read_whole(state_for(optimizer, file));
     optimizer.load_state_dict(is_early(file) ? internal::with_present_positions(state, model, optimizer) : state);
     try {
       load_weights_of(file, model, {});

@@ -206,7 +206,15 @@ TensorFile load_safetensors(const std::string& path) {
   return {naming_file(path, [&] { return read_whole(file.tensors); }), file.metadata};
 }
 
-void save_safetensors(const TensorFile& file, const std::string& path) {
+std::string internal::bytes_of(const Tensor& tensor) {
+  std::string bytes(tensor.nbytes(), '\0');
+  TensorAccess::read(tensor, bytes.data());
+  return bytes;
+}
+
+void save_safetensors(const TensorFile& file, const std::string& path) { write_safetensors(file, path, bytes_of); }
+
+void internal::write_safetensors(const TensorFile& file, const std::string& path, ReadBytes read) {
   require(!is_dry_run(), "cannot save ", path, " in a dry run, whose tensors have no values");
   // Wide elements go first, so that every tensor is aligned for readers that map the file.
   std::vector<NamedTensors::Item> items(file.tensors.begin(), file.tensors.end());
@@ -219,11 +227,7 @@ void save_safetensors(const TensorFile& file, const std::string& path) {
   const uint64_t header_bytes = text.size();
   out.write({reinterpret_cast<const char*>(&header_bytes), sizeof header_bytes});
   out.write(text);
-  for (const auto& [name, tensor] : items) {
-    std::string bytes(tensor.nbytes(), '\0');
-    TensorAccess::read(tensor, bytes.data());
-    out.write(bytes);
-  }
+  for (const auto& [name, tensor] : items) out.write(read(tensor));
   out.commit();
 }
 

@@ -1,6 +1,7 @@
 #include <remat/nn/optim/optimizer.h>
 
 #include <remat/nn/optim/rate_chain.h>
+#include <remat/nn/optim/sharding.h>
 #include <remat/ops/common.h>
 
 #include <absl/container/flat_hash_set.h>
@@ -94,6 +95,7 @@ void Optimizer::step() {
     require(grad.sizes() == parameter.sizes(), "a gradient of shape ", grad.sizes(),
             " does not go with a parameter of shape ", parameter.sizes());
     require_changeable("Optimizer::step", storage_of(parameter));
+    if (!Sharding::keeps(*this, i)) continue;
     prepare_state(i);
     State& state = states_[i];
     updates.push_back({parameter, grad, state.tensors, groups_[state.group], state.step + 1});
@@ -101,6 +103,7 @@ void Optimizer::step() {
   }
   update(updates);
   for (State* state : stepped) ++state->step;
+  if (sharding_) sharding_->share_updates(*this);
 }
 
 void Optimizer::zero_grad(bool set_to_none) const {
@@ -152,7 +155,7 @@ void Optimizer::load_state_dict(const NamedTensors& state) {
   std::vector<State> loaded(parameters_.size());
   for (size_t i = 0; i < loaded.size(); ++i) {
     loaded[i].group = states_[i].group;
-    if (!state.contains(concat(i, ".step"))) continue;
+    if (!state.contains(concat(i, ".step")) || !Sharding::keeps(*this, i)) continue;
     loaded[i].step = take(concat(i, ".step"), {}).to(kInt64).item<int64_t>();
     require(loaded[i].step > 0, "the optimizer's state has the step ", loaded[i].step, " for parameter ", i);
     // They wait on the host until the next step, so that old and new state never share the budget.
@@ -162,7 +165,8 @@ void Optimizer::load_state_dict(const NamedTensors& state) {
     }
   }
   for (const auto& item : state) {
-    require(used.contains(item.key()), "the state does not fit the optimizer: it has the unexpected key ", item.key());
+    require(used.contains(item.key()) || !Sharding::keeps(*this, item.key()),
+            "the state does not fit the optimizer: it has the unexpected key ", item.key());
   }
   states_ = std::move(loaded);
 }

@@ -9,6 +9,7 @@
 namespace remat {
 namespace internal {
 class RateChain;
+class Sharding;
 }  // namespace internal
 
 namespace optim {
@@ -70,6 +71,7 @@ class Optimizer {
 
  private:
   friend class internal::RateChain;
+  friend class internal::Sharding;
 
   struct State {
     size_t group = 0;
@@ -87,6 +89,7 @@ class Optimizer {
   std::vector<Tensor> parameters_;
   std::vector<State> states_;  // one for each parameter
   std::weak_ptr<internal::RateChain> schedules_;
+  std::shared_ptr<internal::Sharding> sharding_;
 };
 
 }  // namespace optim

@@ -1,5 +1,5 @@
 // Chooses one algorithm for each problem. Different algorithms give different bits, so the choice is shared by all the
-// devices of a card, and through the tuning file by later runs.
+// devices of a card, by the ranks of a job, and through the tuning file by later runs.
 #include <remat/device/cuda/cuda_backend.h>
 #include <remat/device/cuda/stopwatch.h>
 #include <remat/ops/convolution/algorithm_list.h>
@@ -84,6 +84,13 @@ class Tuner {
         if (stored != search_) adopt(stored);
       }
     }
+    // What this process took for want of room is nothing for others to follow, or to keep.
+    if (departs_from_file_) return;
+    const std::optional<AlgorithmSearch> agreed = agreed_search(key_, search_);
+    if (!agreed || *agreed == search_) return;
+    if (!adopt(*agreed)) departs_from_file_ = true;
+    // So the next run gives the same bits, whichever rank comes first then.
+    if (settings_.tuning) with_tuning_file(file_path_, [&](TuningFile& file) { file.replace(key_, *agreed); });
   }
 
   ChosenAlgorithm choice() const {

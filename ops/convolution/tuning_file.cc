@@ -11,6 +11,7 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cstdlib>
 #include <thread>
@@ -72,7 +73,17 @@ std::string line_for(const TuningKey& key, const AlgorithmSearch& search) {
   fail("cannot ", action, " it: ", std::generic_category().message(errno));
 }
 
+std::atomic<Arbiter> tuning_arbiter = nullptr;
+
 }  // namespace
+
+void set_tuning_arbiter(Arbiter arbiter) { tuning_arbiter = arbiter; }
+
+std::optional<AlgorithmSearch> agreed_search(const TuningKey& key, const AlgorithmSearch& own) {
+  const Arbiter arbiter = tuning_arbiter;
+  if (arbiter == nullptr) return std::nullopt;
+  return entry_in(arbiter(line_for(key, {}), line_for(key, own))).value().second;
+}
 
 // The file, held against other processes. One that may only be read still serves.
 class TuningFile::Locked {
@@ -157,18 +168,26 @@ void TuningFile::reject(const TuningKey& key) {
 }
 
 AlgorithmSearch TuningFile::store(const TuningKey& key, const AlgorithmSearch& search) {
-  if (!usable_ || path_.empty()) return search;
+  add(key, search, false);
+  const auto first = searches_.find(key);
+  return first == searches_.end() ? search : first->second;
+}
+
+void TuningFile::replace(const TuningKey& key, const AlgorithmSearch& search) { add(key, search, true); }
+
+void TuningFile::add(const TuningKey& key, const AlgorithmSearch& search, bool replaces) {
+  if (!usable_ || path_.empty()) return;
   try {
     const Locked file(path_);
     read_new_lines(file);
-    if (const auto first = searches_.find(key); first != searches_.end()) return first->second;
+    if (const auto first = searches_.find(key); first != searches_.end() && (!replaces || first->second == search))
+      return;
     const std::string added = concat(text_.empty() ? kTuningHeader : "", line_for(key, search));
     require(text_.size() + added.size() <= kLargestBytes, "it is full; delete it to start afresh");
     file.write_from(text_.size(), added);
   } catch (const Error& error) {
     give_up(error.what());
   }
-  return search;
 }
 
 void TuningFile::read_new_lines(const Locked& file) {

@@ -20,6 +20,13 @@ struct TuningKey {
   friend auto operator<=>(const TuningKey&, const TuningKey&) = default;  // NOLINT(modernize-use-nullptr)
 };
 
+// Where the processes of one job settle on one choice. It returns the first text that any of them gave for the key.
+using Arbiter = std::string (*)(const std::string& key, const std::string& text);
+// Null for none.
+void set_tuning_arbiter(Arbiter arbiter);
+// The job's search for the problem, which is this one if it is the first; nothing without an arbiter.
+std::optional<AlgorithmSearch> agreed_search(const TuningKey& key, const AlgorithmSearch& own);
+
 // Not thread-safe.
 class TuningFile {
  public:
@@ -35,12 +42,15 @@ class TuningFile {
   std::optional<AlgorithmSearch> find(const TuningKey& key);
   // Returns the search that stands: another process may have stored one first. That one is replaced only if rejected.
   AlgorithmSearch store(const TuningKey& key, const AlgorithmSearch& search);
+  // Stores it in place of any other.
+  void replace(const TuningKey& key, const AlgorithmSearch& search);
   // The libraries no longer offer the stored algorithm.
   void reject(const TuningKey& key);
 
  private:
   class Locked;
 
+  void add(const TuningKey& key, const AlgorithmSearch& search, bool replaces);
   void read_new_lines(const Locked& file);
   void repair(const Locked& file, const std::string& damaged, const std::string& sound);
   void warn_once(const std::string& message);

@@ -4,6 +4,7 @@
 #include <remat/runtime/recording/module_call.h>
 #include <remat/runtime/tensor/modes.h>
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/container/flat_hash_map.h>
 #include <absl/container/flat_hash_set.h>
 
@@ -139,20 +140,17 @@ class BackwardPass {
     const NoGradGuard no_grad;
     const AutocastGuard no_autocast(false);
     const OriginScope outer({kNoModule, Pass::kBackward});
+    size_t begun = 0;
+    absl::Cleanup abandon = [&] {
+      for (size_t i = 0; i < begun; ++i) listeners_[i]->abandon();
+    };
+    for (; begun < listeners_.size(); ++begun)
+      listeners_[begun]->begin([&](const TensorImpl& leaf) { return leaves_.contains(&leaf); });
     for (size_t i = 0; i < roots_.size(); ++i) send(root_edges_[i], first_gradient(roots_[i]));
-    for (Node* node : nodes_) {
-      const OriginScope scope({node->module, Pass::kBackward});
-      const std::span<const Edge> edges = edges_of(*node);
-      Tensors grads = differentiate(*node, edges);
-      if (edges.empty()) continue;
-      if (shapes_) shapes_->add_outputs(edges, grads);
-      if (!retains_graph_ && !node->saved.empty()) {
-        node->saved_were_freed = std::any_of(node->saved.begin(), node->saved.end(), std::mem_fn(&Tensor::defined));
-        if (node->saved_were_freed) node->saved.clear();
-      }
-      for (size_t i = 0; i < grads.size(); ++i) send(edges[i], std::move(grads[i]));
-    }
+    for (Node* node : nodes_) run_node(*node);
     if (shapes_) shapes_->report();
+    for (const auto& listener : listeners_) listener->end();
+    std::move(abandon).Cancel();
   }
 
  private:
@@ -220,8 +218,28 @@ class BackwardPass {
 
   void count_arrivals(std::span<const Edge> edges) {
     for (const Edge& edge : edges) {
-      if (edge.leaf) ++leaves_[edge.leaf.get()].missing;
+      if (!edge.leaf) continue;
+      ++leaves_[edge.leaf.get()].missing;
+      std::shared_ptr<GradientListener> listener = listener_of(*edge.leaf);
+      if (listener && std::ranges::count(listeners_, listener) == 0) listeners_.push_back(std::move(listener));
     }
+  }
+
+  std::shared_ptr<GradientListener> listener_of(const TensorImpl& leaf) const {
+    return is_capturing() ? nullptr : leaf.listener.lock();
+  }
+
+  void run_node(Node& node) {
+    const OriginScope scope({node.module, Pass::kBackward});
+    const std::span<const Edge> edges = edges_of(node);
+    Tensors grads = differentiate(node, edges);
+    if (edges.empty()) return;
+    if (shapes_) shapes_->add_outputs(edges, grads);
+    if (!retains_graph_ && !node.saved.empty()) {
+      node.saved_were_freed = std::any_of(node.saved.begin(), node.saved.end(), std::mem_fn(&Tensor::defined));
+      if (node.saved_were_freed) node.saved.clear();
+    }
+    for (size_t i = 0; i < grads.size(); ++i) send(edges[i], std::move(grads[i]));
   }
 
   Tensors differentiate(const Node& node, std::span<const Edge> edges) {
@@ -255,14 +273,18 @@ class BackwardPass {
     }
     if (!edge.leaf) return;
     Leaf& leaf = leaves_[edge.leaf.get()];
-    if (--leaf.missing > 0 || !leaf.grad.defined()) return;
-    Tensor total = std::exchange(leaf.grad, {});
-    if (!edge.leaf->is_trainable_leaf) return;
-    total = through_hooks(edge.leaf->hooks, std::move(total));
+    if (--leaf.missing > 0) return;
+    deliver(*edge.leaf, std::exchange(leaf.grad, {}));
+    if (const std::shared_ptr<GradientListener> listener = listener_of(*edge.leaf)) listener->on_ready(*edge.leaf);
+  }
+
+  void deliver(TensorImpl& leaf, Tensor total) {
+    if (!total.defined() || !leaf.is_trainable_leaf) return;
+    total = through_hooks(leaf.hooks, std::move(total));
     if (is_capturing()) {
-      captured_[edge.leaf.get()] = std::move(total);
+      captured_[&leaf] = std::move(total);
     } else {
-      accumulate(*edge.leaf, total, arithmetic_);
+      accumulate(leaf, total, arithmetic_);
     }
   }
 
@@ -274,6 +296,7 @@ class BackwardPass {
   std::vector<Node*> nodes_;
   absl::flat_hash_map<const Node*, OutputGrads> pending_;
   absl::flat_hash_map<const TensorImpl*, Leaf> leaves_;
+  std::vector<std::shared_ptr<GradientListener>> listeners_;
 
   // For a pass that captures. The keys are ends of edges.
   absl::flat_hash_map<const void*, Tensor> captured_;

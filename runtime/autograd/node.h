@@ -86,6 +86,19 @@ void attach_gradient_in_place(const Tensor& target, const char* name, TensorList
 // What has been gathered for an input so far, or zeros, as a tensor of this dense layout that the caller may add to.
 Tensor gathered_to_add_to(const Backward& b, size_t input, const Spec& layout);
 
+// Follows each backward pass that adds to the grad() of a leaf whose `listener` it is.
+class GradientListener {
+ public:
+  virtual ~GradientListener() = default;
+
+  virtual void begin(absl::FunctionRef<bool(const TensorImpl&)> is_reached) = 0;
+  // The pass will add nothing more to this leaf.
+  virtual void on_ready(const TensorImpl& leaf) = 0;
+  virtual void end() = 0;
+  // Follows begin() if the pass throws, even from end().
+  virtual void abandon() noexcept = 0;
+};
+
 // Where a backward pass starts. The gradient of a scalar may be undefined.
 struct Root {
   Tensor tensor;

@@ -13,6 +13,7 @@
 namespace remat::internal {
 
 class Context;
+class GradientListener;
 struct Node;
 struct Value;
 
@@ -57,6 +58,7 @@ struct TensorImpl {
   std::mutex grad_mutex;
   // By position, and null once removed. Those of a tensor that is no leaf run from its node, which may outlive it.
   GradientHooks hooks;
+  std::weak_ptr<GradientListener> listener;  // of a leaf
 
   // For a view: the tensor that owns the storage's history, and what that history was when grad_fn was made.
   std::shared_ptr<TensorImpl> base;

@@ -25,6 +25,30 @@ TEST(AlgorithmChoice, TakesTheFastestWithinTheLimitOrOneAsFastAndLeaner) {
   EXPECT_EQ(internal::choose_algorithm(kAlgorithms, kKiB), 1U);
 }
 
+TEST(AlgorithmChoice, TheSearchThatAJobAgreesOnReplacesAStoredOne) {
+  const TuningKey key{"card", "libraries", "problem"};
+  const AlgorithmSearch first{kAlgorithms, 0};
+  const AlgorithmSearch second{kAlgorithms, 3};
+  EXPECT_EQ(internal::agreed_search(key, second), std::nullopt);
+  internal::set_tuning_arbiter([](const std::string& name, const std::string& text) {
+    static std::map<std::string, std::string> proposals;
+    return proposals.try_emplace(name, text).first->second;
+  });
+  EXPECT_EQ(internal::agreed_search(key, first), first);
+  EXPECT_EQ(internal::agreed_search(key, second), first);
+  EXPECT_EQ(internal::agreed_search({"card", "libraries", "another"}, second), second);
+  internal::set_tuning_arbiter(nullptr);
+
+  const TemporaryFolder folder;
+  const auto opened = [&] { return TuningFile(folder.path("plans"), [](const std::string& text) { FAIL() << text; }); };
+  opened().store(key, second);
+  opened().replace(key, first);
+  const std::string replaced = folder.read("plans");
+  opened().replace(key, first);
+  EXPECT_EQ(folder.read("plans"), replaced);
+  EXPECT_EQ(opened().find(key), first);
+}
+
 TEST(AlgorithmChoice, WithoutTimingsTakesTheFirstThatFitsOrElseTheSmallest) {
   const std::vector<AlgorithmReport> algorithms{{0, "a", 900, {}}, {1, "b", 500, {}}, {2, "c", 300, {}}};
   EXPECT_EQ(internal::choose_algorithm(algorithms, 600), 1U);

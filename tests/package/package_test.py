@@ -52,6 +52,9 @@ class Package(ProgramTest):
             for page in ("memory", "extending"):
                 (self.project / f"{page}.cc").write_text(program_of_page(page))
                 lists.write(f"add_executable({page} {page}.cc)\ntarget_link_libraries({page} PRIVATE remat::remat)\n")
+            (self.project / "ranks.cc").write_text(*code_blocks("docs/data-parallel.md", "cpp"))
+            lists.write("find_package(remat REQUIRED COMPONENTS distributed)\nadd_executable(ranks ranks.cc)\n")
+            lists.write("target_link_libraries(ranks PRIVATE remat::distributed)\n")
         package = self.install()
         self.assert_trains(package)
         self.assertRegex(
@@ -60,6 +63,9 @@ class Package(ProgramTest):
         # The second run resumes the first one's Lion, and so trains further.
         first, second = (float(self.run_command(self.project / "build" / "extending")) for _ in range(2))
         self.assertLess(second, first)
+
+        losses = re.findall(r"loss ([\d.]+)", self.run_command(self.project / "build" / "ranks"))
+        self.assertLess(float(losses[-1]), float(losses[0]))
 
         custom_op = shutil.copytree(ROOT / "examples" / "custom_op", self.folder / "custom_op")
         self.run_command(self.build(custom_op, package) / "softplus")
