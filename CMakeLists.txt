@@ -3,6 +3,7 @@ project(remat VERSION 0.1.0 LANGUAGES CXX)
 
 option(REMAT_BUILD_PYTHON "Build the Python package in place of the C++ libraries; pip does this" OFF)
 set(REMAT_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for wherever the toolkit and cuDNN are")
+option(REMAT_ONEDNN "Use oneDNN for convolutions on the CPU, if it is there" ON)
 set(REMAT_SANITIZE "" CACHE STRING "Sanitizers for the CPU code, as in address,undefined or thread")
 set(REMAT_KERNEL_FLAGS "" CACHE STRING "Further flags of the C++ compiler for the ops alone")
 option(REMAT_BUILD_LOADERS "Build remat::loaders, for folders of images and files of tokens" ${PROJECT_IS_TOP_LEVEL})

@@ -219,13 +219,19 @@ class Comparison(Results):
             self.row(name, own.peak_mib, own.ms)
 
     def cpu(self) -> None:
+        """In turns, since a shared machine's speed drifts."""
         workload: dict[str, Any] = {"model": "resnet20", "batch": 128, "dtype": "fp32", "steps": 3}
         self.table(f"ResNet-20, batch 128, fp32, on {os.cpu_count()} CPU cores", "run", "peak (MiB)", "step (ms)")
-        self.row("PyTorch eager", "", pytorch_steps(**workload, device="cpu")[0].ms)
-        free = self.remat.step(**workload, device="cpu+remat")
-        self.row("remat, no budget", free.peak_mib, free.ms)
-        own = self.remat.step(**workload, device="cpu+remat", budget=int(free.peak_mib / 3 * MIB))
-        self.row("remat in a third of that", own.peak_mib, own.ms)
+        rounds = []
+        for _ in range(5):
+            free = self.remat.step(**workload, device="cpu+remat")
+            tight = self.remat.step(**workload, device="cpu+remat", budget=int(free.peak_mib / 3 * MIB))
+            rounds.append((pytorch_steps(**workload, device="cpu")[0], free, tight))
+        peer_ms, free_ms, tight_ms = (statistics.median(step.ms for step in run) for run in zip(*rounds, strict=True))
+        self.row("PyTorch eager, channels-last", "", peer_ms)
+        self.row("remat, no budget", free.peak_mib, free_ms)
+        self.row("remat in a third of that", tight.peak_mib, tight_ms)
+        self.at_most("ResNet-20 on the CPU, over PyTorch", free_ms / peer_ms, 1.05)
 
 
 PARTS: dict[str, Callable[[Comparison], None]] = {

@@ -9,7 +9,8 @@ remat_add_layer(ops
     common.cc
     convolution/algorithm_choice.cc
     convolution/convolution.cc
-    convolution/convolution_cpu.cc
+    convolution/cpu/gemm_tasks.cc
+    convolution/cpu/scheduling.cc
     convolution/functions.cc
     convolution/tuning_file.cc
     copy/cat.cc
@@ -71,3 +72,9 @@ set_source_files_properties(attention/tiled/hopper.cu PROPERTIES COMPILE_OPTIONS
 target_compile_options(remat_layer_ops PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${REMAT_KERNEL_FLAGS}>")
 target_include_directories(remat_layer_ops SYSTEM PRIVATE ${OPENBLAS_INCLUDE_DIR})
 target_link_libraries(remat_layer_ops INTERFACE $<LINK_ONLY:$<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>>)
+target_compile_definitions(remat_layer_ops PRIVATE $<$<COMPILE_LANGUAGE:CXX>:REMAT_WITH_ONEDNN=$<BOOL:${REMAT_WITH_ONEDNN}>>)
+if(REMAT_WITH_ONEDNN)
+  target_sources(remat_layer_ops PRIVATE convolution/cpu/onednn_tasks.cc)
+  target_include_directories(remat_layer_ops SYSTEM PRIVATE ${ONEDNN_INCLUDE_DIR})
+  target_link_libraries(remat_layer_ops PUBLIC ${ONEDNN_LIBRARY})
+endif()

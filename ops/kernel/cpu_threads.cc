@@ -9,6 +9,17 @@
 #endif
 
 namespace remat::internal {
+namespace {
+
+#ifdef _OPENMP
+int thread_limit() { return omp_get_max_threads(); }
+void set_thread_limit(int count) { omp_set_num_threads(count); }
+#else
+int thread_limit() { return 1; }
+void set_thread_limit(int /*count*/) {}
+#endif
+
+}  // namespace
 
 void for_each_share(int64_t count, [[maybe_unused]] int64_t work, absl::FunctionRef<void(int64_t, int64_t)> run) {
 #ifdef _OPENMP
@@ -25,11 +36,10 @@ void for_each_share(int64_t count, [[maybe_unused]] int64_t work, absl::Function
   run(0, count);
 }
 
-void limit_cpu_threads([[maybe_unused]] int count) {
-#ifdef _OPENMP
-  omp_set_num_threads(std::min(count, omp_get_max_threads()));
-#endif
-}
+void limit_cpu_threads(int count) { set_thread_limit(std::min(count, thread_limit())); }
+
+AsOneThread::AsOneThread() : threads_before_(thread_limit()) { set_thread_limit(1); }
+AsOneThread::~AsOneThread() { set_thread_limit(threads_before_); }
 
 bool cpu_follows_ieee() {
   const volatile float subnormal = std::numeric_limits<float>::denorm_min();

@@ -17,6 +17,18 @@ void for_each_share(int64_t count, int64_t work, absl::FunctionRef<void(int64_t,
 // The calling thread's loops use at most this many threads from now on.
 void limit_cpu_threads(int count);
 
+// While it lives, the calling thread's OpenMP loops take no other thread. That holds for a library's loops too.
+class AsOneThread {
+ public:
+  AsOneThread();
+  AsOneThread(const AsOneThread&) = delete;
+  AsOneThread& operator=(const AsOneThread&) = delete;
+  ~AsOneThread();
+
+ private:
+  int threads_before_;
+};
+
 // False if the program has changed how the CPU rounds, or has it flush subnormals, as linking with -ffast-math does.
 bool cpu_follows_ieee();
 

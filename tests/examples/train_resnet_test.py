@@ -71,6 +71,11 @@ class TrainResNet(ProgramTest):
             self.assertIn('--batch "32"', self.run_program(f"{data} --checkpoint run --batch 16", status=1))
             (self.folder / "run").unlink()
 
+    def test_the_number_of_threads_has_no_say_in_the_bits(self):
+        for threads in ("1", "3"):
+            self.run_program(f"--device cpu --steps 2 --save {threads}", env=os.environ | {"OMP_NUM_THREADS": threads})
+        self.assertEqual(self.read("1"), self.read("3"))
+
     def test_ctrl_c_saves_and_prints_the_statistics(self):
         process = self.start("--steps 100000 --checkpoint run")
         process.send_signal(signal.SIGINT)

@@ -1,18 +1,14 @@
-// Convolution through GEMM, a tile of output pixels at a time. Each thread has a slot of the workspace. The tiles and
-// the order of all sums depend on the shape alone, so the number of slots changes the speed but never the bits.
-#include <remat/allocator/arena.h>
-#include <remat/ops/convolution/convolution.h>
+// Convolution through GEMM, a tile of output pixels at a time. A task's scratch holds the tile's patches.
+#include <remat/ops/convolution/cpu/tasks.h>
 #include <remat/ops/kernel/numeric.h>
 #include <remat/ops/matmul/gemm.h>
 
 #include <algorithm>
-#include <thread>
 
 namespace remat::internal {
 namespace {
 
 constexpr int64_t kTileFloats = 1 << 15;
-constexpr int64_t kMostWeightPartials = 16;
 
 class Tiling {
  public:
@@ -28,14 +24,10 @@ class Tiling {
         weight_floats(conv.out_channels * taps),
         tasks(by_image()                        ? conv.batch
               : conv.pass == ConvPass::kForward ? tiles
-                                                : std::clamp<int64_t>(tiles / 8, 1, kMostWeightPartials)) {}
+                                                : std::clamp<int64_t>(tiles / 8, 1, kWeightGradientTasks)) {}
 
   // Patches overlap, so one thread makes all of an image's gradient.
   bool by_image() const { return c.pass == ConvPass::kInputGradient; }
-  bool has_partials() const { return c.pass == ConvPass::kWeightGradient && tasks > 1; }
-  size_t slot_bytes() const {
-    return align_up(static_cast<size_t>(rows * taps + (has_partials() ? weight_floats : 0)) * sizeof(float));
-  }
 
   // Calls visit(offset in the patch matrix, offset in the input or -1 for padding, floats) over the patches.
   template <class Visit>
@@ -76,14 +68,8 @@ class Tiling {
     });
   }
 
-  const Convolution& c;
+  const Convolution c;
   const int64_t group_in, group_out, taps, image_pixels, pixels, rows, tiles, weight_floats, tasks;
-};
-
-struct ConvData {
-  float* input;
-  float* weight;
-  float* output;
 };
 
 void forward_tile(const Tiling& t, const ConvData& data, int64_t tile, float* patches) {
@@ -112,7 +98,6 @@ void input_gradient_of_image(const Tiling& t, const ConvData& data, int64_t imag
 }
 
 void weight_gradient_part(const Tiling& t, const ConvData& data, int64_t task, float* patches) {
-  float* partial = t.has_partials() ? patches + t.rows * t.taps : data.weight;
   const int64_t first_tile = task * t.tiles / t.tasks;
   for (int64_t tile = first_tile; tile < (task + 1) * t.tiles / t.tasks; ++tile) {
     const int64_t first = tile * t.rows;
@@ -121,47 +106,30 @@ void weight_gradient_part(const Tiling& t, const ConvData& data, int64_t task, f
       t.gather(data.input, first, count, group, patches);
       cpu_gemm(t.group_out, t.taps, count, data.output + first * t.c.out_channels + group * t.group_out,
                {true, t.c.out_channels}, patches, {false, t.taps}, tile == first_tile ? 0 : 1,
-               partial + group * t.group_out * t.taps, t.taps);
+               data.weight + group * t.group_out * t.taps, t.taps);
     }
   }
 }
+
+class GemmTasks final : public ConvTasks {
+ public:
+  explicit GemmTasks(const Convolution& conv) : tiling_(conv) {}
+
+  Needs needs() const override { return {tiling_.tasks, tiling_.rows * tiling_.taps, tiling_.weight_floats, false}; }
+
+  void run(int64_t task, const ConvData& data, float* scratch) const override {
+    const auto run_task = tiling_.c.pass == ConvPass::kForward ? forward_tile
+                          : tiling_.by_image()                 ? input_gradient_of_image
+                                                               : weight_gradient_part;
+    run_task(tiling_, data, task, scratch);
+  }
+
+ private:
+  Tiling tiling_;
+};
 
 }  // namespace
 
-Preparation prepare_cpu_convolution(const Problem& problem, const Convolution& conv) {
-  static const size_t threads = std::max(1U, std::thread::hardware_concurrency());
-  const Tiling tiling(conv);
-  const size_t affordable = problem.luxury_bytes() / tiling.slot_bytes();
-  const size_t slots = std::max<size_t>(1, std::min({threads, static_cast<size_t>(tiling.tasks), affordable}));
-  return {slots * tiling.slot_bytes()};
-}
-
-void run_cpu_convolution(const Launch& launch, const Convolution& conv) {
-  const Tiling t(conv);
-  const ConvPointers bytes = conv_pointers(launch, conv.pass);
-  const ConvData data{reinterpret_cast<float*>(bytes.input), reinterpret_cast<float*>(bytes.weight),
-                      reinterpret_cast<float*>(bytes.output)};
-  const auto slots = static_cast<int64_t>(launch.preparation.workspace_bytes / t.slot_bytes());
-  const auto slot_at = [&](int64_t slot) {
-    return reinterpret_cast<float*>(launch.workspace + static_cast<size_t>(slot) * t.slot_bytes());
-  };
-  const auto run_task = conv.pass == ConvPass::kForward ? forward_tile
-                        : t.by_image()                  ? input_gradient_of_image
-                                                        : weight_gradient_part;
-  if (t.has_partials()) std::fill_n(data.weight, t.weight_floats, 0.F);
-  // Partial weight gradients are made a slot each, and added in order before the next wave.
-  const int64_t wave = t.has_partials() ? slots : t.tasks;
-  for (int64_t begin = 0; begin < t.tasks; begin += wave) {
-    const int64_t count = std::min(wave, t.tasks - begin);
-#pragma omp parallel for if (slots > 1)
-    for (int64_t slot = 0; slot < slots; ++slot) {
-      for (int64_t task = slot; task < count; task += slots) run_task(t, data, begin + task, slot_at(slot));
-    }
-    for (int64_t slot = 0; t.has_partials() && slot < count; ++slot) {
-      const float* partial = slot_at(slot) + t.rows * t.taps;
-      for (int64_t i = 0; i < t.weight_floats; ++i) data.weight[i] += partial[i];
-    }
-  }
-}
+std::unique_ptr<ConvTasks> gemm_tasks(const Convolution& conv) { return std::make_unique<GemmTasks>(conv); }
 
 }  // namespace remat::internal
