@@ -1,5 +1,7 @@
 add_executable(bench_step step.cc)
 target_link_libraries(bench_step PRIVATE example_models remat::distributed nlohmann_json::nlohmann_json)
+add_executable(bench_loader loader.cc)
+target_link_libraries(bench_loader PRIVATE example_models)
 add_executable(bench_kernels kernels.cc)
 target_link_libraries(bench_kernels PRIVATE example_models remat_internals)
 

@@ -56,6 +56,8 @@ class ResNetTask final : public Task {
     return remat::cross_entropy(model->forward(batch.images).to(remat::kFloat32), batch.labels);
   }
 
+  double seconds_waited_for_data() const override { return photos_ ? photos_->seconds_waited() : 0; }
+
   void test() override {
     int64_t correct = 0;
     int64_t seen = 0;
@@ -126,23 +128,24 @@ class ResNetTask final : public Task {
                                classes.begin() + static_cast<ptrdiff_t>(std::min(kListed, classes.size())), ", ")
               << (classes.size() > kListed ? ", ...\n" : "\n");
     batch_size = run_.batch.value_or(run_.batch_within(std::ssize(source.names), 32));
-    const auto train = std::make_shared<ImageLoader>(std::move(source), batch_size, run_.seed, kFlagNames, run_.share);
-    steps_per_epoch = train->steps_per_epoch();
-    training_batch_ = [=, this](int64_t step) { return normalize_(train->training_batch(step)); };
+    photos_.emplace(std::move(source), batch_size, run_.seed, kFlagNames, run_.share);
+    steps_per_epoch = photos_->steps_per_epoch();
+    training_batch_ = [this](int64_t step) { return normalize_(photos_->training_batch(step)); };
     if (splits.test) {
-      const auto test =
-          std::make_shared<ImageLoader>(classified_images(*splits.test, classes, side, depth_), batch_size, run_.seed);
+      const auto test = std::make_shared<ImageLoader>(classified_images(*splits.test, classes, side, depth_),
+                                                      batch_size, run_.seed, kFlagNames, run_.share);
       test_size_ = test->size();
       test_batch_ = [=, this](int64_t first) { return normalize_(test->test_batch(first)); };
     }
     config.classes = std::ssize(classes);
-    settings["--data"] = absl::StrFormat("%s, %d px", train->fingerprint(), side);
-    digest_data = train->digest();
+    settings["--data"] = absl::StrFormat("%s, %d px", photos_->fingerprint(), side);
+    digest_data = photos_->digest();
   }
 
   Run run_;
   ImageNormalizer normalize_;
   ImageDepth depth_{GetFlag(FLAGS_image_bits), kFlagNames};
+  std::optional<ImageLoader> photos_;
   std::function<Batch(int64_t step)> training_batch_;
   std::function<Batch(int64_t first)> test_batch_;
   int64_t test_size_ = 0;

@@ -61,6 +61,8 @@ class UNetTask final : public Task {
                                 {.ignore_index = kUnlabelled, .reduction = reduction});
   }
 
+  double seconds_waited_for_data() const override { return train_->seconds_waited(); }
+
   void test() override {
     if (!test_) return;
     std::vector<double> overlaps(static_cast<size_t>(classes_));
@@ -94,7 +96,7 @@ class UNetTask final : public Task {
       classes_ = kShapeClasses;
       train_.emplace(drawn_shapes(128 * batch_size * run.share.ranks, side, run.seed), batch_size, run.seed, kFlagNames,
                      run.share);
-      test_.emplace(drawn_shapes(64, side, ~run.seed), batch_size, run.seed);
+      test_.emplace(drawn_shapes(64, side, ~run.seed), batch_size, run.seed, kFlagNames, run.share);
       return;
     }
     classes_ = GetFlag(FLAGS_classes);
@@ -104,7 +106,8 @@ class UNetTask final : public Task {
     if (!run.batch) batch_size = run.batch_within(std::ssize(source.names), batch_size);
     train_.emplace(std::move(source), batch_size, run.seed, kFlagNames, run.share);
     if (splits.test)
-      test_.emplace(segmented_images(*splits.test, classes_, side, depth_, kFlagNames), batch_size, run.seed);
+      test_.emplace(segmented_images(*splits.test, classes_, side, depth_, kFlagNames), batch_size, run.seed,
+                    kFlagNames, run.share);
   }
 
   Run run_;

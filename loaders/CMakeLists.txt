@@ -1,8 +1,8 @@
 remat_add_layer(loaders
   SOURCES
-    byte_file.cc colour_reader.cc fingerprint.cc folder_walk.cc image_decoding.cc image_folders.cc image_loader.cc
-    image_orientation.cc image_resizing.cc marked_tokens.cc order.cc packed_documents.cc segmented_images.cc
-    token_file.cc token_layout.cc
+    batch_workers.cc byte_file.cc colour_reader.cc fingerprint.cc folder_walk.cc image_decoding.cc image_folders.cc
+    image_loader.cc image_orientation.cc image_resizing.cc marked_tokens.cc order.cc packed_documents.cc
+    segmented_images.cc token_file.cc token_layout.cc worker_pool.cc
   USES nn)
 
 # Each of these is optional, and a file that needs a missing one is refused by name.

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -29,6 +30,23 @@ struct Image {
   ImageFile file{};
 };
 
+// A part of an image, in shares of its sides.
+struct Crop {
+  double top = 0;
+  double left = 0;
+  double height = 1;
+  double width = 1;
+  bool mirrored = false;
+};
+
+// Some of a file's pixels, and where a crop lies within them.
+struct ImagePart {
+  Image image;
+  Crop crop;
+};
+// It gets an image with the file's sides and no pixels.
+using ChooseCrop = std::function<Crop(const Image&)>;
+
 // By its extension, in any case.
 bool is_image_name(const std::filesystem::path& path);
 
@@ -36,6 +54,10 @@ bool is_image_name(const std::filesystem::path& path);
 // RGB. A large JPEG may come back smaller, with no side below `least_side`. A 16-bit file's white is the highest level
 // of `bits` bits, by default of those that it uses.
 Image read_colours(const std::filesystem::path& path, int64_t least_side = INT32_MAX, int bits = 0);
+// The same, for resize(part.image, part.crop, side). Of a JPEG it decodes little more than that reads, and at a half, a
+// quarter or an eighth of the size if the crop then still has `side` pixels each way. The crop has no say in whether a
+// file is refused.
+ImagePart read_colours(const std::filesystem::path& path, const ChooseCrop& choose, int64_t side, int bits = 0);
 // One channel: a PNG's palette index, or the grey level.
 Image read_levels(const std::filesystem::path& path);
 // The words of a 16-bit file. Any other is not decoded, and gives an empty image.
@@ -51,17 +73,10 @@ std::optional<int> orientation_of(const Image& image);
 bool swaps_sides(int orientation);
 Image set_upright(Image image, int orientation);
 
-// A part of an image, in shares of its sides.
-struct Crop {
-  double top = 0;
-  double left = 0;
-  double height = 1;
-  double width = 1;
-  bool mirrored = false;
-};
-
 // Throws unless it is from 1 to 16,384.
 void require_side(int64_t side);
+// Throws unless it lies within the image, and is not empty.
+void require_crop(const Crop& crop);
 // To a square. Colours are filtered; levels take the nearest pixel.
 Image resize(const Image& image, const Crop& crop, int64_t side);
 

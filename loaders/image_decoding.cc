@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <csetjmp>
 #include <cstdio>
 #include <cstring>
@@ -31,6 +32,13 @@ struct Request {
   bool levels;
   int64_t least_side = INT32_MAX;
   bool only_16_bits = false;
+  const ChooseCrop* choose = nullptr;  // with none, all of the image
+
+  Crop crop_of(int64_t height, int64_t width) const {
+    const Crop crop = choose != nullptr ? (*choose)({height, width}) : Crop{};
+    require_crop(crop);
+    return crop;
+  }
 };
 
 [[maybe_unused]] constexpr std::string_view kExifMark("Exif\0\0", 6);
@@ -51,36 +59,105 @@ struct JpegErrors : jpeg_error_mgr {
   std::longjmp(errors->exit, 1);
 }
 
-// Stray bytes and the like are common and harmless; missing data is not.
-void on_jpeg_message(j_common_ptr decoder, int level) {
-  if (level < 0 && decoder->err->msg_code == JWRN_JPEG_EOF) leave_jpeg(decoder);
+// libjpeg-turbo takes its fast path only while 3 KB of input are at hand, and its own reader holds 4 KB.
+struct JpegInput {
+  FILE* file;
+  std::vector<JOCTET> bytes = std::vector<JOCTET>(size_t{1} << 16U);
+
+  static boolean refill(j_decompress_ptr decoder) {
+    auto& [file, bytes] = *static_cast<JpegInput*>(decoder->client_data);
+    decoder->src->next_input_byte = bytes.data();
+    decoder->src->bytes_in_buffer = std::fread(bytes.data(), 1, bytes.size(), file);
+    if (decoder->src->bytes_in_buffer == 0) ERREXIT(decoder, JWRN_JPEG_EOF);
+    return TRUE;
+  }
+};
+
+// The rows, or the columns, that are decoded.
+struct Stretch {
+  JDIMENSION first;
+  JDIMENSION count;
+
+  // Those that resizing a crop to `side` reads. Its filter reaches past the crop by less than one pixel of the result.
+  // And the colours at a cut edge differ, since they are stored at a lower resolution.
+  static Stretch around(double begin, double share, double size, int64_t side) {
+    constexpr double kColourMargin = 4;
+    const double margin = share * size / static_cast<double>(side) + kColourMargin;
+    const auto first = static_cast<JDIMENSION>(std::clamp(begin * size - margin, 0.0, std::ceil(size) - 1));
+    const double end = std::clamp<double>(std::ceil((begin + share) * size + margin), first + 1, std::ceil(size));
+    return {first, static_cast<JDIMENSION>(end) - first};
+  }
+
+  // From shares of `size` to shares of these.
+  void restate(double& begin, double& share, double size) const {
+    if (count == size) return;
+    begin = (begin * size - first) / count;
+    share = share * size / count;
+  }
+};
+
+// Sets the decoder to the crop's columns and first row, and returns how many rows it needs.
+JDIMENSION narrow_to(jpeg_decompress_struct& decoder, Crop& crop, [[maybe_unused]] int64_t side) {
+  // At a reduced scale, the image may end within the last row and column.
+  const double height = static_cast<double>(decoder.image_height) / decoder.scale_denom;
+  const double width = static_cast<double>(decoder.image_width) / decoder.scale_denom;
+#ifdef LIBJPEG_TURBO_VERSION
+  const Stretch rows = Stretch::around(crop.top, crop.height, height, side);
+  Stretch columns = Stretch::around(crop.left, crop.width, width, side);
+  jpeg_crop_scanline(&decoder, &columns.first, &columns.count);  // it widens them to whole blocks
+  jpeg_skip_scanlines(&decoder, rows.first);
+#else
+  const Stretch rows{0, decoder.output_height};
+  const Stretch columns{0, decoder.output_width};
+#endif
+  rows.restate(crop.top, crop.height, height);
+  columns.restate(crop.left, crop.width, width);
+  return rows.count;
+}
+
+// No coded data holds these two bytes.
+bool has_end_mark(FILE* file) {
+  const bool has_it = std::fseek(file, -2, SEEK_END) == 0 && std::fgetc(file) == 0xFF && std::fgetc(file) == JPEG_EOI;
+  if (std::fseek(file, 0, SEEK_SET) != 0) throw Error(std::generic_category().message(errno));
+  return has_it;
 }
 
 bool decode_jpeg(jpeg_decompress_struct& decoder, JpegErrors& errors, FILE* file, const Request& request,
-                 Image& image) {
+                 ImagePart& part) {
   if (setjmp(errors.exit) != 0) return false;
+  const bool is_whole = has_end_mark(file);
   jpeg_create_decompress(&decoder);
   jpeg_stdio_src(&decoder, file);
+  decoder.src->fill_input_buffer = JpegInput::refill;
   jpeg_save_markers(&decoder, JPEG_APP0 + 1, 0xFFFF);
   jpeg_read_header(&decoder, TRUE);
   require_modest_size(decoder.image_height, decoder.image_width);
   decoder.out_color_space = request.levels ? JCS_GRAYSCALE : decoder.num_components == 4 ? JCS_CMYK : JCS_RGB;
-  while (decoder.scale_denom < 8 &&
-         std::min(decoder.image_height, decoder.image_width) / (2 * decoder.scale_denom) >= request.least_side) {
+  auto& [image, crop] = part;
+  crop = request.crop_of(decoder.image_height, decoder.image_width);
+  const double shorter_side = std::min(crop.height * decoder.image_height, crop.width * decoder.image_width);
+  decoder.scale_num = decoder.scale_denom = 1;
+  while (decoder.scale_denom < 8 && shorter_side / (2 * decoder.scale_denom) >= static_cast<double>(request.least_side))
     decoder.scale_denom *= 2;
-  }
   jpeg_start_decompress(&decoder);
-  image = {decoder.output_height, decoder.output_width, decoder.output_components};
+  const JDIMENSION rows = narrow_to(decoder, crop, request.least_side);
+  image = {rows, decoder.output_width, decoder.output_components};
   image.file = {decoder.image_height, decoder.image_width, true};
   for (jpeg_saved_marker_ptr marker = decoder.marker_list; marker != nullptr; marker = marker->next) {
     const std::string_view data(reinterpret_cast<const char*>(marker->data), marker->data_length);
     if (image.file.exif.empty() && data.starts_with(kExifMark)) image.file.exif = data;
   }
-  image.bytes.resize(static_cast<size_t>(image.height * image.width * image.channels));
-  while (decoder.output_scanline < decoder.output_height) {
-    JSAMPROW row = image.bytes.data() + decoder.output_scanline * image.width * image.channels;
-    jpeg_read_scanlines(&decoder, &row, 1);
-  }
+  const auto row_bytes = static_cast<size_t>(image.width * image.channels);
+  const auto read_into = [&](size_t row) {
+    JSAMPROW start = image.bytes.data() + row * row_bytes;
+    jpeg_read_scanlines(&decoder, &start, 1);
+  };
+  image.bytes.resize((rows + 1) * row_bytes);
+  for (size_t row = 0; row < rows; ++row) read_into(row);
+  // A cut-off file must fail for every crop. The loader remembers failures, so else a batch would depend on earlier
+  // ones.
+  while (!is_whole && decoder.output_scanline < decoder.output_height) read_into(rows);
+  image.bytes.resize(rows * row_bytes);
   return true;
 }
 
@@ -96,20 +173,25 @@ void inks_to_rgb(Image& image, bool inverted) {
   image.bytes.resize(image.bytes.size() / 4 * 3);
 }
 
-Image read_jpeg(FILE* file, const Request& request) {
+ImagePart read_jpeg(FILE* file, const Request& request) {
   JpegErrors errors{};
   jpeg_decompress_struct decoder{};
   decoder.err = jpeg_std_error(&errors);
   errors.error_exit = leave_jpeg;
-  errors.emit_message = on_jpeg_message;
+  // Stray bytes and the like are common and harmless.
+  errors.emit_message = [](j_common_ptr /*decoder*/, int /*level*/) {};
+  JpegInput input{file};
+  decoder.client_data = &input;
   const absl::Cleanup destroy = [&] { jpeg_destroy_decompress(&decoder); };
-  Image image;
-  if (!decode_jpeg(decoder, errors, file, request, image)) throw Error(errors.message.data());
-  if (image.channels == 4) inks_to_rgb(image, decoder.saw_Adobe_marker != 0);
-  return image;
+  ImagePart part;
+  if (!decode_jpeg(decoder, errors, file, request, part)) throw Error(errors.message.data());
+  if (part.image.channels == 4) inks_to_rgb(part.image, decoder.saw_Adobe_marker != 0);
+  return part;
 }
 #else
-Image read_jpeg(FILE* /*file*/, const Request& /*request*/) { throw Error("this program was built without libjpeg"); }
+ImagePart read_jpeg(FILE* /*file*/, const Request& /*request*/) {
+  throw Error("this program was built without libjpeg");
+}
 #endif
 
 #if REMAT_WITH_PNG
@@ -167,16 +249,18 @@ Image read_png(FILE* file, const Request& request) {
 Image read_png(FILE* /*file*/, const Request& /*request*/) { throw Error("this program was built without libpng"); }
 #endif
 
-Image read_image(const std::filesystem::path& path, const Request& request) {
+ImagePart read_image(const std::filesystem::path& path, const Request& request) {
   FILE* file = std::fopen(path.c_str(), "rb");
   if (file == nullptr) throw Error(std::generic_category().message(errno));
   const absl::Cleanup close = [&] { std::fclose(file); };
   std::string start(4, '\0');
   start.resize(std::fread(start.data(), 1, start.size(), file));
   if (std::fseek(file, 0, SEEK_SET) != 0) throw Error(std::generic_category().message(errno));
-  if (start.starts_with("\xFF\xD8")) return request.only_16_bits ? Image() : read_jpeg(file, request);
+  if (start.starts_with("\xFF\xD8")) return request.only_16_bits ? ImagePart() : read_jpeg(file, request);
   require(start == "\x89PNG", start.empty() ? "it is empty" : "it is neither JPEG nor PNG");
-  return read_png(file, request);
+  Image image = read_png(file, request);
+  const Crop crop = request.crop_of(image.height, image.width);
+  return {std::move(image), crop};
 }
 
 void make_bytes_of_words(Image& image, int bits) {
@@ -196,19 +280,26 @@ bool is_image_name(const std::filesystem::path& path) {
 }
 
 Image read_colours(const std::filesystem::path& path, int64_t least_side, int bits) {
-  Image image = read_image(path, {false, least_side});
-  make_bytes_of_words(image, bits > 0 ? bits : bits_in_use(image));
-  return image;
+  return read_colours(
+             path, [](const Image& /*sides*/) { return Crop{}; }, std::max<int64_t>(least_side, 1), bits)
+      .image;
+}
+
+ImagePart read_colours(const std::filesystem::path& path, const ChooseCrop& choose, int64_t side, int bits) {
+  require(side >= 1, "an image's side must be at least 1, got ", side);
+  ImagePart part = read_image(path, {.levels = false, .least_side = side, .choose = &choose});
+  make_bytes_of_words(part.image, bits > 0 ? bits : bits_in_use(part.image));
+  return part;
 }
 
 Image read_levels(const std::filesystem::path& path) {
-  Image image = read_image(path, {.levels = true});
+  Image image = read_image(path, {.levels = true}).image;
   make_bytes_of_words(image, 8);
   return image;
 }
 
 Image read_if_16_bits(const std::filesystem::path& path) {
-  return read_image(path, {.levels = false, .only_16_bits = true});
+  return read_image(path, {.levels = false, .only_16_bits = true}).image;
 }
 
 int highest_word(const Image& image) {

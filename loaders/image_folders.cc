@@ -64,9 +64,11 @@ SampleSource classified_images(const fs::path& folder, const std::vector<std::st
   const auto colours = std::make_shared<ColourReader>(files, depth);
   return {files,
           [files, labels, side, colours](int64_t index, StepRandom* random) {
-            const Image image = colours->read(files[static_cast<size_t>(index)], 2 * side);
-            return Sample{resize(image, random != nullptr ? random_crop(image, *random) : central_crop(image), side),
-                          {labels[static_cast<size_t>(index)]}};
+            const auto choose = [&](const Image& sides) {
+              return random != nullptr ? random_crop(sides, *random) : central_crop(sides);
+            };
+            const ImagePart part = colours->read(files[static_cast<size_t>(index)], choose, side);
+            return Sample{resize(part.image, part.crop, side), {labels[static_cast<size_t>(index)]}};
           },
           [files, labels, colours] { return digest_of(colours->scale() + absl::StrJoin(labels, " "), files); }};
 }

@@ -1,7 +1,6 @@
 #include <remat/loaders/image_loader.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <iostream>
 
@@ -10,54 +9,6 @@
 #include <remat/runtime/recording/dry_run.h>
 
 namespace remat::data {
-namespace {
-
-constexpr int64_t kStepsAhead = 2;
-
-// [N, side, side, 3].
-Tensor stack_images(const std::vector<const Image*>& images) {
-  const Dims sizes{std::ssize(images), images[0]->height, images[0]->width, 3};
-  if (std::all_of(images.begin(), images.end(), [](const Image* image) { return image->words.empty(); })) {
-    std::vector<uint8_t> bytes;
-    for (const Image* image : images) bytes.insert(bytes.end(), image->bytes.begin(), image->bytes.end());
-    return from_data(bytes.data(), sizes, {.dtype = kUInt8});
-  }
-  std::vector<float> values;
-  for (const Image* image : images) {
-    if (image->words.empty()) values.insert(values.end(), image->bytes.begin(), image->bytes.end());
-    for (const int word : image->words)
-      values.push_back(static_cast<float>(255 * word) / static_cast<float>(image->white));
-  }
-  return from_data(values.data(), sizes);
-}
-
-Batch read_in_parallel(size_t count, const std::function<std::optional<Sample>(size_t)>& read) {
-  std::vector<std::optional<Sample>> samples(count);
-  std::atomic<size_t> next = 0;
-  std::vector<std::future<void>> workers;
-  while (workers.size() < std::min<size_t>(count, std::max(1U, std::thread::hardware_concurrency()))) {
-    workers.push_back(std::async(std::launch::async, [&] {
-      for (size_t i = next++; i < count; i = next++) samples[i] = read(i);
-    }));
-  }
-  for (std::future<void>& worker : workers) worker.get();
-
-  std::vector<const Image*> images;
-  std::vector<int64_t> labels;
-  for (const std::optional<Sample>& sample : samples) {
-    if (!sample) continue;
-    images.push_back(&sample->image);
-    labels.insert(labels.end(), sample->labels.begin(), sample->labels.end());
-  }
-  if (images.empty()) return {};
-  const int64_t rows = std::ssize(images);
-  const int64_t side = images[0]->height;
-  return {
-      stack_images(images).permute({0, 3, 1, 2}),
-      from_data(labels.data(), std::ssize(labels) == rows ? Dims{rows} : Dims{rows, side, side}, {.dtype = kInt64})};
-}
-
-}  // namespace
 
 Crop random_crop(const Image& image, StepRandom& random) {
   const double area = random.between(0.25, 1);
@@ -87,29 +38,48 @@ ShuffledBatches& ImageLoader::order() {
 
 Batch ImageLoader::training_batch(int64_t step) {
   if (is_dry_run()) {  // one sample tells the shapes
-    const Batch one = read_in_parallel(1, [&](size_t /*i*/) { return read_this_or_next(0, {seed_, step}); });
+    const Batch one = workers_.read_now(1, [&](size_t /*i*/) { return read_this_or_next(0, {seed_, step}); });
     const int64_t side = one.images.size(2);
     Dims labels = one.labels.sizes();
     labels[0] = batch_size_;
     return {zeros({batch_size_, side, side, 3}, {.dtype = one.images.dtype()}).permute({0, 3, 1, 2}),
             zeros(labels, {.dtype = kInt64})};
   }
-  std::erase_if(coming_, [&](const auto& entry) { return entry.first < step || entry.first > step + kStepsAhead; });
-  for (int64_t later = step; later <= step + kStepsAhead; ++later) {
-    if (coming_.contains(later)) continue;
-    coming_[later] = std::async(std::launch::async, [this, later, indices = order().indices(later)] {
-      return read_in_parallel(indices.size(), [&](size_t i) {
-        return read_this_or_next(indices[i], {seed_, later, share_.rank * batch_size_ + static_cast<int64_t>(i)});
-      });
-    });
-  }
-  return coming_.extract(step).mapped().get();
+  return take(training_batches_, step, 1, INT64_MAX, [this](int64_t ordered) {
+    return workers_.order(
+        static_cast<size_t>(batch_size_), [this, ordered, indices = order().indices(ordered)](size_t i) {
+          return read_this_or_next(indices[i], {seed_, ordered, share_.rank * batch_size_ + static_cast<int64_t>(i)});
+        });
+  });
 }
 
 Batch ImageLoader::test_batch(int64_t first) {
   internal::require(first >= 0 && first <= size(), "test_batch: there is no sample ", first, " among ", size());
-  return read_in_parallel(static_cast<size_t>(std::min(batch_size_, size() - first)),
-                          [&](size_t i) { return try_read(first + static_cast<int64_t>(i), nullptr); });
+  const auto count_from = [this](int64_t start) { return static_cast<size_t>(std::min(batch_size_, size() - start)); };
+  const auto read_from = [this](int64_t start) {
+    return [this, start](size_t i) { return try_read(start + static_cast<int64_t>(i), nullptr); };
+  };
+  if (is_dry_run()) return workers_.read_now(count_from(first), read_from(first));
+  // Ranks take turns at the batches.
+  return take(test_batches_, first, std::min(batch_size_, size()) * share_.ranks, size(),
+              [&](int64_t start) { return workers_.order(count_from(start), read_from(start)); });
+}
+
+// Waits for one batch, having ordered the next ones below `end` too.
+Batch ImageLoader::take(Coming& coming, int64_t wanted, int64_t stride, int64_t end,
+                        const std::function<Order(int64_t)>& order_at) {
+  constexpr size_t kBatchesAhead = 2;
+  std::vector<int64_t> keys{wanted};
+  while (keys.size() <= kBatchesAhead && keys.back() < end - stride) keys.push_back(keys.back() + stride);
+  std::erase_if(coming, [&](const auto& entry) { return std::ranges::count(keys, entry.first) == 0; });
+  for (const int64_t key : keys) {
+    if (!coming.contains(key)) coming.emplace(key, order_at(key));
+  }
+  Order order = std::move(coming.extract(wanted).mapped());
+  const auto began = std::chrono::steady_clock::now();
+  order.batch.wait();
+  waited_ += std::chrono::steady_clock::now() - began;
+  return order.batch.get();
 }
 
 std::optional<Sample> ImageLoader::try_read(int64_t index, StepRandom* random) {

@@ -1,23 +1,16 @@
 #pragma once
 
+#include <chrono>
 #include <functional>
-#include <future>
 #include <map>
 #include <mutex>
 #include <set>
 
-#include <remat/loaders/batch.h>
+#include <remat/loaders/batch_workers.h>
 #include <remat/loaders/fingerprint.h>
-#include <remat/loaders/image.h>
 #include <remat/loaders/order.h>
 
 namespace remat::data {
-
-// A square RGB image with one label, or with one for each pixel.
-struct Sample {
-  Image image;
-  std::vector<int64_t> labels;
-};
 
 struct SampleSource {
   std::vector<std::string> names;
@@ -48,9 +41,16 @@ class ImageLoader {
   Batch training_batch(int64_t step);
   // From sample `first` on, in order, without the unreadable ones; undefined tensors if that leaves none.
   Batch test_batch(int64_t first);
+  // How long those two have waited for the workers, in all.
+  double seconds_waited() const { return waited_.count(); }
 
  private:
+  using Order = internal::BatchWorkers::Order;
+  using Coming = std::map<int64_t, Order>;
+
   ShuffledBatches& order();
+  Batch take(Coming& coming, int64_t wanted, int64_t stride, int64_t end,
+             const std::function<Order(int64_t)>& order_at);
   std::optional<Sample> try_read(int64_t index, StepRandom* random);
   Sample read_this_or_next(int64_t index, const StepRandom& random);
 
@@ -62,7 +62,10 @@ class ImageLoader {
   std::optional<ShuffledBatches> order_;
   std::mutex mutex_;
   std::set<int64_t> unreadable_;
-  std::map<int64_t, std::future<Batch>> coming_;  // by step; last, since destroying it waits for the workers
+  std::chrono::duration<double> waited_{};
+  internal::BatchWorkers workers_;  // after all that they use
+  Coming training_batches_;         // by step
+  Coming test_batches_;             // by first sample
 };
 
 // Moves a loader's batch, and scales its bytes by ImageNet's mean and deviation, as published weights expect.

@@ -22,7 +22,7 @@ target_compile_options(remat_test_support PUBLIC -O0)
 
 file(GLOB test_sources CONFIGURE_DEPENDS */*_test.cc)
 add_executable(remat_tests ${test_sources})
-target_link_libraries(remat_tests PRIVATE remat_test_support GTest::gtest_main ZLIB::ZLIB)
+target_link_libraries(remat_tests PRIVATE remat_test_support example_training GTest::gtest_main ZLIB::ZLIB)
 # For ThreadSanitizer, which has nothing to say of the others: the files that have a test with "Thread" in its name.
 add_executable(thread_tests EXCLUDE_FROM_ALL support/device_test.cc)
 target_link_libraries(thread_tests PRIVATE remat_test_support GTest::gtest_main)
@@ -49,6 +49,10 @@ target_link_libraries(run_published PRIVATE example_models)
 # Every test that needs a GPU has "cuda" in its name. Each group is one process, since starting CUDA takes a while.
 add_test(NAME cpu COMMAND remat_tests --gtest_brief=1 --gtest_filter=-*cuda*)
 add_test(NAME cuda COMMAND remat_tests --gtest_brief=1 --gtest_filter=*cuda*)
+if(REMAT_WITH_ONEDNN)  # it has other kernels for processors without AVX-512
+  add_test(NAME cpu_avx2 COMMAND remat_tests --gtest_brief=1 --gtest_filter=CpuConvolution.*)
+  set_tests_properties(cpu_avx2 PROPERTIES ENVIRONMENT DNNL_MAX_CPU_ISA=AVX2)
+endif()
 set_tests_properties(cuda PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests")
 
 if(REMAT_FORBID_SKIPS)

@@ -20,7 +20,8 @@ class ProgressLine {
 
   // `step` counts the steps that are done.
   bool is_due(int64_t step) const;
-  void show(int64_t step, float loss);
+  // `data_seconds` is how long the program has waited for data since its start.
+  void show(int64_t step, float loss, double data_seconds);
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -31,6 +32,8 @@ class ProgressLine {
   int64_t units_per_step_;
   std::string unit_;
   int64_t shown_step_;
+  double shown_data_seconds_ = 0;
+  double shown_busy_seconds_ = 0;  // of the device
   Clock::time_point shown_at_ = Clock::now();
 };
 

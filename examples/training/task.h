@@ -53,6 +53,7 @@ class Task {
   virtual void test() {}
   // Prints something that the trained model makes, if the flags ask for it. Gradients are off.
   virtual void show_sample() {}
+  virtual double seconds_waited_for_data() const { return 0; }
   virtual void save(const std::string& path) const { remat::save(model, path); }
   std::string title(const Run& run) const {
     return model_name + ", batch " + std::to_string(batch_size) + ", " + run.precision;

@@ -92,7 +92,7 @@ class Trainer {
       // Only these steps wait for the device. A weight that is not finite stays so, and the next of them finds it.
       if (shows || saves || ends_early) {
         const auto value = static_cast<float>(dist::all_reduce(loss.item<double>(), dist::ReduceOp::AVG));
-        if (shows) line.show(progress_.position, value);
+        if (shows) line.show(progress_.position, value, task_.seconds_waited_for_data());
         if (!std::isfinite(value)) fail_as_diverged("the loss");
       }
       if (saves) {

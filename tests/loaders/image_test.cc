@@ -1,4 +1,6 @@
+#include <cmath>
 #include <fstream>
+#include <numeric>
 
 #include <remat/loaders.h>
 #include "support/device_test.h"
@@ -33,6 +35,59 @@ TEST(Images, AMaskKeepsItsPaletteIndicesAndMirrors) {
   const data::Image mask = data::read_levels(kImages / "mask_palette.png");
   EXPECT_EQ(data::resize(mask, {}, 2).bytes, (std::vector<uint8_t>{0, 2, 0, 2}));
   EXPECT_EQ(data::resize(mask, {.mirrored = true}, 2).bytes, (std::vector<uint8_t>{2, 0, 2, 0}));
+}
+
+data::ImagePart read_crop(const std::filesystem::path& path, const data::Crop& crop, int64_t side) {
+  return data::read_colours(
+      path, [&](const data::Image& /*sides*/) { return crop; }, side);
+}
+
+// The mean and the largest.
+std::pair<double, int> differences(const data::Image& a, const data::Image& b) {
+  std::vector<int> gaps(a.bytes.size());
+  std::ranges::transform(a.bytes, b.bytes, gaps.begin(), [](int x, int y) { return std::abs(x - y); });
+  return {std::accumulate(gaps.begin(), gaps.end(), 0.0) / static_cast<double>(gaps.size()), std::ranges::max(gaps)};
+}
+
+TEST(Images, DecodingOnlyACropGivesItsPixels) {
+  if (!can_decode("scene.jpg")) GTEST_SKIP() << "NO LIBRARY for JPEG";
+  for (const std::string name : {"scene.jpg", "scene_progressive.jpg"}) {
+    const data::Image whole = data::read_colours(kImages / name);
+    constexpr int64_t kCrops = 40;
+    double mean_gap = 0;
+    for (int64_t seed = 0; seed < kCrops; ++seed) {
+      data::StepRandom random(0, seed);
+      const data::Crop crop = data::random_crop(whole, random);
+      // Too large for a reduced scale.
+      const data::ImagePart part = read_crop(kImages / name, crop, 80);
+      EXPECT_LE(differences(data::resize(part.image, part.crop, 80), data::resize(whole, crop, 80)).second, 1)
+          << name << seed;
+      const data::ImagePart reduced = read_crop(kImages / name, crop, 16);
+      EXPECT_LT(reduced.image.bytes.size(), whole.bytes.size() / 3) << name << seed;
+      mean_gap +=
+          differences(data::resize(reduced.image, reduced.crop, 16), data::resize(whole, crop, 16)).first / kCrops;
+    }
+    // A reduced scale blurs a little. A crop that is off by a part of a reduced pixel gives over 6.
+    EXPECT_LT(mean_gap, 3) << name;
+    EXPECT_LT(read_crop(kImages / name, {0.4, 0.4, 0.2, 0.2}, 80).image.bytes.size(), whole.bytes.size() / 8);
+  }
+}
+
+TEST(Images, ACutOffJpegIsRefusedForACropAboveTheCut) {
+  if (!can_decode("scene.jpg")) GTEST_SKIP() << "NO LIBRARY for JPEG";
+  const TemporaryFolder folder;
+  const std::string bytes = bytes_of("scene.jpg");
+  const data::Crop top{0, 0, 0.2, 0.2};
+  EXPECT_ERROR(read_crop(folder.write("cut.jpg", bytes.substr(0, bytes.size() * 3 / 4)), top, 8), "Premature end");
+  // Cameras append previews and films.
+  EXPECT_EQ(read_crop(folder.write("longer.jpg", bytes + "film"), top, 8).image.bytes,
+            read_crop(kImages / "scene.jpg", top, 8).image.bytes);
+}
+
+TEST(Images, ACropMustLieWithinItsImage) {
+  const data::Image image{2, 2, 3, std::vector<uint8_t>(12)};
+  for (const data::Crop crop : {data::Crop{-0.1, 0, 0.5, 0.5}, {0, 0.6, 0.5, 0.5}, {0, 0, 0, 1}, {0, 0, 1, NAN}})
+    EXPECT_ERROR(data::resize(image, crop, 2), "a crop must lie within its image");
 }
 
 TEST(Images, ACutOffOrHugeFileIsRefused) {

@@ -106,10 +106,10 @@ class Package(ProgramTest):
         )
         for name in ("cat", "dog"):
             (self.folder / "photos" / name).mkdir(parents=True)
-            shutil.copy(ROOT / "tests" / "loaders" / "images" / "baseline.jpg", self.folder / "photos" / name)
+            shutil.copy(ROOT / "tests" / "loaders" / "images" / "baseline.jpg", self.folder / "photos" / name / "1.jpg")
         shutil.copy(ROOT / "LICENSE", self.folder / "book.txt")
         text = self.run_command(self.build(self.project, self.install()) / "train")
-        self.assertEqual(text, "[2, 3, 224, 224] [2]\n[4, 16] [4, 16]\n")
+        self.assertEqual(text, "[2, 3, 224, 224] [2]\n[2, 3, 64, 64]\n[4, 16] [4, 16]\n")
 
     def test_archive(self):
         self.run_command(Path(CMAKE).with_name("cpack"), "--config", BUILD / "CPackConfig.cmake", "-B", "packed")
