@@ -1,6 +1,9 @@
 #include <remat/loaders/worker_pool.h>
 
 #include <sched.h>
+#include <unistd.h>
+
+#include <tuple>
 
 namespace remat::internal {
 
@@ -23,6 +26,9 @@ void WorkerPool::add(std::function<void()> task) {
 }
 
 void WorkerPool::work(const std::stop_token& stop) {
+  // The threads that run or launch kernels must not queue behind these. On Linux it holds for this thread alone.
+  constexpr int kNiceness = 10;
+  std::ignore = nice(kNiceness);
   while (true) {
     std::unique_lock lock(mutex_);
     has_tasks_.wait(lock, stop, [&] { return !tasks_.empty(); });

@@ -9,8 +9,8 @@
 
 namespace remat::internal {
 
-// Threads that start tasks in the order of their arrival: at most one for each core that the process may use.
-// Destroying the pool waits for the tasks that have started, and drops the others.
+// Threads of low priority that start tasks in the order of their arrival: at most one for each core that the process
+// may use. Destroying the pool waits for the tasks that have started, and drops the others.
 class WorkerPool {
  public:
   ~WorkerPool();
