@@ -19,7 +19,7 @@ def picture(random: np.random.Generator, width: int, height: int) -> Image.Image
     return Image.merge("YCbCr", [Image.fromarray(plane) for plane in levels])
 
 
-def write_photos(folder: Path, count: int = 512, width: int = 500, height: int = 375) -> None:
+def write_photos(folder: Path, count: int, width: int, height: int) -> None:
     random = np.random.default_rng(0)
     for number in range(count):
         path = folder / str(number % CLASSES) / f"{number}.jpg"

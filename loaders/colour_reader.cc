@@ -44,23 +44,14 @@ ColourReader::ColourReader(const std::vector<std::string>& files, ImageDepth& de
   bits_ = depth.bits;
 }
 
-Image ColourReader::read(const std::string& path, int64_t least_side) {
-  Image image = read_colours(path, least_side, bits_);
-  warn_if_too_bright(path, image);
-  return image;
-}
-
 ImagePart ColourReader::read(const std::string& path, const ChooseCrop& choose, int64_t side) {
   ImagePart part = read_colours(path, choose, side, bits_);
-  warn_if_too_bright(path, part.image);
-  return part;
-}
-
-void ColourReader::warn_if_too_bright(const std::string& path, const Image& image) {
+  const Image& image = part.image;
   if (const int highest = highest_word(image); highest > image.white) {
     too_bright_.add(concat(path, " has the level ", highest, ", brighter than the white of ", bits_, " bits; give ",
                            bits_name_, " ", bits_in_use(image)));
   }
+  return part;
 }
 
 }  // namespace remat::data

@@ -12,14 +12,11 @@ class ColourReader {
   // Settles an open depth by up to 32 of the files, evenly spread. If none has 16 bits, it is 16.
   ColourReader(const std::vector<std::string>& files, ImageDepth& depth);
 
-  Image read(const std::string& path, int64_t least_side);
   ImagePart read(const std::string& path, const ChooseCrop& choose, int64_t side);
   // For the data's digest, since the same files give other values at another depth.
   std::string scale() const { return std::to_string(bits_) + " bits "; }
 
  private:
-  void warn_if_too_bright(const std::string& path, const Image& image);
-
   int bits_;
   const char* bits_name_;
   SampleWarnings too_bright_;

@@ -44,7 +44,7 @@ struct ImagePart {
   Image image;
   Crop crop;
 };
-// It gets an image with the file's sides and no pixels.
+// It gets an image with the file's sides and no pixels. An empty one chooses all of the image.
 using ChooseCrop = std::function<Crop(const Image&)>;
 
 // By its extension, in any case.

@@ -32,10 +32,10 @@ struct Request {
   bool levels;
   int64_t least_side = INT32_MAX;
   bool only_16_bits = false;
-  const ChooseCrop* choose = nullptr;  // with none, all of the image
+  ChooseCrop choose{};
 
   Crop crop_of(int64_t height, int64_t width) const {
-    const Crop crop = choose != nullptr ? (*choose)({height, width}) : Crop{};
+    const Crop crop = choose ? choose({height, width}) : Crop{};
     require_crop(crop);
     return crop;
   }
@@ -280,14 +280,12 @@ bool is_image_name(const std::filesystem::path& path) {
 }
 
 Image read_colours(const std::filesystem::path& path, int64_t least_side, int bits) {
-  return read_colours(
-             path, [](const Image& /*sides*/) { return Crop{}; }, std::max<int64_t>(least_side, 1), bits)
-      .image;
+  return read_colours(path, ChooseCrop(), std::max<int64_t>(least_side, 1), bits).image;
 }
 
 ImagePart read_colours(const std::filesystem::path& path, const ChooseCrop& choose, int64_t side, int bits) {
   require(side >= 1, "an image's side must be at least 1, got ", side);
-  ImagePart part = read_image(path, {.levels = false, .least_side = side, .choose = &choose});
+  ImagePart part = read_image(path, {.levels = false, .least_side = side, .choose = choose});
   make_bytes_of_words(part.image, bits > 0 ? bits : bits_in_use(part.image));
   return part;
 }

@@ -100,7 +100,7 @@ class PairReader {
       : pairs_(std::move(pairs)), classes_(classes), side_(side), colours_(pairs_.images, depth) {}
 
   Sample read(size_t index, StepRandom* random) {
-    Image image = colours_.read(pairs_.images[index], 2 * side_);
+    Image image = colours_.read(pairs_.images[index], ChooseCrop(), 2 * side_).image;
     Image mask = read_mask(pairs_.masks[index], classes_);
     if (mask.file.is_lossy) {
       lossy_masks_.add(concat("the mask ", pairs_.masks[index], " is a JPEG file, which changes levels; ",

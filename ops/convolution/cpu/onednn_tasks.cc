@@ -102,10 +102,10 @@ bool overruns_scratch(const Convolution& conv) {
 
 class OneDnnTasks final : public ConvTasks {
  public:
-  OneDnnTasks(const Convolution& conv, const dnnl::primitive_desc& kernel, const Description& input,
+  OneDnnTasks(const Convolution& conv, int64_t tasks, const dnnl::primitive_desc& kernel, const Description& input,
               const Description& output)
       : pass_(conv.pass),
-        tasks_(conv.batch / images_per_task(conv)),
+        tasks_(tasks),
         input_(input),
         output_(output),
         weight_(writes_weight() ? kernel.diff_weights_desc() : kernel.weights_desc()),
@@ -169,10 +169,12 @@ class OneDnnTasks final : public ConvTasks {
 std::unique_ptr<ConvTasks> onednn_tasks(const Convolution& conv) {
   if (conv.batch < kLeastBatch || overruns_scratch(conv)) return nullptr;
   const AsOneThread alone;
-  const Description input = describe_images(conv, images_per_task(conv), conv.in_channels, conv.input);
-  const Description output = describe_images(conv, images_per_task(conv), conv.out_channels, conv.output);
+  const int64_t images = images_per_task(conv);
+  const Description input = describe_images(conv, images, conv.in_channels, conv.input);
+  const Description output = describe_images(conv, images, conv.out_channels, conv.output);
   const dnnl::primitive_desc kernel = choose_kernel(conv, input, output);
-  return kernel && is_generated_code(kernel) ? std::make_unique<OneDnnTasks>(conv, kernel, input, output) : nullptr;
+  if (!kernel || !is_generated_code(kernel)) return nullptr;
+  return std::make_unique<OneDnnTasks>(conv, conv.batch / images, kernel, input, output);
 }
 
 }  // namespace remat::internal
