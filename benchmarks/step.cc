@@ -34,6 +34,8 @@ ABSL_FLAG(int, warmup, 9, "steps before the timing");
 ABSL_FLAG(int, steps, 6, "steps in each of three timed runs, whose median is reported");
 ABSL_FLAG(bool, hash, true, "print a hash of the trained weights, which takes long for a large model");
 ABSL_FLAG(bool, tune, true, "choose convolution engines by timing them");
+ABSL_FLAG(bool, fusion, true, "run chains of elementwise ops as one kernel");
+ABSL_FLAG(double, dropout, 0, "for a GPT-2");
 ABSL_FLAG(bool, profile, false, "take a profile of each step");
 ABSL_FLAG(bool, dry_run, false, "run nothing, and print what a dry run predicts");
 ABSL_FLAG(std::string, trace, "", "record one more step in this file");
@@ -116,7 +118,8 @@ Workload make_workload(remat::Device device) {
   if (name.starts_with("llama")) return llama_workload(name, device, dtype);
   if (name.starts_with("attention")) return attention_workload(name, device, dtype);
   if (name.starts_with("gpt2")) {
-    const GptConfig config = gpt_config(name);
+    GptConfig config = gpt_config(name);
+    config.dropout = GetFlag(FLAGS_dropout);
     const auto model = model_on<Gpt>(device, config);
     const remat::Tensor tokens = remat::randint(config.vocabulary, {2, batch_size, config.context}).to(device);
     return {model, [=] { return model->loss(tokens[0], tokens[1]); },
@@ -162,6 +165,7 @@ int predict(remat::Device device) {
   const Clock::time_point start = Clock::now();
   const remat::Forecast forecast = remat::dry_run(device, [&] {
     remat::set_host_budget(device, examples::host_budget_of(GetFlag(FLAGS_host_budget)));
+    remat::set_fusion(device, GetFlag(FLAGS_fusion));
     return [work = make_workload(device)] { work.step(); };
   });
   nlohmann::ordered_json result{{"peak_bytes", forecast.peak_bytes()},
@@ -222,6 +226,7 @@ int benchmark() {
   if (!GetFlag(FLAGS_budget).empty()) remat::set_budget(device, examples::budget_of(GetFlag(FLAGS_budget)));
   remat::set_host_budget(device, examples::host_budget_of(GetFlag(FLAGS_host_budget)));
   remat::set_policy(device, GetFlag(FLAGS_policy));
+  remat::set_fusion(device, GetFlag(FLAGS_fusion));
   remat::set_conv_tuning(GetFlag(FLAGS_tune));
   remat::manual_seed(dist::seed_of_rank(0));
   const Workload work = make_workload(device);

@@ -89,4 +89,4 @@ add_library(remat_cuda_libraries INTERFACE)
 target_include_directories(remat_cuda_libraries SYSTEM INTERFACE
                            ${CUDAToolkit_INCLUDE_DIRS} ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR})
 target_compile_definitions(remat_cuda_libraries INTERFACE CUDNN_FRONTEND_SKIP_JSON_LIB)
-target_link_libraries(remat_cuda_libraries INTERFACE CUDA::cudart_static CUDA::cublasLt ${CUDNN_LIBRARY})
+target_link_libraries(remat_cuda_libraries INTERFACE CUDA::cudart_static CUDA::cublasLt CUDA::nvrtc ${CUDNN_LIBRARY})

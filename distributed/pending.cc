@@ -5,6 +5,7 @@
 #include <remat/ops/copy/pack.h>
 #include <remat/runtime/recording/dry_run.h>
 #include <remat/runtime/tensor/context.h>
+#include <remat/runtime/tensor/transfer.h>
 
 namespace remat::internal {
 namespace {
@@ -59,16 +60,13 @@ Pending::Pending(Collective collective, Tensor tensor) : tensor_(std::move(tenso
   const auto lock = context.lock();
   Engine& engine = context.engine();
   const bool only_reads = collective.kind == Collective::Kind::kBroadcast && collective.root == distributed::rank();
-  const size_t block = on_device(storage.device, [&] {
-    if (only_reads) return engine.locate(storage.value);
-    engine.make_writable({&storage.value, 1});
-    return engine.locate_for_writing(storage.value);
-  });
+  const Access access = only_reads ? Access::kRead : Access::kWrite;
+  Value* const value = context.deferral().value_of(storage, access);
+  if (!only_reads) on_device(storage.device, [&] { engine.make_writable({&value, 1}); });
+  std::byte* const first = first_element(tensor_, access);
   if (!only_reads) ++storage.version;
-  std::byte* first =
-      context.address(block) + static_cast<size_t>(spec_of(tensor_).offset) * element_size(tensor_.dtype());
   engine.residency().lend(
-      storage.value, start_on(context, collective, {first, static_cast<size_t>(tensor_.numel()), tensor_.dtype()}));
+      value, start_on(context, collective, {first, static_cast<size_t>(tensor_.numel()), tensor_.dtype()}));
 }
 
 Pending::~Pending() try { finish(); } catch (const Error&) {

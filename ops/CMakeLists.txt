@@ -1,3 +1,5 @@
+# A function must give the same bits alone as inside a fused kernel, so neither compiler may contract as it sees fit.
+set_source_files_properties(elementwise/unary.cc PROPERTIES COMPILE_OPTIONS $<$<COMPILE_LANGUAGE:CUDA>:--fmad=false>)
 remat_add_layer(ops
   SOURCES
     attention/attention.cc
@@ -18,6 +20,10 @@ remat_add_layer(ops
     custom/custom_op.cc
     custom/function.cc
     custom/user_code.cc
+    fusion/fused.cc
+    fusion/kernel_plan.cc
+    fusion/kernel_store.cc
+    fusion/source.cc
     gpu_libraries.cc
     indexing/pad.cc
     kernel/cpu_threads.cc
@@ -37,7 +43,6 @@ remat_add_layer(ops
     creation/creation.cc
     elementwise/binary.cc
     elementwise/compare.cc
-    elementwise/swiglu.cc
     elementwise/unary.cc
     elementwise/where.cc
     indexing/indexing.cc
@@ -60,6 +65,8 @@ remat_add_layer(ops
     attention/tiled/summaries.cu
     convolution/convolution_cuda.cc
     convolution/cudnn_algorithms.cc
+    fusion/compiler.cc
+    fusion/fused_cuda.cc
     gpu_libraries_cuda.cc
     indexing/sort_cuda.cu
     matmul/gemm_cuda.cc
@@ -78,3 +85,6 @@ if(REMAT_WITH_ONEDNN)
   target_include_directories(remat_layer_ops SYSTEM PRIVATE ${ONEDNN_INCLUDE_DIR})
   target_link_libraries(remat_layer_ops PUBLIC ${ONEDNN_LIBRARY})
 endif()
+remat_embed(fusion_headers kernel/half_floats.h kernel/elements.h random/philox.h elementwise/unary_functions.h
+            elementwise/functions.h fusion/nvrtc_standard.h fusion/nvrtc_support.h)
+target_include_directories(remat_layer_ops PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

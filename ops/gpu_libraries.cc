@@ -32,6 +32,8 @@ class EstimatedLibraries final : public GpuLibraries {
   size_t sort_workspace_bytes(int64_t count, int /*bits*/) const override {
     return 2 * align_up(static_cast<size_t>(count) * sizeof(int64_t));
   }
+
+  Preparation chain(const Problem& /*problem*/, const Chain& /*chain*/) const override { return {}; }
 };
 
 }  // namespace

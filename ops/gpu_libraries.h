@@ -1,4 +1,5 @@
-// What ops ask cuBLASLt, cuDNN and CUB before they run. A stand-in for a GPU has none of them, so it gets estimates.
+// What ops ask cuBLASLt, cuDNN, CUB and NVRTC before they run. A stand-in for a GPU has none of them, so it gets
+// estimates.
 #pragma once
 
 #include <remat/ops/attention/cudnn_attention.h>
@@ -16,6 +17,7 @@ class GpuLibraries {
   virtual FusionPlatform attention_platform(Device device) const = 0;
   virtual FusedKernel attention(const Tensor& query, const AttentionProblem& problem) const = 0;
   virtual size_t sort_workspace_bytes(int64_t count, int bits) const = 0;
+  virtual Preparation chain(const Problem& problem, const Chain& chain) const = 0;
 };
 
 // The context, or the tensor, is a GPU's.

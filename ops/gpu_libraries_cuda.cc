@@ -1,5 +1,6 @@
 #include <remat/device/cuda/cuda_backend.h>
 #include <remat/ops/attention/tiled/problem.h>
+#include <remat/ops/fusion/fused.h>
 #include <remat/ops/gpu_libraries.h>
 #include <remat/ops/indexing/sort.h>
 
@@ -23,6 +24,9 @@ class RealLibraries final : public GpuLibraries {
     return prepare_cudnn_attention(query, problem);
   }
   size_t sort_workspace_bytes(int64_t count, int bits) const override { return cuda_sort_workspace_bytes(count, bits); }
+  Preparation chain(const Problem& problem, const Chain& chain) const override {
+    return prepare_cuda_chain(problem, chain);
+  }
 };
 
 }  // namespace

@@ -25,9 +25,10 @@ target_include_directories(remat_layer_inspect PRIVATE ${CMAKE_CURRENT_BINARY_DI
 
 # These know of no op.
 remat_add_layer(tensor FOLDER tensor USES account device planning
-  SOURCES context.cc device_info.cc device_lock.cc dims.cc dry_scope.cc dtype.cc executor.cc memory.cc modes.cc
-          spec.cc tensor.cc transfer.cc)
+  SOURCES context.cc device_info.cc device_lock.cc dims.cc dry_scope.cc dtype.cc executor.cc
+          fusion/chain_builder.cc fusion/deferral.cc fusion/projection.cc fusion/sweep.cc memory.cc modes.cc spec.cc
+          tensor.cc transfer.cc)
 remat_add_layer(recording FOLDER recording USES inspect tensor
   SOURCES dry_run.cc module_call.cc phase.cc recording.cc recordings.cc)
 remat_add_layer(autograd FOLDER autograd USES recording
-  SOURCES backward.cc node.cc)
+  SOURCES backward.cc node.cc order.cc)

@@ -1,5 +1,5 @@
 #include <remat/ops/common.h>
-#include <remat/ops/copy/copy_kernel.h>
+#include <remat/ops/copy/copy_op.h>
 
 #include <algorithm>
 
@@ -41,6 +41,24 @@ class Cat final : public Op {
   size_t dim_;
 };
 
+// Where fusion is on, each part is a deferred copy, so that what computes it can write it in its place.
+Tensor join(const Tensors& parts, size_t dim) {
+  require_same_device("cat", parts);
+  const auto op = std::make_shared<Cat>(dim);
+  std::vector<Spec> specs;
+  for (const Tensor& part : parts) specs.push_back(spec_of(part));
+  const Spec whole = op->outputs(specs)[0];
+  if (!would_defer_patches(whole, parts)) return execute(op, parts)[0];
+  Tensor result = full_with_spec(whole, parts[0].device(), 0);
+  Spec place = whole;
+  for (const Tensor& part : parts) {
+    place.sizes = part.sizes();
+    if (part.numel() > 0) execute_in_place(std::make_shared<Copy>(place, "cat"), {part}, alias(result, place));
+    place.offset += place.sizes[dim] * place.strides[dim];
+  }
+  return result;
+}
+
 }  // namespace
 }  // namespace internal
 
@@ -50,7 +68,7 @@ Tensor cat(const std::vector<Tensor>& tensors, int64_t dim) {
   require(!tensors.empty(), "cat: needs at least one tensor");
   for (const Tensor& tensor : tensors) require(tensor.dim() > 0, "cat: cannot join scalars; use stack");
   const size_t axis = wrap_dim("cat", dim, tensors[0].sizes());
-  Tensor result = execute(std::make_shared<Cat>(axis), tensors)[0];
+  Tensor result = join(tensors, axis);
   if (wants_gradient(tensors)) {
     attach_gradient(result, "cat", tensors, {}, [axis](const Backward& b) {
       Tensors grads;

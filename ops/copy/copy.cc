@@ -1,32 +1,22 @@
 // Copies: between dtypes, layouts and devices, and into existing tensors.
 #include <remat/ops/common.h>
-#include <remat/ops/copy/copy_kernel.h>
+#include <remat/ops/copy/copy_op.h>
 #include <remat/runtime/tensor/transfer.h>
 
 namespace remat {
 namespace internal {
 namespace {
 
-class Copy final : public Op {
- public:
-  Copy(const Spec& result, bool converts) : result_(result), converts_(converts) {}
-  const char* name() const override { return converts_ ? "cast" : "copy"; }
-  Specs outputs(std::span<const Spec> /*inputs*/) const override { return {result_}; }
-  void run(const Launch& launch) const override { copy_elements(launch, launch.outputs[0], launch.inputs[0]); }
-
- private:
-  Spec result_;
-  bool converts_;
-};
+const char* name_of_copy(DType to, const Tensor& source) { return to == source.dtype() ? "copy" : "cast"; }
 
 Tensor densely(const Tensor& tensor) { return spec_of(tensor).is_dense() ? tensor : tensor.clone(); }
 
 }  // namespace
 
 Tensor copy_with_spec(const Tensor& source, const Spec& spec) {
-  Tensor copy = execute(std::make_shared<Copy>(spec, spec.dtype != source.dtype()), {source})[0];
+  Tensor copy = execute(std::make_shared<Copy>(spec, name_of_copy(spec.dtype, source)), {source})[0];
   if (wants_gradient({source})) {
-    attach_gradient(copy, "copy", {source}, {}, [](const Backward& b) { return Tensors{b.grad}; });
+    attach_elementwise_gradient(copy, "copy", {source}, {}, [](const Backward& b) { return Tensors{b.grad}; });
   }
   return copy;
 }
@@ -68,7 +58,7 @@ Tensor Tensor::copy_(const Tensor& source) const {
           sizes());
   if (is_same(source)) return *this;
   const Tensor input = unaliased(source.to(device()), *this);
-  execute_in_place(std::make_shared<Copy>(spec_of(*this), input.dtype() != dtype()), {input}, *this);
+  execute_in_place(std::make_shared<Copy>(spec_of(*this), name_of_copy(dtype(), input)), {input}, *this);
   if (wants_gradient({*this, input})) {
     attach_gradient_in_place(*this, "copy_", {input}, {}, [](const Backward& b) {
       return Tensors{b.needs(0) ? zeros_like(b.grad) : Tensor(), b.grad};

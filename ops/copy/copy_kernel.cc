@@ -1,16 +1,10 @@
 #include <remat/ops/copy/copy_kernel.h>
 
+#include <remat/ops/elementwise/functions.h>
 #include <remat/ops/kernel/map.h>
 
 namespace remat::internal {
 namespace {
-
-struct Identity {
-  template <class T>
-  REMAT_KERNEL T operator()(T value) const {
-    return value;
-  }
-};
 
 void convert(const Launch& launch, const Operand& to, DType from_dtype, const MapInput& from) {
   visit_any(to->dtype, [&](auto out) {

@@ -1,5 +1,6 @@
 #include <remat/ops/common.h>
 #include <remat/ops/copy/copy_kernel.h>
+#include <remat/ops/fusion/formula.h>
 #include <remat/ops/kernel/launch.h>
 #include <remat/runtime/tensor/transfer.h>
 
@@ -7,11 +8,12 @@ namespace remat {
 namespace internal {
 namespace {
 
-class Fill final : public Op {
+class Fill final : public ElementwiseOp {
  public:
   Fill(const Spec& result, const Scalar& value) : result_(result), value_(value) {}
   const char* name() const override { return "fill"; }
   Specs outputs(std::span<const Spec> /*inputs*/) const override { return {result_}; }
+  Formula formula() const override { return Formula::of(Identity{}, 1).with_numbers({value_, 0, 0}); }
   void run(const Launch& launch) const override { fill_elements(launch, launch.outputs[0], value_); }
 
  private:

@@ -5,83 +5,6 @@ namespace remat {
 namespace internal {
 namespace {
 
-struct Add {
-  static constexpr bool kTakesIntegers = true;
-  float alpha;
-  int64_t integer_alpha;
-  REMAT_KERNEL float operator()(float a, float b) const { return a + alpha * b; }
-  REMAT_KERNEL int64_t operator()(int64_t a, int64_t b) const { return a + integer_alpha * b; }
-};
-
-struct Mul {
-  static constexpr bool kTakesIntegers = true;
-  template <class T>
-  REMAT_KERNEL T operator()(T a, T b) const {
-    return a * b;
-  }
-};
-
-struct Div {
-  static constexpr bool kTakesIntegers = false;
-  REMAT_KERNEL float operator()(float a, float b) const { return a / b; }
-};
-
-struct Extreme {
-  static constexpr bool kTakesIntegers = true;
-  bool largest;
-  template <class T>
-  REMAT_KERNEL T operator()(T a, T b) const {
-    return is_nan(a) || (largest ? a > b : a < b) ? a : b;
-  }
-};
-
-template <class Narrow>
-struct WideningAddKernel {
-  static constexpr int kWidth = kPackWidth<float>;
-  const float* wide;
-  const Narrow* narrow;
-  float* out;
-
-  REMAT_KERNEL void operator()(int64_t pack) const {
-    Floats<kWidth> total = load_floats<kWidth>(wide + pack * kWidth);
-    const Floats<kWidth> other = load_floats<kWidth>(narrow + pack * kWidth);
-    REMAT_UNROLL
-    for (int i = 0; i < kWidth; ++i) total[i] += other[i];
-    store_floats(out + pack * kWidth, total);
-  }
-};
-
-// float32 + a 16-bit float with no cast between, which is every residual connection of a transformer under autocast.
-class WideningAdd final : public Op {
- public:
-  static bool suits(const Tensor& wide, const Tensor& narrow) {
-    const Spec& a = spec_of(wide);
-    const Spec& b = spec_of(narrow);
-    return a.dtype == kFloat32 && (b.dtype == kBFloat16 || b.dtype == kFloat16) && a.is_dense() && same_layout(a, b) &&
-           (a.numel() | a.offset | b.offset) % kPackWidth<float> == 0;
-  }
-
-  const char* name() const override { return "add"; }
-  Specs outputs(std::span<const Spec> inputs) const override { return {dense_like(inputs[0], kFloat32)}; }
-  void run(const Launch& launch) const override {
-    const auto run_as = [&](auto type) {
-      using Kernel = WideningAddKernel<decltype(type)>;
-      for_each_index(
-          launch, launch.outputs[0]->numel() / Kernel::kWidth, Kernel::kWidth,
-          Kernel{launch.inputs[0].as<float>(), launch.inputs[1].as<decltype(type)>(), launch.outputs[0].as<float>()});
-    };
-    launch.inputs[1]->dtype == kBFloat16 ? run_as(BFloat16{}) : run_as(Float16{});
-  }
-};
-
-Tensor add_widening(const Tensor& wide, const Tensor& narrow) {
-  Tensor result = execute(std::make_shared<WideningAdd>(), {wide, narrow})[0];
-  if (wants_gradient({wide, narrow})) {
-    attach_gradient(result, "add", {wide, narrow}, {}, [](const Backward& b) { return Tensors{b.grad, b.grad}; });
-  }
-  return result;
-}
-
 // One call of a binary op: its kernel, its result's dtype, and its gradient with the sides that this reads.
 struct BinaryCall {
   Side a;
@@ -95,8 +18,8 @@ struct BinaryCall {
   Tensor run() const {
     Tensor result = run_binary(op, a, b, dtype).to(dtype);
     if (wants_gradient({a.tensor, b.tensor})) {
-      attach_gradient(result, op->name(), {a.tensor, b.tensor},
-                      {saves_a ? a.tensor : Tensor(), saves_b ? b.tensor : Tensor()}, gradient);
+      attach_elementwise_gradient(result, op->name(), {a.tensor, b.tensor},
+                                  {saves_a ? a.tensor : Tensor(), saves_b ? b.tensor : Tensor()}, gradient);
     }
     return result;
   }
@@ -131,9 +54,9 @@ struct BinaryCall {
 
 template <class Function>
 BinaryCall call(const char* name, Function function, const Side& a, const Side& b, GradientFunction gradient) {
-  const DType dtype = promote(a, b);
-  return {a, b, std::make_shared<Binary<Function>>(name, function, a, b),
-          Function::kTakesIntegers || is_floating_point(dtype) ? dtype : kFloat32, std::move(gradient)};
+  const DType promoted = promote(a, b);
+  const DType dtype = Function::kTakesIntegers || is_floating_point(promoted) ? promoted : kFloat32;
+  return {a, b, std::make_shared<Binary<Function>>(name, function, a, b, dtype), dtype, std::move(gradient)};
 }
 
 bool needs_gradient(const Side& side) { return side.tensor.defined() && side.tensor.requires_grad(); }
@@ -144,7 +67,7 @@ BinaryCall adding(const Side& a, const Side& b, const Scalar& alpha, int sign) {
   const bool fractional = is_floating_point(alpha.dtype());
   require(is_floating_point(dtype) || !fractional, name, ": alpha must be an integer for ", dtype, " tensors");
   require(sign > 0 || dtype != kBool, "sub: cannot subtract bool tensors");
-  const Add function{static_cast<float>(sign) * alpha.to<float>(), fractional ? 0 : sign * alpha.to<int64_t>()};
+  const Add function{fractional ? 0 : sign * alpha.to<int64_t>(), static_cast<float>(sign) * alpha.to<float>()};
   return call(name, function, a, b, [scale = function.alpha](const Backward& back) {
     return Tensors{back.grad, back.needs(1) && scale != 1 ? back.grad * scale : back.grad};
   });
@@ -192,12 +115,7 @@ Tensor extreme(const Tensor& a, const Tensor& b, bool largest) {
 
 using namespace internal;
 
-Tensor Tensor::add(const Tensor& other, const Scalar& alpha) const {
-  if (alpha.to<double>() == 1 && WideningAdd::suits(*this, other)) return add_widening(*this, other);
-  if (alpha.to<double>() == 1 && WideningAdd::suits(other, *this)) return add_widening(other, *this);
-  return adding(*this, other, alpha, 1).run();
-}
-
+Tensor Tensor::add(const Tensor& other, const Scalar& alpha) const { return adding(*this, other, alpha, 1).run(); }
 Tensor Tensor::add(const Scalar& other) const { return adding(*this, other, 1, 1).run(); }
 Tensor Tensor::sub(const Tensor& other, const Scalar& alpha) const { return adding(*this, other, alpha, -1).run(); }
 Tensor Tensor::sub(const Scalar& other) const { return adding(*this, other, 1, -1).run(); }

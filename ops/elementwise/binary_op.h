@@ -1,6 +1,7 @@
 #pragma once
 
 #include <remat/ops/common.h>
+#include <remat/ops/fusion/formula.h>
 #include <remat/ops/kernel/map.h>
 
 namespace remat::internal {
@@ -29,14 +30,19 @@ inline DType promote(const Side& a, const Side& b) {
 // Kernels exist for the floating types and int64; the narrow integers pass through int64.
 inline DType kernel_dtype(DType dtype) { return std::max(dtype, kInt64); }
 
+// The number as a kernel on that dtype holds it.
+inline Scalar as_computed(const Scalar& number, DType dtype) {
+  return is_floating_point(dtype) ? Scalar(number.to<float>()) : Scalar(number.to<int64_t>());
+}
+
 // An undefined input stands for that side's number. A function that returns bool makes a bool tensor.
 template <class Function>
-class Binary final : public Op {
+class Binary final : public ElementwiseOp {
  public:
-  Binary(const char* name, Function function, const Side& a, const Side& b)
+  Binary(const char* name, Function function, const Side& a, const Side& b, DType dtype)
       : name_(name),
         function_(function),
-        scalars_{a.scalar, b.scalar},
+        scalars_{as_computed(a.scalar, dtype), as_computed(b.scalar, dtype)},
         is_tensor_{a.tensor.defined(), b.tensor.defined()} {}
 
   const char* name() const override { return name_; }
@@ -50,6 +56,8 @@ class Binary final : public Op {
     }
     return {contiguous_spec(*sizes, dtype)};
   }
+
+  Formula formula() const override { return Formula::of(function_, 2).with_numbers({scalars_[0], scalars_[1], 0}); }
 
   void run(const Launch& launch) const override {
     const Array<MapInput, 2> inputs{MapInput{launch.inputs[0], scalars_[0]}, MapInput{launch.inputs[1], scalars_[1]}};

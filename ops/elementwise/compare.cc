@@ -4,24 +4,12 @@ namespace remat {
 namespace internal {
 namespace {
 
-// A comparison is the set of outcomes for which it holds.
-enum Outcome : unsigned { kLess = 1, kEqual = 2, kGreater = 4, kUnordered = 8 };
-
-struct Compare {
-  static constexpr bool kTakesIntegers = true;
-  unsigned outcomes;
-  template <class T>
-  REMAT_KERNEL bool operator()(T a, T b) const {
-    return (outcomes & (a < b ? kLess : a == b ? kEqual : a > b ? kGreater : kUnordered)) != 0;
-  }
-};
-
 Tensor compare(const Side& a, Side b, unsigned outcomes) {
   const DType dtype = promote(a, b);
   // As in PyTorch, a bfloat16 0.1 equals the number 0.1.
   if (is_floating_point(dtype))
     visit_floating(dtype, [&](auto type) { b.scalar = widen(narrow<decltype(type)>(b.scalar.to<float>())); });
-  return run_binary(std::make_shared<Binary<Compare>>("compare", Compare{outcomes}, a, b), a, b, dtype);
+  return run_binary(std::make_shared<Binary<Compare>>("compare", Compare{outcomes}, a, b, dtype), a, b, dtype);
 }
 
 }  // namespace

@@ -10,20 +10,21 @@ struct WhereKernel {
   T* out;
   const bool* condition;
   Array<const T*, 2> sides;  // null for a number
-  Array<T, 2> numbers;
+  Array<Compute<T>, 2> numbers;
 
   REMAT_KERNEL void operator()(int64_t index) const {
     const Array<int64_t, 4> at = layout.offsets_of(index);
-    const T first = sides[0] != nullptr ? sides[0][at[2]] : numbers[0];
-    const T second = sides[1] != nullptr ? sides[1][at[3]] : numbers[1];
-    out[at[0]] = condition[at[1]] ? first : second;
+    const Compute<T> first = sides[0] != nullptr ? widen(sides[0][at[2]]) : numbers[0];
+    const Compute<T> second = sides[1] != nullptr ? widen(sides[1][at[3]]) : numbers[1];
+    out[at[0]] = narrow<T>(Select{}(widen(condition[at[1]]), first, second));
   }
 };
 
 // Its inputs are the condition and the two sides. An undefined side stands for its number.
-class Where final : public Op {
+class Where final : public ElementwiseOp {
  public:
-  Where(const Side& a, const Side& b, DType dtype) : numbers_{a.scalar, b.scalar}, dtype_(dtype) {}
+  Where(const Side& a, const Side& b, DType dtype)
+      : numbers_{as_computed(a.scalar, dtype), as_computed(b.scalar, dtype)}, dtype_(dtype) {}
   const char* name() const override { return "where"; }
 
   Specs outputs(std::span<const Spec> inputs) const override {
@@ -37,13 +38,15 @@ class Where final : public Op {
     return {contiguous_spec(*sizes, dtype_)};
   }
 
+  Formula formula() const override { return Formula::of(Select{}, 3).with_numbers({0, numbers_[0], numbers_[1]}); }
+
   void run(const Launch& launch) const override {
     const Operand& out = launch.outputs[0];
     const std::span<const Operand> in = launch.inputs;
     const MapLayout<4> layout(*out.spec, {{MapInput{in[0]}, MapInput{in[1]}, MapInput{in[2]}}});
     visit_arithmetic(dtype_, [&](auto type) {
       using T = decltype(type);
-      const auto number = [&](size_t side) { return narrow<T>(numbers_[side].to<Compute<T>>()); };
+      const auto number = [&](size_t side) { return numbers_[side].to<Compute<T>>(); };
       for_each_index(
           launch, out->numel(), 1,
           WhereKernel<T>{
@@ -63,7 +66,7 @@ Tensor choose(const Tensor& condition, const Side& a, const Side& b, DType dtype
   const Tensor second = cast_if_defined(b.tensor, wide);
   const Tensor result = execute(std::make_shared<Where>(a, b, wide), {condition, first, second})[0];
   if (wants_gradient({first, second})) {
-    attach_gradient(result, "where", {first, second}, {condition}, [](const Backward& back) {
+    attach_elementwise_gradient(result, "where", {first, second}, {condition}, [](const Backward& back) {
       return Tensors{back.needs(0) ? where(back.saved[0], back.grad, 0) : Tensor(),
                      back.needs(1) ? where(back.saved[0], 0, back.grad) : Tensor()};
     });

@@ -1,8 +1,8 @@
 // Philox4x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3", 2011). It is written out here, not taken
-// from cuRAND, because the CPU must draw the same numbers in a build with no CUDA toolkit.
+// from cuRAND, because the CPU must draw the same numbers in a build with no CUDA toolkit. NVRTC reads this too.
 #pragma once
 
-#include <remat/ops/kernel/numeric.h>
+#include <remat/ops/kernel/elements.h>
 #include <remat/runtime/tensor/modes.h>
 
 namespace remat::internal {
@@ -24,6 +24,14 @@ REMAT_KERNEL RandomWords philox(RngState state, uint64_t block) {
     words = {{high(second) ^ words[1] ^ key0, low(second), high(first) ^ words[3] ^ key1, low(first)}};
   }
   return words;
+}
+
+// For dropout, a block is eight lanes of 16 bits, so that drawing them keeps up with memory.
+inline constexpr int kShortLanes = 8;
+REMAT_KERNEL uint32_t short_lane(const RandomWords& words, int lane) {
+  // Indexing by a variable would move the words out of a GPU's registers.
+  const uint32_t word = lane < 4 ? (lane < 2 ? words[0] : words[1]) : (lane < 6 ? words[2] : words[3]);
+  return word >> (lane % 2 * 16) & 0xFFFFU;
 }
 
 // In [0, 1).

@@ -1,5 +1,6 @@
 // A random op holds its seed and counter, and an element's value depends only on those and on its place in memory.
 #include <remat/ops/common.h>
+#include <remat/ops/fusion/formula.h>
 #include <remat/ops/kernel/launch.h>
 #include <remat/ops/random/philox.h>
 #include <remat/runtime/tensor/random_draw.h>
@@ -85,17 +86,14 @@ class Draw final : public Op {
   Distribution distribution_;
 };
 
-// Each element takes 16 random bits, so that drawing them keeps up with memory.
 template <class T>
 struct DropoutKernel {
-  static constexpr int kLanes = 8;
+  static constexpr int kLanes = kShortLanes;
   T* out;
   const T* in;
   int64_t count;
   RngState state;
-  uint32_t least_kept;
-  float scale;
-  bool backward;
+  Drop drop;
 
   REMAT_KERNEL void operator()(int64_t block) const {
     const int64_t first = block * kLanes;
@@ -103,7 +101,7 @@ struct DropoutKernel {
       const RandomWords words = philox(state, static_cast<uint64_t>(block));
       REMAT_UNROLL
       for (int lane = 0; lane < kLanes; ++lane) {
-        if (first + lane < count) out[first + lane] = narrow<T>(masked(widen(in[first + lane]), words, lane));
+        if (first + lane < count) out[first + lane] = narrow<T>(drop(widen(in[first + lane]), short_lane(words, lane)));
       }
       return;
     }
@@ -115,39 +113,38 @@ struct DropoutKernel {
     REMAT_UNROLL
     for (int lane = 0; lane < kLanes; ++lane) {
       float& value = values[lane / kWidth][lane % kWidth];
-      value = masked(value, words, lane);
+      value = drop(value, short_lane(words, lane));
     }
     REMAT_UNROLL
     for (int pack = 0; pack < kLanes / kWidth; ++pack) store_floats(out + first + pack * kWidth, values[pack]);
   }
-
-  // Going forward a dropped NaN still shows, as in PyTorch. Going backward, nothing reaches a dropped element.
-  REMAT_KERNEL float masked(float value, const RandomWords& words, int lane) const {
-    const bool kept = (words[lane / 2] >> (lane % 2 * 16) & 0xFFFFU) >= least_kept;
-    return !kept && backward ? 0.F : value * (kept ? scale : 0.F);
-  }
 };
 
 // Going backward, the mask is drawn again; it is never stored.
-class Dropout final : public Op {
+class Dropout final : public ElementwiseOp {
  public:
-  Dropout(RngState state, float p, bool backward) : state_(state), p_(p), backward_(backward) {}
+  Dropout(RngState state, float p, bool backward)
+      : state_(state), drop_{static_cast<uint32_t>(std::lround(p * 0x1p16F)), 1 / (1 - p), backward} {}
   const char* name() const override { return "dropout"; }
   Specs outputs(std::span<const Spec> inputs) const override { return {dense_like(inputs[0], inputs[0].dtype)}; }
+  bool depends_on_place() const override { return true; }
+  Formula formula() const override {
+    Formula formula = Formula::of(drop_, 1);
+    formula.draws = state_;
+    return formula;
+  }
   void run(const Launch& launch) const override {
     const int64_t count = launch.inputs[0]->numel();
     visit_floating(launch.inputs[0]->dtype, [&](auto type) {
       using T = decltype(type);
       for_each_index(launch, ceil_div(count, DropoutKernel<T>::kLanes), 16,
-                     DropoutKernel<T>{launch.outputs[0].as<T>(), launch.inputs[0].as<T>(), count, state_,
-                                      static_cast<uint32_t>(std::lround(p_ * 0x1p16F)), 1 / (1 - p_), backward_});
+                     DropoutKernel<T>{launch.outputs[0].as<T>(), launch.inputs[0].as<T>(), count, state_, drop_});
     });
   }
 
  private:
   RngState state_;
-  float p_;
-  bool backward_;
+  Drop drop_;
 };
 
 template <class Distribution>
@@ -217,7 +214,7 @@ Tensor dropout(const Tensor& input, double p, bool train) {
   const Spec layout = dense_like(spec_of(input), input.dtype());
   Tensor result = execute(op(false), {with_spec(input, layout)})[0];
   if (wants_gradient({input})) {
-    attach_gradient(result, "dropout", {input}, {}, [op, layout](const Backward& b) {
+    attach_elementwise_gradient(result, "dropout", {input}, {}, [op, layout](const Backward& b) {
       return Tensors{execute(op(true), {with_spec(b.grad, layout)})[0]};
     });
   }

@@ -1,6 +1,7 @@
 #include <remat/runtime/autograd/node.h>
 
 #include <remat/base/check.h>
+#include <remat/runtime/autograd/order.h>
 #include <remat/runtime/recording/module_call.h>
 #include <remat/runtime/tensor/modes.h>
 
@@ -9,6 +10,7 @@
 #include <absl/container/flat_hash_set.h>
 
 #include <algorithm>
+#include <deque>
 #include <utility>
 
 namespace remat::internal {
@@ -24,7 +26,7 @@ bool is_sole_owner(const Tensor& tensor) {
 void add_to(Tensor& total, Tensor part, const Arithmetic& arithmetic) {
   if (!total.defined()) {
     total = std::move(part);
-  } else if (is_sole_owner(total)) {
+  } else if (is_sole_owner(total) && (is_deferred(total) || !is_deferred(part))) {  // or else the sum can be fused
     arithmetic.add_into(total, part);
   } else {
     total = arithmetic.add(total, part);
@@ -99,21 +101,6 @@ class BackwardShapes {
 // The node or the leaf.
 const void* end_of(const Edge& edge) { return edge.node ? static_cast<const void*>(edge.node.get()) : edge.leaf.get(); }
 
-// The nodes that the roots reach, each before those that it sends to.
-std::vector<Node*> nodes_below(std::span<const Edge> roots) {
-  std::vector<Node*> nodes;
-  absl::flat_hash_set<const Node*> seen;
-  const auto reach = [&](std::span<const Edge> edges) {
-    for (const Edge& edge : edges) {
-      if (edge.node && seen.insert(edge.node.get()).second) nodes.push_back(edge.node.get());
-    }
-  };
-  reach(roots);
-  for (size_t next = 0; next < nodes.size(); ++next) reach(nodes[next]->edges);  // nodes grows
-  std::sort(nodes.begin(), nodes.end(), [](const Node* a, const Node* b) { return a->sequence > b->sequence; });
-  return nodes;
-}
-
 class BackwardPass {
  public:
   // Finds the faults before any gradient changes. If there are `wanted` edges, the pass captures the gradients that
@@ -147,7 +134,11 @@ class BackwardPass {
     for (; begun < listeners_.size(); ++begun)
       listeners_[begun]->begin([&](const TensorImpl& leaf) { return leaves_.contains(&leaf); });
     for (size_t i = 0; i < roots_.size(); ++i) send(root_edges_[i], first_gradient(roots_[i]));
-    for (Node* node : nodes_) run_node(*node);
+    for (Node* node : nodes_) {
+      deliver_whole_gradients(node->is_elementwise);
+      run_node(*node);
+    }
+    deliver_whole_gradients(false);
     if (shapes_) shapes_->report();
     for (const auto& listener : listeners_) listener->end();
     std::move(abandon).Cancel();
@@ -271,11 +262,20 @@ class BackwardPass {
       if (grad.dtype() != edge.dtype) grad = arithmetic_.copy(grad, dense_like(spec_of(grad), edge.dtype));
       add_to(gathered(edge), std::move(grad), arithmetic_);
     }
-    if (!edge.leaf) return;
-    Leaf& leaf = leaves_[edge.leaf.get()];
-    if (--leaf.missing > 0) return;
-    deliver(*edge.leaf, std::exchange(leaf.grad, {}));
-    if (const std::shared_ptr<GradientListener> listener = listener_of(*edge.leaf)) listener->on_ready(*edge.leaf);
+    if (!edge.leaf || --leaves_[edge.leaf.get()].missing > 0) return;
+    whole_.push_back(edge.leaf.get());
+    deliver_whole_gradients(true);
+  }
+
+  // Delivering a deferred gradient would end its chain, so it may wait for the elementwise nodes that follow.
+  void deliver_whole_gradients(bool may_wait) {
+    for (; !whole_.empty(); whole_.pop_front()) {
+      TensorImpl& leaf = *whole_.front();
+      Tensor& total = leaves_[&leaf].grad;
+      if (may_wait && total.defined() && is_deferred(total)) return;
+      deliver(leaf, std::exchange(total, {}));
+      if (const std::shared_ptr<GradientListener> listener = listener_of(leaf)) listener->on_ready(leaf);
+    }
   }
 
   void deliver(TensorImpl& leaf, Tensor total) {
@@ -296,6 +296,7 @@ class BackwardPass {
   std::vector<Node*> nodes_;
   absl::flat_hash_map<const Node*, OutputGrads> pending_;
   absl::flat_hash_map<const TensorImpl*, Leaf> leaves_;
+  std::deque<TensorImpl*> whole_;  // the leaves that have all their gradient, and have not been given it
   std::vector<std::shared_ptr<GradientListener>> listeners_;
 
   // For a pass that captures. The keys are ends of edges.

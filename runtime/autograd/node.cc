@@ -111,6 +111,12 @@ void attach_gradient(const Tensor& result, const char* name, TensorList inputs, 
   impl_of(result).grad_fn = make_node(name, std::move(edges), saved, std::move(gradient));
 }
 
+void attach_elementwise_gradient(const Tensor& result, const char* name, TensorList inputs, TensorList saved,
+                                 GradientFunction gradient) {
+  attach_gradient(result, name, inputs, saved, std::move(gradient));
+  if (result.is_floating_point()) impl_of(result).grad_fn->is_elementwise = true;
+}
+
 Tensor make_view(const Tensor& source, const Spec& spec, const char* name, GradientFunction gradient) {
   Tensor view = alias(source, spec);
   const TensorImpl& from = impl_of(source);
@@ -118,7 +124,7 @@ Tensor make_view(const Tensor& source, const Spec& spec, const char* name, Gradi
   impl.base = from.base ? from.base : TensorAccess::handle(source);
   impl.base_history = impl.base->history;
   impl.viewed_without_grad = from.viewed_without_grad || !GradMode::is_enabled();
-  if (wants_gradient({source})) attach_gradient(view, name, {source}, {}, std::move(gradient));
+  if (wants_gradient({source})) attach_elementwise_gradient(view, name, {source}, {}, std::move(gradient));
   return view;
 }
 

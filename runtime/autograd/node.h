@@ -57,6 +57,7 @@ struct Node {
   GradientFunction gradient;
   std::vector<Edge> edges;
   size_t outputs = 1;
+  bool is_elementwise = false;  // or a view: its gradient can be part of a fused chain
   Tensors saved;
   absl::InlinedVector<uint64_t, 4> saved_versions;
   bool saved_were_freed = false;
@@ -73,6 +74,9 @@ bool wants_gradient(TensorList inputs);
 // `saved` may hold the result and undefined tensors.
 void attach_gradient(const Tensor& result, const char* name, TensorList inputs, TensorList saved,
                      GradientFunction gradient);
+// The same, for an op whose gradient is made of elementwise ops.
+void attach_elementwise_gradient(const Tensor& result, const char* name, TensorList inputs, TensorList saved,
+                                 GradientFunction gradient);
 
 // Another view of the tensor's storage, whose history follows later writes to any view of it.
 Tensor make_view(const Tensor& source, const Spec& spec, const char* name, GradientFunction gradient);

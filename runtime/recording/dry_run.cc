@@ -3,6 +3,7 @@
 #include <remat/base/check.h>
 #include <remat/runtime/recording/recordings.h>
 #include <remat/runtime/tensor/dry_scope.h>
+#include <remat/runtime/tensor/memory.h>
 #include <remat/runtime/tensor/modes.h>
 
 #include <absl/cleanup/cleanup.h>
@@ -19,8 +20,10 @@ Forecast dry_run(Device device, const std::function<std::function<void()>()>& ma
   const std::function<void()> step = make_step();
   require(step != nullptr, "dry_run: make_step returned no function");
   step();  // the optimizer makes its state
+  synchronize(device);
   TraceRecorder recorder(context->engine(), context->labels(), true);
   step();
+  synchronize(device);
   const std::optional<Forecast> forecast = forecast_of(recorder, *context);
   if (!forecast) fail("dry_run: the step ran no op on ", device, "; move the model and the batch there");
   return *forecast;

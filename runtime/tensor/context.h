@@ -7,6 +7,7 @@
 #include <remat/runtime/account/stats.h>
 #include <remat/runtime/planning/policy.h>
 #include <remat/runtime/tensor/device_lock.h>
+#include <remat/runtime/tensor/fusion/deferral.h>
 
 #include <memory>
 #include <mutex>
@@ -45,6 +46,7 @@ class Context final : private Memory {
   Policy& policy() { return policy_; }
   Labels& labels() { return labels_; }
   OpLedger& ledger() { return ledger_; }
+  Deferral& deferral() { return deferral_; }
   DebugOptions& debug() { return debug_; }
   std::byte* address(size_t offset) const { return backend_->base() + offset; }
 
@@ -86,6 +88,8 @@ class Context final : private Memory {
   Policy policy_{engine_};
   Labels labels_{engine_};
   OpLedger ledger_{engine_};
+  // A CPU is bound by arithmetic, so it has nothing to gain.
+  Deferral deferral_{*this, device_.is_cuda() ? Deferral::kUsualLeastElements : Deferral::kOff};
 };
 
 [[noreturn]] void rethrow_on_device(const OutOfMemory& error, Device device);

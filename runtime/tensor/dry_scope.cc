@@ -56,6 +56,10 @@ const Storage& admit_operands(const char* op, const Storage& first, TensorList i
 
 void follow_source(Storage& target, const Storage& source) {
   if (dry_scope == nullptr || source.has_values() || !target.has_values()) return;
+  {
+    const auto lock = target.context->lock();
+    target.context->deferral().value_of(target, Access::kWrite);
+  }
   Storage replaced(dry_scope->stand_in_for(target.device), target.made_as);
   {
     const auto lock = replaced.context->lock();

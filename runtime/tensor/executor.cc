@@ -34,42 +34,28 @@ const Storage* common_storage(const char* op, TensorList tensors, const Storage*
   return first;
 }
 
-// The context is locked.
-Values submit(Context& context, std::unique_ptr<OpTask> task, Call call) {
-  return on_device(context.device(), [&] {
-    task->prepare(call.inputs);
-    call.name = task->op().name();
-    call.signature = task->record().signature();
-    call.cost_ns = task->record().cost_ns();
-    call.workspace_bytes = task->workspace_bytes() == 0 ? 0 : task->workspace_bytes() + context.debug().guard_bytes;
-    call.replayable = call.replayable && context.device().is_remat() && task->op().is_deterministic();
-    call.may_run_on_host = task->op().may_run_on_host();
-    call.task = std::move(task);
-    context.policy().note_direction(current_origin().pass == Pass::kBackward);
-    Values outputs = context.engine().execute(std::move(call));
-    if (context.debug().evict_after_each_op) context.engine().evict_all();
-    return outputs;
-  });
-}
-
 void hold(Storage& storage, Value* value) {
   storage.value = value;
   storage.context->labels()[*value].holder = &storage;
 }
 
 Results execute_in(const std::shared_ptr<Context>& context, OpPtr op, TensorList inputs, TensorList state) {
-  auto task = std::make_unique<OpTask>(*context, std::move(op));
-  task->add_inputs(inputs);
-  const Specs specs = task->op().outputs(task->input_specs());
-  task->add_outputs(specs);
-  for (const Tensor& tensor : state) task->add(tensor);
-
+  absl::InlinedVector<Spec, 4> input_specs;
+  for (const Tensor& input : inputs) input_specs.push_back(input.defined() ? spec_of(input) : Spec());
+  const Specs specs = op->outputs(input_specs);
   Results results;
   for (const Spec& spec : specs) {
     results.push_back(make_tensor(std::make_shared<Storage>(context, spec), spec));
   }
 
   const auto lock = context->lock();
+  if (!results.empty() && context->deferral().try_to_defer(op, inputs, storage_of(results[0]))) return results;
+  context->deferral().settle(inputs, state, op->fuser() == nullptr);
+  auto task = std::make_unique<OpTask>(*context, std::move(op));
+  task->add_inputs(inputs);
+  task->add_outputs(specs);
+  for (const Tensor& tensor : state) task->add(tensor);
+
   absl::InlinedVector<size_t, 4> output_bytes;
   for (const Spec& spec : specs) output_bytes.push_back(spec.bytes() + context->debug().guard_bytes);
   const ValueList read = values_in(*context, inputs);
@@ -77,8 +63,8 @@ Results execute_in(const std::shared_ptr<Context>& context, OpPtr op, TensorList
   const bool reads_its_state =
       !specs.empty() && std::find_first_of(read.begin(), read.end(), written.begin(), written.end()) != read.end();
   const Values outputs =
-      submit(*context, std::move(task),
-             {.inputs = read, .output_bytes = output_bytes, .state = written, .replayable = !reads_its_state});
+      submit_task(*context, std::move(task),
+                  {.inputs = read, .output_bytes = output_bytes, .state = written, .replayable = !reads_its_state});
   for (size_t i = 0; i < outputs.size(); ++i) hold(storage_of(results[i]), outputs[i]);
   for (const Tensor& tensor : state) {
     if (tensor.defined()) ++storage_of(tensor).version;
@@ -95,6 +81,23 @@ size_t room_beside(size_t bytes, const Problem& problem) {
 }
 
 }  // namespace
+
+Values submit_task(Context& context, std::unique_ptr<OpTask> task, Call call, Pass pass) {
+  return on_device(context.device(), [&] {
+    task->prepare(call.inputs);
+    call.name = task->op().name();
+    call.signature = task->record().signature();
+    call.cost_ns = task->record().cost_ns();
+    call.workspace_bytes = task->workspace_bytes() == 0 ? 0 : task->workspace_bytes() + context.debug().guard_bytes;
+    call.replayable = call.replayable && context.device().is_remat() && task->op().is_deterministic();
+    call.may_run_on_host = task->op().may_run_on_host();
+    call.task = std::move(task);
+    context.policy().note_direction(pass == Pass::kBackward);
+    Values outputs = context.engine().execute(std::move(call));
+    if (context.debug().evict_after_each_op) context.engine().evict_all();
+    return outputs;
+  });
+}
 
 size_t Problem::luxury_bytes() const {
   Engine& engine = context.engine();
@@ -127,21 +130,26 @@ void execute_in_place(OpPtr op, TensorList inputs, const Tensor& target) {
   Storage& storage = storage_of(target);
   common_storage(op->name(), inputs, &storage);
   Context& context = *admit_operands(op->name(), storage, inputs, {target}).context;
+  const auto lock = context.lock();
+  if (context.deferral().try_to_defer_write(op, inputs, target)) {
+    ++storage.version;
+    return;
+  }
+  context.deferral().settle(inputs, {target}, op->fuser() == nullptr);
   auto task = std::make_unique<OpTask>(context, std::move(op));
   task->add_inputs(inputs);
   task->add_target(target);
 
-  const auto lock = context.lock();
   ValueList read = values_in(context, inputs);
   // A write that replaces every element without reading any starts a new history.
   const bool depends = !covers_storage(target) || std::find(read.begin(), read.end(), storage.value) != read.end();
   if (depends) read.push_back(storage.value);
   const size_t bytes = storage.bytes + context.debug().guard_bytes;
-  const Values next = submit(context, std::move(task),
-                             {.inputs = read,
-                              .output_bytes = {&bytes, 1},
-                              .overwritten_input = depends ? static_cast<int>(read.size()) - 1 : -1,
-                              .target = storage.value});
+  const Values next = submit_task(context, std::move(task),
+                                  {.inputs = read,
+                                   .output_bytes = {&bytes, 1},
+                                   .overwritten_input = depends ? static_cast<int>(read.size()) - 1 : -1,
+                                   .target = storage.value});
   if (!next.empty()) {
     Value* const previous = storage.value;
     hold(storage, next[0]);
@@ -154,6 +162,7 @@ size_t prepare_parts(const char* op, TensorList inputs, TensorList state, size_t
   Context& context =
       *admit_operands(op, *common_storage(op, state, common_storage(op, inputs, nullptr)), inputs, state).context;
   const auto lock = context.lock();
+  context.deferral().settle(inputs, state);
   // A stand-in is never short, but its trace may be replayed in any budget.
   if (!context.backend().holds_values() && context.engine().residency().host().is_on()) return 0;
   return on_device(context.device(), [&] {
@@ -163,6 +172,19 @@ size_t prepare_parts(const char* op, TensorList inputs, TensorList state, size_t
 
 size_t budgeted_bytes(const Tensor& tensor) {
   return tensor.defined() ? block_bytes(storage_of(tensor).bytes + storage_of(tensor).context->debug().guard_bytes) : 0;
+}
+
+bool is_deferred(const Tensor& tensor) {
+  const Storage& storage = storage_of(tensor);
+  const std::lock_guard lock(storage.context->mutex());
+  return storage.value == nullptr;
+}
+
+bool would_defer_patches(const Spec& whole, TensorList parts) {
+  if (parts.size() > Deferral::kMostPatches) return false;
+  Context& context = *storage_of(parts[0]).context;
+  const auto lock = context.lock();
+  return context.deferral().would_defer(whole);
 }
 
 void require_same_device(const char* op, TensorList tensors) { common_storage(op, tensors, nullptr); }
@@ -180,8 +202,9 @@ void end_lineage(const Tensor& tensor, Role role, ModuleId owner) {
   const Facts& facts = kByRole.at(static_cast<size_t>(role));
   const Storage& storage = storage_of(tensor);
   const auto lock = storage.context->lock();
-  on_device(storage.device, [&] { storage.context->engine().end_lineage(storage.value); });
-  Label& label = storage.context->labels()[*storage.value];
+  Value* const value = storage.context->deferral().value_of(storage, Access::kRead);
+  on_device(storage.device, [&] { storage.context->engine().end_lineage(value); });
+  Label& label = storage.context->labels()[*value];
   label.name = facts.name;
   label.kind = facts.kind;
   if (owner != kNoModule) label.origin = {owner, facts.pass};

@@ -17,6 +17,8 @@ class TensorList : public std::span<const Tensor> {
   TensorList(const Tensors& tensors) : std::span<const Tensor>(tensors) {}
 };
 
+enum class Access { kRead, kWrite };
+
 using Results = absl::InlinedVector<Tensor, 2>;
 
 // The op's first run may also write `state`, which loses its lineage. The results must not depend on it.
@@ -30,6 +32,11 @@ void execute_in_place(OpPtr op, TensorList inputs, const Tensor& target);
 size_t prepare_parts(const char* op, TensorList inputs, TensorList state, size_t largest_item);
 // What the tensor's storage takes of the budget; 0 if it is undefined.
 size_t budgeted_bytes(const Tensor& tensor);
+
+// Whether the tensor waits to be computed as part of a chain; see fusion/deferral.h.
+bool is_deferred(const Tensor& tensor);
+// Whether a new tensor would wait while each of these, which are on one device, is copied to a part of it.
+bool would_defer_patches(const Spec& whole, TensorList parts);
 
 // Throws, naming `op` and both devices, if the defined tensors are not all on one.
 void require_same_device(const char* op, TensorList tensors);

@@ -13,6 +13,7 @@ template <class Action>
 auto with_context(Device device, Action action) {
   const std::shared_ptr<Context> context = Context::of(device);
   const auto lock = context->lock();
+  context->deferral().finish();
   return internal::on_device(device, [&] { return action(*context); });
 }
 
@@ -45,6 +46,13 @@ void set_policy(Device device, EvictionScore score) {
   });
 }
 
+void set_fusion(Device device, bool enabled) {
+  with_context(device, [&](Context& context) {
+    using internal::Deferral;
+    context.deferral().set_least_elements(enabled && device.is_cuda() ? Deferral::kUsualLeastElements : Deferral::kOff);
+  });
+}
+
 void wait_for_plan(Device device) {
   const auto search =
       with_context(device, [](Context& context) { return context.policy().plans().search_in_progress(); });
@@ -64,7 +72,11 @@ void synchronize(Device device) {
 }
 
 Stats stats(Device device) {
-  return with_context(device, [](Context& context) { return context.stats(); });
+  const std::shared_ptr<Context> context = Context::of(device);
+  const auto lock = context->lock();
+  // Where tensors have been evicted, deferred work may need recomputations.
+  if (!context->engine().residency().is_short()) context->deferral().finish();
+  return context->stats();
 }
 
 void reset_stats(Device device) {
@@ -74,13 +86,13 @@ void reset_stats(Device device) {
 bool evict(const Tensor& tensor) {
   const internal::Storage& storage = internal::storage_of(tensor);
   const auto lock = storage.context->lock();
-  return storage.context->engine().evict(storage.value);
+  return storage.context->engine().evict(storage.context->deferral().value_of(storage, internal::Access::kRead));
 }
 
 bool is_resident(const Tensor& tensor) {
   const internal::Storage& storage = internal::storage_of(tensor);
-  const std::lock_guard lock(storage.context->mutex());
-  return storage.value->resident;
+  const auto lock = storage.context->lock();
+  return storage.context->deferral().value_of(storage, internal::Access::kRead)->resident;
 }
 
 }  // namespace remat

@@ -28,6 +28,10 @@ void set_policy(Device device, EvictionScore score);
 // Waits for the search for a plan, if one is in progress. Only benchmarks need this.
 void wait_for_plan(Device device);
 
+// Whether a GPU runs chains of elementwise ops as one kernel, which it does by default. The bits are the same either
+// way. A CPU never does.
+void set_fusion(Device device, bool enabled);
+
 // One op or read that needs more recomputations than this throws OutOfMemory. So does a run of ops that together need
 // 8 times as many, beyond 32 each. 0 restores the default: 4 for each op in the lineage, and at least 1,000.
 void set_recompute_limit(Device device, uint64_t recomputations);

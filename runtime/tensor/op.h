@@ -13,7 +13,12 @@
 namespace remat::internal {
 
 class Context;
+class Op;
+struct Chain;
 
+using OpPtr = std::shared_ptr<const Op>;
+// Makes one op of a chain of elementwise ones.
+using Fuser = OpPtr (*)(Chain chain);
 using Specs = absl::InlinedVector<Spec, 2>;
 
 // A tensor as a kernel sees it. The pointer holds until the kernel has been launched.
@@ -77,8 +82,11 @@ class Op {
   virtual bool is_deterministic() const { return true; }
   // For an op with no output and no workspace: whether its CPU kernel writes the bits that its GPU kernel would.
   virtual bool may_run_on_host() const { return false; }
-};
 
-using OpPtr = std::shared_ptr<const Op>;
+  // Null unless the op is elementwise: it has one output, to which its inputs broadcast, and it cannot fail.
+  virtual Fuser fuser() const { return nullptr; }
+  // For such an op: whether an element also depends on where it lies in the output.
+  virtual bool depends_on_place() const { return false; }
+};
 
 }  // namespace remat::internal

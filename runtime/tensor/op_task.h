@@ -19,6 +19,11 @@ class OpTask final : public ShapedTask {
     for (const Tensor& input : inputs) add(input);
     input_count_ = specs_.size();
   }
+  // Null for one that is left out.
+  void add_input(const Spec* spec) {
+    spec != nullptr ? add(*spec, 0) : add(Spec{}, kLeftOut);
+    input_count_ = specs_.size();
+  }
   void add_outputs(const Specs& outputs) {
     for (const Spec& output : outputs) add(output, output.bytes());
     output_count_ = outputs.size();
@@ -161,5 +166,8 @@ class OpTask final : public ShapedTask {
   size_t input_count_ = 0;
   size_t output_count_ = 0;
 };
+
+// Hands the task to the engine. The context is locked, and the thread is in that pass.
+Values submit_task(Context& context, std::unique_ptr<OpTask> task, Call call, Pass pass = current_origin().pass);
 
 }  // namespace remat::internal

@@ -46,9 +46,12 @@ Storage::Storage(std::shared_ptr<Context> owner, const Spec& spec)
 bool Storage::has_values() const { return context->backend().holds_values(); }
 
 Storage::~Storage() {
-  if (value == nullptr) return;
   const std::lock_guard lock(context->mutex());
-  context->engine().release(value);
+  if (term != nullptr) {
+    context->deferral().let_go(*this);
+  } else if (value != nullptr) {
+    context->engine().release(value);
+  }
 }
 
 const std::shared_ptr<TensorImpl>& TensorAccess::handle(const Tensor& tensor) {

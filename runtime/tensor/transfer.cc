@@ -8,17 +8,11 @@
 namespace remat::internal {
 namespace {
 
-// The storage's context is locked.
-std::byte* first_element(const Tensor& tensor, size_t (Engine::*locate)(Value*) = &Engine::locate) {
-  const Storage& storage = storage_of(tensor);
-  const size_t block = on_device(storage.device, [&] { return (storage.context->engine().*locate)(storage.value); });
-  return storage.context->address(block + static_cast<size_t>(spec_of(tensor).offset) * element_size(tensor.dtype()));
-}
-
 Tensor allocate(const std::shared_ptr<Context>& context, const Spec& layout) {
   const Spec spec{layout.dtype, layout.sizes, layout.strides};
   const auto storage = std::make_shared<Storage>(context, spec);
   const auto lock = context->lock();
+  context->deferral().settle({}, {});
   storage->value = on_device(storage->device, [&] { return context->allocate(storage->bytes, *storage); });
   return make_tensor(storage, spec);
 }
@@ -46,25 +40,34 @@ void copy_bytes(const Tensor& target, const Tensor& source) {
 
   from.backend().activate();
   // Finding one must not send the other to the host.
-  const std::array both{storage_of(source).value, storage_of(target).value};
+  const std::array both{from.deferral().value_of(storage_of(source), Access::kRead), storage_of(target).value};
   if (&to == &from && to.engine().residency().host().is_on())
     on_device(to.device(), [&] { to.engine().materialize(both); });
-  const std::byte* read = first_element(source);
+  const std::byte* read = first_element(source, Access::kRead);
   to.backend().activate();
-  std::byte* written = first_element(target, &Engine::locate_for_writing);
+  std::byte* written = first_element(target, Access::kWrite);
   from.backend().activate();
   to.backend().perform([&] { copy_between(to, written, from, read, bytes); });
 }
 
 }  // namespace
 
+std::byte* first_element(const Tensor& tensor, Access access) {
+  const Storage& storage = storage_of(tensor);
+  Engine& engine = storage.context->engine();
+  Value* const value = storage.context->deferral().value_of(storage, access);
+  const size_t block = on_device(storage.device, [&] {
+    return access == Access::kRead ? engine.locate(value) : engine.locate_for_writing(value);
+  });
+  return storage.context->address(block + static_cast<size_t>(spec_of(tensor).offset) * element_size(tensor.dtype()));
+}
+
 Tensor upload(Device device, const Spec& spec, const void* host) {
   Tensor tensor = allocate(Context::of(device), spec);
   if (spec.bytes() == 0) return tensor;
   Context& context = *storage_of(tensor).context;
   const auto lock = context.lock();
-  context.backend().upload(first_element(tensor, &Engine::locate_for_writing), static_cast<const std::byte*>(host),
-                           spec.bytes());
+  context.backend().upload(first_element(tensor, Access::kWrite), static_cast<const std::byte*>(host), spec.bytes());
   return tensor;
 }
 
@@ -73,7 +76,7 @@ void download(const Tensor& tensor, void* host) {
   require_readable("reading a tensor", storage_of(tensor));
   Context& context = *storage_of(tensor).context;
   const auto lock = context.lock();
-  context.backend().download(static_cast<std::byte*>(host), first_element(tensor), tensor.nbytes());
+  context.backend().download(static_cast<std::byte*>(host), first_element(tensor, Access::kRead), tensor.nbytes());
 }
 
 Tensor transfer(const Tensor& source, Device device) {
@@ -91,7 +94,7 @@ void make_overwritable(TensorList targets) {
     Context& context = *group.first;
     const auto lock = context.lock();
     std::vector<Value*> values;
-    for (const Storage* storage : group.second) values.push_back(storage->value);
+    for (const Storage* storage : group.second) values.push_back(context.deferral().value_of(*storage, Access::kWrite));
     on_device(context.device(), [&] { context.engine().make_writable(values); });
   }
 }

@@ -5,6 +5,10 @@
 
 namespace remat::internal {
 
+// The tensor's context is locked, and the address holds until its next call that can allocate. A tensor to be written
+// is new, or has been made writable.
+std::byte* first_element(const Tensor& tensor, Access access);
+
 // The result has no lineage. `host` holds spec.bytes(), in the spec's memory order.
 Tensor upload(Device device, const Spec& spec, const void* host);
 void download(const Tensor& tensor, void* host);

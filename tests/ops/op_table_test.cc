@@ -115,6 +115,26 @@ TEST_P(OpTable, RecomputationMatchesWithBatchedLaunchesOn_cuda) {
   expect_recomputation_to_match(GetParam(), kCUDA, 0);
 }
 
+void expect_fusion_to_match(const OpCase& op_case, Device device, std::initializer_list<DType> dtypes) {
+  const ScopedContext context(device);
+  for (const DType dtype : dtypes) {
+    const Tensors inputs = make_inputs(op_case, dtype);
+    fuse_everything(device, false);
+    const std::vector<std::string> expected = bits(results_of(run_case(op_case, inputs, device)));
+    fuse_everything(device);
+    EXPECT_EQ(bits(results_of(run_case(op_case, inputs, device))), expected) << dtype;
+  }
+  synchronize(device);
+}
+
+TEST_P(OpTable, FusionMatchesOnCpu) { expect_fusion_to_match(GetParam(), "cpu+remat", {kFloat32, kBFloat16}); }
+
+TEST_P(OpTable, FusionMatchesOn_cuda) {
+  SKIP_WITHOUT_GPU();
+  if (is_under_compute_sanitizer()) GTEST_SKIP() << "the tests of fusion itself cover its kernels sooner";
+  expect_fusion_to_match(GetParam(), "cuda+remat", {kFloat32, kBFloat16});
+}
+
 void expect_gpu_to_match_cpu(const OpCase& op_case, size_t guard_bytes) {
   const ScopedContext context(kCUDA, guard_bytes);
   for (const DType dtype : {kFloat32, kBFloat16, kFloat16}) {

@@ -84,6 +84,8 @@ LoopChecker::LoopChecker(DeviceType type, size_t guard_bytes)
 }
 
 std::optional<std::string> LoopChecker::find_broken_rule(const RandomProgram& loop, std::vector<std::string>& listing) {
+  fuse_everything(remat_, is_fused(loop.seed));
+  fuse_everything(plain_, false);
   const LoopRun expected = run_loop(loop, plain_, std::nullopt);
   listing = expected.listing;
   const size_t peak = expected.stats.peak_bytes;

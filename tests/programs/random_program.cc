@@ -110,6 +110,8 @@ ProgramChecker::ProgramChecker(DeviceType type, size_t guard_bytes)
 std::optional<std::string> ProgramChecker::find_difference(const RandomProgram& program,
                                                            std::vector<std::string>& listing) {
   remat_context_->debug().evict_after_each_op = program.evict_after_each_op;
+  fuse_everything(remat_, is_fused(program.seed));
+  fuse_everything(plain_, false);
   set_policy(remat_, "auto");  // forgets the last program's plans
   reset_stats(remat_);
   const Run actual = interpret(program, remat_, nullptr);
@@ -145,8 +147,9 @@ std::optional<std::string> ProgramChecker::check(uint64_t seed) {
       program, [this](const RandomProgram& part, auto& listing) { return find_difference(part, listing); });
   if (!finding) return std::nullopt;
   return concat("seed ", seed, program.evict_after_each_op ? ", evicting after each op" : "",
-                program.has_host ? ", with a host budget" : "", program.rounds > 1 ? ", repeated" : "", ":\n",
-                finding->fault, "\nshrunk to (t0 is uploaded, t1 computed):\n", finding->listing);
+                program.has_host ? ", with a host budget" : "", is_fused(seed) ? ", fused" : "",
+                program.rounds > 1 ? ", repeated" : "", ":\n", finding->fault,
+                "\nshrunk to (t0 is uploaded, t1 computed):\n", finding->listing);
 }
 
 }  // namespace remat::testing

@@ -17,6 +17,9 @@ struct Instruction {
   std::array<uint32_t, 4> choices;
 };
 
+// Such a program runs fused on the remat device, and is checked against one that ran op by op.
+inline bool is_fused(uint64_t seed) { return seed % 5 >= 3; }
+
 struct RandomProgram {
   uint64_t seed;
   bool evict_after_each_op;

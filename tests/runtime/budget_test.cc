@@ -82,6 +82,7 @@ TEST_P(Budget, ScatteredFreeSpaceIsGatheredByMoving) {
 }
 
 TEST_P(Budget, AnEvictedChainIsRecomputedOnce) {
+  set_fusion(remat, false);
   set_budget(remat, 4 * kMiB);
   Tensors chain{uploaded(kMiB, 0)};
   for (int i = 0; i < 100; ++i) chain.push_back(chain.back() + 1);
@@ -226,6 +227,7 @@ TEST_P(Budget, ShapesMayChangeAtEveryStep) {
 }
 
 TEST_P(Budget, RecordsOfOpsStayBounded) {
+  set_fusion(remat, false);
   constexpr auto kShapes = static_cast<int64_t>(2 * internal::OpLedger::kLargest);
   if (is_under_compute_sanitizer()) (*remat_context)->debug() = {};
   for (int64_t size = 1; size <= kShapes; ++size) zeros({repeats(1, 0), size}, {.device = remat});
@@ -234,6 +236,7 @@ TEST_P(Budget, RecordsOfOpsStayBounded) {
 }
 
 TEST_P(Budget, MeasuredTimesCorrectTheModel) {
+  set_fusion(remat, false);
   const Tensor x = randn({256, 256}, {.device = remat});
   const auto modelled_or_measured = [&] {
     reset_stats(remat);

@@ -97,6 +97,7 @@ TEST_P(Lifetimes, ModelsComeAndGo) {
 }
 
 TEST_P(Lifetimes, EmptyCacheKeepsLiveTensors) {
+  set_fusion(remat, false);
   const Tensor kept = arange(1000, {.device = remat});
   zeros(20 * kMiB, {.device = remat});
   const uint64_t before = stats(remat).reserved_bytes;

@@ -12,6 +12,7 @@ namespace {
 using Phases = DeviceTest;
 
 TEST_P(Phases, EachHasItsOwnPeak) {
+  set_fusion(remat, false);
   without_guards();
   const auto bytes = [&](size_t count) {
     return zeros(static_cast<int64_t>(count), {.dtype = kUInt8, .device = remat});

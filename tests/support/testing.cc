@@ -78,6 +78,12 @@ std::string error_of(const std::function<void()>& action) {
   return "no error";
 }
 
+void fuse_everything(Device device, bool enabled) {
+  const std::shared_ptr<Context> context = Context::of(device);
+  const auto lock = context->lock();
+  context->deferral().set_least_elements(enabled ? 1 : internal::Deferral::kOff);
+}
+
 void evict_all(Device device) {
   const std::shared_ptr<Context> context = Context::of(device);
   const auto lock = context->lock();

@@ -63,5 +63,7 @@ double relative_error(const Tensor& actual, const Tensor& expected);
 std::string error_of(const std::function<void()>& action);
 
 void evict_all(Device device);
+// Makes a device fuse even the smallest tensors, be it a CPU; or fuse nothing.
+void fuse_everything(Device device, bool enabled = true);
 
 }  // namespace remat::testing

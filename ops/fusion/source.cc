@@ -1,0 +1,92 @@
+// Writes a fused kernel in CUDA. It calls the very functions that the ops' own kernels do: their headers are embedded
+// in the library as text. So those headers can use only each other and what nvrtc_standard.h declares.
+#include <remat/ops/fusion/kernel_plan.h>
+
+#include <remat/base/check.h>
+
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+
+#include <sstream>
+
+namespace remat::internal {
+namespace {
+
+#include "fusion_headers.inc"
+
+std::string embedded_headers() {
+  std::string text;
+  for (const std::string_view header :
+       {kNvrtcStandardH, kHalfFloatsH, kElementsH, kPhiloxH, kUnaryFunctionsH, kFunctionsH, kNvrtcSupportH}) {
+    std::istringstream lines{std::string(header)};
+    for (std::string line; std::getline(lines, line);) {
+      if (!line.starts_with("#include") && line != "#pragma once") text += line + '\n';
+    }
+  }
+  return text;
+}
+
+const char* cuda_type_of(DType dtype) {
+  return dtype == kFloat32    ? "float"
+         : dtype == kBFloat16 ? "BFloat16"
+         : dtype == kFloat16  ? "Float16"
+         : dtype == kInt64    ? "int64_t"
+         : dtype == kUInt8    ? "uint8_t"
+                              : "bool";
+}
+
+constexpr char kKernelText[] =  // NOLINT(modernize-avoid-c-arrays): StrFormat checks it at compile time
+    R"(using namespace remat::internal;
+extern "C" __global__ void __launch_bounds__(%d) fused(const __grid_constant__ Array<uint64_t, %d> argument) {
+  const uint64_t* const words = argument.items;
+  constexpr int kWidth = %d;
+  const Cursor<%s, %d, kWidth> cursor(words);
+  if (!cursor.is_inside()) return;
+%s#pragma unroll
+  for (int lane = 0; lane < kWidth; ++lane) {
+%s  }
+%s}
+)";
+
+}  // namespace
+
+// Line N has its pack in pN, and one element of that in vN.
+std::string source_of(const KernelOutline& outline) {
+  using absl::StrAppendFormat;
+  using Kind = KernelOutline::Kind;
+  std::string before;
+  std::string each;
+  std::string after;
+  for (size_t n = 0; n < outline.lines.size(); ++n) {
+    const KernelOutline::Line& line = outline.lines[n];
+    const char* type = cuda_type_of(line.dtype);
+    const std::string words = concat("words + ", line.first_word);
+    switch (line.kind) {
+      case Kind::kLoad:
+        StrAppendFormat(&before, "  const auto p%d = cursor.load<%s, %d>(%s);\n", n, type, line.repeats, words);
+        StrAppendFormat(&each, "    const auto v%1$d = widen(p%1$d[lane]);\n", n);
+        break;
+      case Kind::kStore:
+        StrAppendFormat(&before, "  Pack<%s, kWidth> p%d;\n", type, n);
+        StrAppendFormat(&each, "    p%d[lane] = narrow<%s>(v%d);\n", n, type, line.operands[0]);
+        StrAppendFormat(&after, "  cursor.store(%s, p%d);\n", words, n);
+        break;
+      case Kind::kDraw:
+        StrAppendFormat(&before, "  const auto p%d = cursor.draw(%s);\n", n, words);
+        StrAppendFormat(&each, "    const auto v%1$d = p%1$d[lane];\n", n);
+        break;
+      case Kind::kNumber:
+        StrAppendFormat(&before, "  const auto v%d = from_words<%s>(%s);\n", n, type, words);
+        break;
+      case Kind::kFunction:
+        StrAppendFormat(&each, "    const auto v%d = rounded<%s>(from_words<%s>(%s)(v%s));\n", n, type, line.function,
+                        words, absl::StrJoin(line.operands.begin(), std::ranges::find(line.operands, -1), ", v"));
+        break;
+    }
+  }
+  return embedded_headers() + absl::StrFormat(kKernelText, KernelPlan::kThreads, outline.words, outline.width,
+                                              outline.is_huge ? "uint64_t" : "uint32_t", outline.rank, before, each,
+                                              after);
+}
+
+}  // namespace remat::internal

@@ -1,0 +1,35 @@
+// Elementwise ops that run as one op. Its inputs are the loads, and what lies between those and the stores is never
+// written.
+#pragma once
+
+#include <remat/runtime/tensor/op.h>
+
+#include <vector>
+
+namespace remat::internal {
+
+struct Chain {
+  static constexpr int kLeftOut = -1;
+
+  // Each spec has the sizes of its pass.
+  struct Step {
+    OpPtr op;                              // null for a load
+    Spec spec;                             // where its elements lie, or would if they were written
+    absl::InlinedVector<int, 3> operands;  // earlier steps; for a load, which input it is
+  };
+  struct Store {
+    int step;
+    size_t output;
+    Spec spec;  // within that output
+  };
+  // One kernel.
+  struct Pass {
+    std::vector<Step> steps;
+    std::vector<Store> stores;
+  };
+
+  std::vector<Pass> passes;  // a later one may overwrite what an earlier one stored
+  Specs outputs;
+};
+
+}  // namespace remat::internal

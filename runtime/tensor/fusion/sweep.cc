@@ -1,0 +1,196 @@
+// Choosing the terms to write, and writing them.
+#include <remat/runtime/tensor/fusion/deferral.h>
+
+#include <remat/runtime/tensor/fusion/chain_builder.h>
+#include <remat/runtime/tensor/op_task.h>
+
+#include <algorithm>
+
+namespace remat::internal {
+namespace {
+
+// Whether a term may stay deferred: it is short, and computing it reads no more than reading it would.
+class Thrift {
+ public:
+  Thrift(const Term& term, uint64_t sweep) : sweep_(sweep), bytes_left_(element_size(term.spec.dtype)) {}
+
+  // `offset` tells apart the slices through which a term is reached.
+  bool allows(const Term& term, int64_t offset = 0) {
+    if (term.is_patchwork() || --steps_left_ < 0) return false;
+    return std::ranges::all_of(term.operands, [&](const Term::Operand& operand) {
+      if (operand.term == nullptr) return true;
+      const Term& source = *operand.term;
+      const int64_t start = offset + operand.spec.offset;
+      if (source.is_deferred && source.mark != sweep_) return allows(source, start);
+      if (source.is_kept_for_a_part()) return false;
+      const bool is_small = kNegligible * operand.spec.extent() <= term.spec.numel();
+      return is_small || pay_for(source, start);
+    });
+  }
+
+ private:
+  static constexpr int64_t kNegligible = 16;
+
+  bool pay_for(const Term& source, int64_t start) {
+    const std::pair read(&source, start);
+    if (std::ranges::count(reads_, read) > 0) return true;
+    reads_.push_back(read);
+    const size_t bytes = element_size(source.spec.dtype);
+    return std::exchange(bytes_left_, bytes_left_ - bytes) >= bytes;
+  }
+
+  uint64_t sweep_;
+  size_t bytes_left_;  // for each element
+  int steps_left_ = 24;
+  absl::InlinedVector<std::pair<const Term*, int64_t>, 4> reads_;
+};
+
+}  // namespace
+
+void Deferral::settle(TensorList read, TensorList written, bool sweeps) {
+  if (deferred_.empty()) return;
+  ++sweep_;
+  Terms required;
+  for (const bool writes : {false, true}) {
+    for (const Tensor& tensor : writes ? written : read) {
+      if (tensor.defined() && storage_of(tensor).context.get() == &context_)
+        choose_for(required, storage_of(tensor), writes);
+    }
+  }
+  if (sweeps || !required.empty()) sweep(required);
+}
+
+Value* Deferral::value_of(const Storage& storage, Access access) {
+  ++sweep_;
+  Terms required;
+  choose_for(required, storage, access == Access::kWrite);
+  if (!required.empty()) sweep(required);
+  return storage.value;
+}
+
+void Deferral::finish() {
+  ++sweep_;
+  first_unswept_ = 0;
+  sweep({}, true);
+}
+
+void Deferral::choose_for(Terms& chosen, const Storage& storage, bool writes) {
+  if (storage.term == nullptr) return;
+  if (storage.term->is_deferred && std::exchange(storage.term->mark, sweep_) != sweep_) chosen.push_back(storage.term);
+  if (writes) choose_held_readers(chosen, *storage.term);
+}
+
+// Once those are written, nothing keeps the readers in between.
+void Deferral::choose_held_readers(Terms& chosen, const Term& term) {
+  for (Term* reader : term.readers) {
+    if (reader->holder != nullptr) {
+      choose_for(chosen, *reader->holder, false);
+    } else if (std::exchange(reader->visit, sweep_) != sweep_) {
+      choose_held_readers(chosen, *reader);
+    }
+  }
+}
+
+void Deferral::sweep(const Terms& required, bool finishes) {
+  Terms chosen = required;
+  auto next = deferred_.end();
+  while (next != deferred_.begin() && (*std::prev(next))->serial >= first_unswept_) --next;
+  for (; next != deferred_.end(); ++next) {
+    Term& term = **next;
+    // No chain can read a patchwork, so its readers will need it written.
+    const bool is_wanted = term.holder != nullptr || term.is_patchwork();
+    if (term.mark == sweep_ || !is_wanted) continue;
+    if (!(finishes && term.is_owed) && Thrift(term, sweep_).allows(term)) continue;
+    term.mark = sweep_;
+    chosen.push_back(term.shared_from_this());
+  }
+  first_unswept_ = swept_at_ = next_serial_;
+  std::ranges::sort(chosen, {}, &Term::serial);
+  try {
+    write_all(std::move(chosen));
+  } catch (const OutOfMemory&) {
+    // What this op does not need must not fail it, and single steps need the least room.
+    for (const std::shared_ptr<Term>& term : required) write_alone(*term, false);
+  }
+}
+
+// Neighbours that share work go in one chain.
+void Deferral::write_all(Terms terms) {
+  ChainBuilder builder;
+  size_t first_unwritten = 0;
+  const auto submit_up_to = [&](size_t end) {
+    if (!builder.outputs().empty()) submit(std::exchange(builder, {}));
+    for (; first_unwritten < end; ++first_unwritten) terms[first_unwritten] = nullptr;
+  };
+  const auto try_to_add = [&](Term& term) {
+    if (builder.add(term) && is_affordable(builder)) return true;
+    builder.take_back();
+    return false;
+  };
+  for (size_t i = 0; i < terms.size(); ++i) {
+    Term& term = *terms[i];
+    if (!term.is_deferred || try_to_add(term)) continue;
+    const bool had_company = !builder.outputs().empty();
+    submit_up_to(i);
+    if (!had_company || !try_to_add(term)) write_alone(term, true);
+  }
+  submit_up_to(terms.size());
+}
+
+void Deferral::write_alone(Term& term, bool fuses) {
+  while (term.is_deferred) {
+    ChainBuilder builder;
+    const bool is_whole = builder.add(term);
+    if (is_whole && (builder.place_to_cut() == nullptr || (fuses && is_affordable(builder))))
+      return submit(std::move(builder));
+    const std::shared_ptr<Term> first = builder.place_to_cut()->shared_from_this();
+    write_alone(*first, fuses);
+  }
+}
+
+// A chain needs all its operands at once, and again at each recomputation, when there may be less room than now.
+bool Deferral::is_affordable(const ChainBuilder& builder) {
+  return !context_.device().is_remat() || builder.is_trivial() ||
+         fits_beside_unevictable(builder.evictable_bytes() / 2 * 3);
+}
+
+void Deferral::submit(ChainBuilder builder) {
+  const std::vector<Term*>& terms = builder.outputs();
+  const Term& last = *terms.back();
+  const Pass callers_pass = current_origin().pass;
+  const OriginScope origin(last.origin);
+  std::unique_ptr<OpTask> task;
+  absl::InlinedVector<Value*, 8> inputs;
+  const auto read = [&](const Term* source, const Spec& spec) {
+    task->add_input(source != nullptr ? &spec : nullptr);
+    if (source != nullptr) inputs.push_back(source->value);
+  };
+  if (builder.is_trivial()) {
+    task = std::make_unique<OpTask>(context_, last.op);
+    for (const Term::Operand& operand : last.operands) read(operand.term.get(), operand.spec);
+  } else {
+    task = std::make_unique<OpTask>(context_, fuse_(builder.take_chain()));
+    for (const ChainBuilder::Load& load : builder.loads()) read(load.term, load.spec);
+  }
+  Specs specs;
+  absl::InlinedVector<size_t, 4> bytes;
+  for (const Term* term : terms) bytes.push_back(specs.emplace_back(term->spec).bytes() + context_.debug().guard_bytes);
+  task->add_outputs(specs);
+  const Values values = submit_task(context_, std::move(task), {.inputs = inputs, .output_bytes = bytes}, callers_pass);
+
+  Terms written;  // one may be all that holds another
+  for (Term* term : terms) written.push_back(term->shared_from_this());
+  for (size_t i = 0; i < written.size(); ++i) {
+    Term& term = *written[i];
+    term.value = values[i];
+    if (term.holder != nullptr) term.holder->value = term.value;
+    Label& label = context_.labels()[*term.value];
+    label.name = term.name;
+    label.origin = term.origin;
+    label.holder = term.holder != nullptr ? static_cast<const Shaped*>(term.holder) : &term;
+    stop_deferring(term);
+    review_written(term);
+  }
+}
+
+}  // namespace remat::internal
