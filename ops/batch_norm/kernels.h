@@ -195,8 +195,17 @@ struct GradientSource {
 
   REMAT_KERNEL static float before_relu(const Normalizer<N>& normalize, const Row& row, int i) {
     const float g = widen(row.grad[i]);
-    if (kEpilogue == Epilogue::kAddRelu) return (row.passed >> static_cast<unsigned>(i) & 1U) == 0 ? 0.F : g;
-    return kEpilogue == Epilogue::kRelu && normalize(i, widen(row.x[i])) <= 0 ? 0.F : g;
+    if (kEpilogue == Epilogue::kAddRelu) return zero_if((row.passed >> static_cast<unsigned>(i) & 1U) == 0, g);
+    return zero_if(kEpilogue == Epilogue::kRelu && normalize(i, widen(row.x[i])) <= 0, g);
+  }
+
+  // A CPU's compiler would branch on a choice, and the processor would guess wrong half the time.
+  REMAT_KERNEL static float zero_if(bool blocked, float value) {
+#ifdef __CUDA_ARCH__
+    return blocked ? 0.F : value;
+#else
+    return float_with_bits(bits_of(value) & (static_cast<uint32_t>(blocked) - 1U));
+#endif
   }
 };
 
