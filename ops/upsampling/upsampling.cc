@@ -1,91 +1,9 @@
-// Resizing channels-last images. Backward gathers from the outputs that read a pixel, so it needs no atomics.
 #include <remat/ops/common.h>
-#include <remat/ops/kernel/divider.h>
-#include <remat/ops/kernel/launch.h>
+#include <remat/ops/upsampling/kernels.h>
 
 namespace remat {
 namespace internal {
 namespace {
-
-enum class Sampling { kNearest, kLinear, kLinearOnCorners };
-
-struct ResizeAxis {
-  int input, output;
-  float scale;  // input positions to an output position
-  Sampling sampling;
-  float inverse_scale = scale == 0 ? 0 : 1 / scale;
-
-  // An output position blends two inputs.
-  struct Taps {
-    int low, high;
-    float high_share;
-  };
-
-  REMAT_KERNEL Taps taps(int position) const {
-    const auto at = static_cast<float>(position);
-    const float source = sampling == Sampling::kLinear ? fmaxf(scale * (at + 0.5F) - 0.5F, 0) : scale * at;
-    const int low = lesser(static_cast<int>(source), input - 1);
-    const bool blends = sampling != Sampling::kNearest && low + 1 < input;
-    return {low, blends ? low + 1 : low, blends ? source - static_cast<float>(low) : 0};
-  }
-
-  REMAT_KERNEL float share(int position, int source) const {
-    const Taps read = taps(position);
-    return source == read.low ? 1 - read.high_share : source == read.high ? read.high_share : 0;
-  }
-
-  // The first output position that reads `source` or a later input.
-  REMAT_KERNEL int first_reader(int source) const {
-    if (source == 0) return 0;
-    const float before = static_cast<float>(source - 1) * inverse_scale;  // where the input before it lies
-    int begin = static_cast<int>(fminf(fmaxf(before * 0.999999F - 1, 0), static_cast<float>(output)));
-    while (begin < output && taps(begin).high < source) ++begin;
-    return begin;
-  }
-};
-
-template <class T, int N>
-struct ResizeKernel {
-  ResizeAxis rows, columns;
-  PixelLocator locate;  // in what is written
-  bool backward;
-  const T* in;
-  T* out;
-
-  REMAT_KERNEL void operator()(int64_t pack) const {
-    const Pixel pixel = locate(pack * N);
-    const int height = backward ? rows.output : rows.input;
-    const int width = backward ? columns.output : columns.input;
-    Floats<N> total{};
-    const T* image = in + pixel.image * height * width * locate.channels.value() + pixel.channel;
-    const auto load = [&](int y, int x) {
-      return load_pack<N>(image + (int64_t{y} * width + x) * locate.channels.value());
-    };
-    const auto add = [&](const Pack<T, N>& values, float share) {
-      if (share == 0) return;  // an infinity stays where it is
-      REMAT_UNROLL
-      for (int i = 0; i < N; ++i) total[i] += share * widen(values[i]);
-    };
-    if (backward) {
-      const int left = columns.first_reader(pixel.x);
-      for (int y = rows.first_reader(pixel.y); y < height && rows.taps(y).low <= pixel.y; ++y) {
-        for (int x = left; x < width && columns.taps(x).low <= pixel.x; ++x)
-          add(load(y, x), rows.share(y, pixel.y) * columns.share(x, pixel.x));
-      }
-    } else {
-      const ResizeAxis::Taps y = rows.taps(pixel.y);
-      const ResizeAxis::Taps x = columns.taps(pixel.x);
-      const Array<Pack<T, N>, 4> corners{
-          {load(y.low, x.low), load(y.low, x.high), load(y.high, x.low), load(y.high, x.high)}};
-      REMAT_UNROLL
-      for (int corner = 0; corner < 4; ++corner) {
-        add(corners[corner],
-            (corner / 2 == 0 ? 1 - y.high_share : y.high_share) * (corner % 2 == 0 ? 1 - x.high_share : x.high_share));
-      }
-    }
-    store_floats(out + pack * N, total);
-  }
-};
 
 class Resize final : public Op {
  public:
@@ -105,13 +23,13 @@ class Resize final : public Op {
     visit_channel_packs(out->dtype, out->sizes[1], [&](auto pack) {
       using T = typename decltype(pack)::Element;
       constexpr int kWidth = decltype(pack)::kWidth;
-      for_each_index(launch, out->numel() / kWidth, int64_t{4} * kWidth,
-                     ResizeKernel<T, kWidth>{rows_,
-                                             columns_,
-                                             {out->sizes[2], out->sizes[3], out->sizes[1]},
-                                             backward_,
-                                             launch.inputs[0].as<T>(),
-                                             out.as<T>()});
+      constexpr int64_t kStretch = ResizeOperands<T>::kStretch;
+      const int64_t stretches = ceil_div(out->sizes[2], kStretch);
+      const int64_t calls = out->numel() / out->sizes[2] * stretches / kWidth;
+      const ResizeOperands<T> operands{
+          rows_, columns_, {stretches, out->sizes[3], out->sizes[1]}, launch.inputs[0].as<T>(), out.as<T>()};
+      backward_ ? for_each_index(launch, calls, 4 * kStretch * kWidth, ResizeBackwardKernel<T, kWidth>{operands})
+                : for_each_index(launch, calls, 2 * kStretch * kWidth, ResizeKernel<T, kWidth>{operands});
     });
   }
 

@@ -1,0 +1,151 @@
+// Resizing channels-last images. A call takes one pack of channels down a stretch of one column of the result, so that
+// it blends each row across only once. Backward gathers from the outputs that read a pixel, so it needs no atomics.
+#pragma once
+
+#include <remat/ops/kernel/divider.h>
+#include <remat/ops/kernel/launch.h>
+
+namespace remat::internal {
+
+enum class Sampling { kNearest, kLinear, kLinearOnCorners };
+
+struct ResizeAxis {
+  int input, output;
+  float scale;  // input positions to an output position
+  Sampling sampling;
+  float inverse_scale = scale == 0 ? 0 : 1 / scale;
+
+  // An output position blends two inputs.
+  struct Taps {
+    int low, high;
+    float high_share;
+  };
+
+  REMAT_KERNEL Taps taps(int position) const {
+    const auto at = static_cast<float>(position);
+    const float source = sampling == Sampling::kLinear ? fmaxf(scale * (at + 0.5F) - 0.5F, 0) : scale * at;
+    const int low = lesser(static_cast<int>(source), input - 1);
+    const bool blends = sampling != Sampling::kNearest && low + 1 < input;
+    return {low, blends ? low + 1 : low, blends ? source - static_cast<float>(low) : 0};
+  }
+
+  REMAT_KERNEL float share(int position, int source) const {
+    const Taps read = taps(position);
+    return source == read.low ? 1 - read.high_share : source == read.high ? read.high_share : 0;
+  }
+
+  // The first output position that reads `source` or a later input.
+  REMAT_KERNEL int first_reader(int source) const {
+    if (source == 0) return 0;
+    const float before = static_cast<float>(source - 1) * inverse_scale;  // where the input before it lies
+    int begin = static_cast<int>(fminf(fmaxf(before * 0.999999F - 1, 0), static_cast<float>(output)));
+    while (begin < output && taps(begin).high < source) ++begin;
+    return begin;
+  }
+};
+
+// A share of 0 adds nothing, so that an infinity stays where it is.
+template <class Values, int N>
+REMAT_KERNEL void add_share(Floats<N>& total, const Values& values, float share) {
+  if (share == 0) return;
+  REMAT_UNROLL
+  for (int i = 0; i < N; ++i) total[i] += share * widen(values[i]);
+}
+
+template <class T>
+struct ResizeOperands {
+  static constexpr int kStretch = 8;  // rows
+
+  ResizeAxis rows, columns;
+  PixelLocator locate;  // in what is written, with a stretch for a row
+  const T* in;
+  T* out;
+
+  REMAT_KERNEL int64_t at(const Pixel& place, int height, int width, int y, int x) const {
+    return ((place.image * height + y) * width + x) * locate.channels.value() + place.channel;
+  }
+};
+
+template <class T, int N>
+struct ResizeKernel : ResizeOperands<T> {
+  REMAT_KERNEL void operator()(int64_t pack) const {
+    const ResizeAxis& rows = this->rows;
+    const ResizeAxis& columns = this->columns;
+    const Pixel place = this->locate(pack * N);
+    const ResizeAxis::Taps x = columns.taps(place.x);
+    const int64_t channels = this->locate.channels.value();
+    const T* const column = this->in + this->at(place, rows.input, columns.input, 0, x.low);
+    const auto blended_across = [&](int y) {
+      const T* const left = column + y * channels * columns.input;
+      const Array<Pack<T, N>, 2> both{{load_pack<N>(left), load_pack<N>(left + (x.high - x.low) * channels)}};
+      Floats<N> blend{};
+      add_share(blend, both[0], 1 - x.high_share);
+      add_share(blend, both[1], x.high_share);
+      return blend;
+    };
+    const int first = place.y * this->kStretch;
+    T* written = this->out + this->at(place, rows.output, columns.output, first, place.x);
+    ResizeAxis::Taps held{-1, -1, 0};
+    Floats<N> low{};
+    Floats<N> high{};
+    for (int y = first; y < lesser(first + this->kStretch, rows.output); ++y, written += channels * columns.output) {
+      const ResizeAxis::Taps taps = rows.taps(y);
+      if (taps.low != held.low) low = taps.low == held.high ? high : blended_across(taps.low);
+      if (taps.high != held.high) high = taps.high == taps.low ? low : blended_across(taps.high);
+      held = taps;
+      Floats<N> total{};
+      add_share(total, low, 1 - taps.high_share);
+      add_share(total, high, taps.high_share);
+      store_floats(written, total);
+    }
+  }
+};
+
+template <class T, int N>
+struct ResizeBackwardKernel : ResizeOperands<T> {
+  static constexpr int kNear = 4;  // all the columns that read one, when the size is doubled
+
+  REMAT_KERNEL void operator()(int64_t pack) const {
+    const ResizeAxis& rows = this->rows;
+    const ResizeAxis& columns = this->columns;
+    const Pixel place = this->locate(pack * N);
+    const int64_t channels = this->locate.channels.value();
+    const int left = columns.first_reader(place.x);
+    int right = left;
+    while (right < columns.output && columns.taps(right).low <= place.x) ++right;
+    Floats<kNear> shares;
+    REMAT_UNROLL
+    for (int i = 0; i < kNear; ++i) shares[i] = left + i < right ? columns.share(left + i, place.x) : 0;
+    const auto summed_across = [&](int y) {
+      const T* const row = this->in + this->at(place, rows.output, columns.output, y, left);
+      Array<Pack<T, N>, kNear> near{};
+      REMAT_UNROLL
+      for (int i = 0; i < kNear; ++i) {
+        if (left + i < right) near[i] = load_pack<N>(row + i * channels);
+      }
+      Floats<N> sum{};
+      REMAT_UNROLL
+      for (int i = 0; i < kNear; ++i) add_share(sum, near[i], shares[i]);
+      for (int x = left + kNear; x < right; ++x)
+        add_share(sum, load_pack<N>(row + (x - left) * channels), columns.share(x, place.x));
+      return sum;
+    };
+    const int first = place.y * this->kStretch;
+    T* written = this->out + this->at(place, rows.input, columns.input, first, place.x);
+    int y = rows.first_reader(first);
+    Floats<N> next{};  // what the row below has gathered so far
+    for (int row = first; row < lesser(first + this->kStretch, rows.input);
+         ++row, written += channels * columns.input) {
+      Floats<N> total = next;
+      next = {};
+      for (; y < rows.output && rows.taps(y).low <= row; ++y) {
+        const Floats<N> sum = summed_across(y);
+        add_share(total, sum, rows.share(y, row));
+        add_share(next, sum, rows.share(y, row + 1));
+      }
+      store_floats(written, total);
+    }
+  }
+};
+
+}  // namespace remat::internal
