@@ -189,8 +189,8 @@ void add_transformer_ops(const BandwidthTable& table, int64_t batch) {
   const Tensor weight = table.random(768, remat::kFloat32).requires_grad_();
   const double size = bytes_of(x);
   const double both = size + bytes_of(narrow);
-  table.add(concat(describe(x), " to ", narrow.dtype()),
-            {{"layer_norm", both}, {"layer_norm_input_grad", both + size}, {"layer_norm_weight_grad", both}}, [&] {
+  table.add(concat(describe(x), " to ", narrow.dtype()), {{"layer_norm", both}, {"layer_norm_backward", both + size}},
+            [&] {
               return differentiate(x, narrow, [&](const Tensor& in) {
                 return remat::layer_norm(in, 768, weight, weight, 1e-5, narrow.dtype());
               });

@@ -33,7 +33,7 @@ class EstimatedLibraries final : public GpuLibraries {
     return 2 * align_up(static_cast<size_t>(count) * sizeof(int64_t));
   }
 
-  Preparation chain(const Problem& /*problem*/, const Chain& /*chain*/) const override { return {}; }
+  Preparation chain(const Chain& /*chain*/, int /*device_index*/) const override { return {}; }
 };
 
 }  // namespace

@@ -17,7 +17,7 @@ class GpuLibraries {
   virtual FusionPlatform attention_platform(Device device) const = 0;
   virtual FusedKernel attention(const Tensor& query, const AttentionProblem& problem) const = 0;
   virtual size_t sort_workspace_bytes(int64_t count, int bits) const = 0;
-  virtual Preparation chain(const Problem& problem, const Chain& chain) const = 0;
+  virtual Preparation chain(const Chain& chain, int device_index) const = 0;
 };
 
 // The context, or the tensor, is a GPU's.

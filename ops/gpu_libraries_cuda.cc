@@ -24,8 +24,8 @@ class RealLibraries final : public GpuLibraries {
     return prepare_cudnn_attention(query, problem);
   }
   size_t sort_workspace_bytes(int64_t count, int bits) const override { return cuda_sort_workspace_bytes(count, bits); }
-  Preparation chain(const Problem& problem, const Chain& chain) const override {
-    return prepare_cuda_chain(problem, chain);
+  Preparation chain(const Chain& chain, int device_index) const override {
+    return prepare_cuda_chain(chain, device_index);
   }
 };
 

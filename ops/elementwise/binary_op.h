@@ -57,7 +57,9 @@ class Binary final : public ElementwiseOp {
     return {contiguous_spec(*sizes, dtype)};
   }
 
-  Formula formula() const override { return Formula::of(function_, 2).with_numbers({scalars_[0], scalars_[1], 0}); }
+  Formula formula() const override {
+    return Formula::of(function_, 2, function_.type()).with_numbers({scalars_[0], scalars_[1], 0});
+  }
 
   void run(const Launch& launch) const override {
     const Array<MapInput, 2> inputs{MapInput{launch.inputs[0], scalars_[0]}, MapInput{launch.inputs[1], scalars_[1]}};

@@ -14,16 +14,16 @@ struct Identity {
 };
 
 struct Add {
-  static constexpr const char* kType = "Add";
   static constexpr bool kTakesIntegers = true;
   int64_t integer_alpha;
   float alpha;
+  REMAT_KERNEL const char* type() const { return alpha == 1 || alpha == -1 ? "PlainAdd" : "Add"; }
   REMAT_KERNEL float operator()(float a, float b) const { return multiply_add(alpha, b, a); }
   REMAT_KERNEL int64_t operator()(int64_t a, int64_t b) const { return a + integer_alpha * b; }
 };
 
 struct Mul {
-  static constexpr const char* kType = "Mul";
+  REMAT_KERNEL static const char* type() { return "Mul"; }
   static constexpr bool kTakesIntegers = true;
   template <class T>
   REMAT_KERNEL T operator()(T a, T b) const {
@@ -32,13 +32,13 @@ struct Mul {
 };
 
 struct Div {
-  static constexpr const char* kType = "Div";
+  REMAT_KERNEL static const char* type() { return "Div"; }
   static constexpr bool kTakesIntegers = false;
   REMAT_KERNEL float operator()(float a, float b) const { return a / b; }
 };
 
 struct Extreme {
-  static constexpr const char* kType = "Extreme";
+  REMAT_KERNEL static const char* type() { return "Extreme"; }
   static constexpr bool kTakesIntegers = true;
   bool largest;
   template <class T>
@@ -51,7 +51,7 @@ struct Extreme {
 enum Outcome : unsigned { kLess = 1, kEqual = 2, kGreater = 4, kUnordered = 8 };
 
 struct Compare {
-  static constexpr const char* kType = "Compare";
+  REMAT_KERNEL static const char* type() { return "Compare"; }
   static constexpr bool kTakesIntegers = true;
   unsigned outcomes;
   template <class T>

@@ -37,7 +37,7 @@ struct Formula {
   std::optional<RngState> draws{};                     // a further operand: the element's 16 random bits
 };
 
-OpPtr fuse(Chain chain);
+OpPtr fuse(const Chain& chain, Context& context);
 
 class ElementwiseOp : public Op {
  public:

@@ -1,9 +1,11 @@
+// The op that a chain becomes.
 #include <remat/ops/fusion/fused.h>
 
 #include <remat/base/hash.h>
 #include <remat/ops/copy/copy_kernel.h>
 #include <remat/ops/fusion/formula.h>
 #include <remat/ops/gpu_libraries.h>
+#include <remat/runtime/tensor/context.h>
 
 #include <absl/container/node_hash_map.h>
 #include <absl/strings/str_join.h>
@@ -64,27 +66,40 @@ void run_step_by_step(const Launch& launch, const Chain::Pass& pass) {
   }
 }
 
+// What it has settled is a GPU's kernels, or else the chain itself.
+class Fused final : public Op {
+ public:
+  Fused(const Chain& chain, Preparation preparation)
+      : name_(name_for(chain)), outputs_(chain.outputs), preparation_(std::move(preparation)) {
+    for (const Chain::Pass& pass : chain.passes) variant_ = mix(mix(variant_, pass.steps.size()), pass.stores.size());
+  }
+
+  const char* name() const override { return name_; }
+  Specs outputs(std::span<const Spec> /*inputs*/) const override { return outputs_; }
+  uint64_t variant() const override { return variant_; }
+  Preparation prepare(const Problem& /*problem*/) const override { return preparation_; }
+
+  void run(const Launch& launch) const override {
+    if constexpr (kWithCuda) {
+      if (launch.on_cuda) return run_cuda_chain(launch);
+    }
+    for (const Chain::Pass& pass : static_cast<const Chain*>(preparation_.settled.get())->passes)
+      run_step_by_step(launch, pass);
+  }
+
+ private:
+  const char* name_;
+  Specs outputs_;
+  Preparation preparation_;
+  uint64_t variant_ = 0;
+};
+
 }  // namespace
 
-Fused::Fused(Chain chain) : chain_(std::move(chain)), name_(name_for(chain_)) {}
-
-uint64_t Fused::variant() const {
-  uint64_t hash = 0;
-  for (const Chain::Pass& pass : chain_.passes) hash = mix(mix(hash, pass.steps.size()), pass.stores.size());
-  return hash;
+OpPtr fuse(const Chain& chain, Context& context) {
+  return std::make_shared<Fused>(chain, context.device().is_cuda()
+                                            ? gpu_libraries(context).chain(chain, context.device().index())
+                                            : Preparation{0, std::make_shared<Chain>(chain)});
 }
-
-Preparation Fused::prepare(const Problem& problem) const {
-  return problem.on_cuda ? gpu_libraries(problem.context).chain(problem, chain_) : Preparation();
-}
-
-void Fused::run(const Launch& launch) const {
-  if constexpr (kWithCuda) {
-    if (launch.on_cuda) return run_cuda_chain(launch);
-  }
-  for (const Chain::Pass& pass : chain_.passes) run_step_by_step(launch, pass);
-}
-
-OpPtr fuse(Chain chain) { return std::make_shared<Fused>(std::move(chain)); }
 
 }  // namespace remat::internal

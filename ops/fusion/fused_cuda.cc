@@ -1,12 +1,11 @@
 // Loads fused kernels, and launches them.
 #include <remat/ops/fusion/fused.h>
 
-#include <remat/device/card.h>
 #include <remat/device/cuda/driver.h>
+#include <remat/device/cuda/status.h>
 #include <remat/device/cuda/stream.h>
 #include <remat/ops/fusion/compiler.h>
 #include <remat/ops/fusion/kernel_plan.h>
-#include <remat/runtime/tensor/context.h>
 
 #include <absl/container/flat_hash_map.h>
 
@@ -40,13 +39,19 @@ CUkernel kernel_for(const KernelOutline& outline, int capability) {
 
 }  // namespace
 
-Preparation prepare_cuda_chain(const Problem& problem, const Chain& chain) {
-  const Card& card = card_at(problem.context.device().index());
+Preparation prepare_cuda_chain(const Chain& chain, int device_index) {
+  const auto ask = [&](cudaDeviceAttr attribute) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, attribute, device_index), "cudaDeviceGetAttribute");
+    return value;
+  };
+  // Not from card_at(), whose card a test may invent: this code has to load on the real one.
+  const int capability = 10 * ask(cudaDevAttrComputeCapabilityMajor) + ask(cudaDevAttrComputeCapabilityMinor);
   const auto kernels = std::make_shared<std::vector<ReadyKernel>>();
   for (const Chain::Pass& pass : chain.passes) {
     KernelPlan plan = plan_kernel(pass);
-    const KernelShape shape{kernel_for(plan.outline, 10 * card.major + card.minor), plan.blocks, KernelPlan::kThreads,
-                            0, card.major >= 9};
+    const KernelShape shape{kernel_for(plan.outline, capability), plan.blocks, KernelPlan::kThreads, 0,
+                            capability >= 90};
     kernels->push_back({shape, std::move(plan.argument)});
   }
   return {0, kernels};

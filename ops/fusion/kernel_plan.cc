@@ -15,9 +15,11 @@ class KernelPlanner {
       if (step.op == nullptr || step.op->depends_on_place()) addressed_.push_back(&step.spec);
     }
     merge_dimensions();
+    plan_.outline.lines.reserve(pass.steps.size() + pass.stores.size());
+    plan_.argument.words.reserve(pass.steps.size() + addressed_.size() * (1 + runs_.size()));
+    plan_.argument.addresses.reserve(addressed_.size());
     describe_grid();
-    std::vector<int> line_of_step;
-    line_of_step.reserve(pass.steps.size());
+    LineNumbers line_of_step;
     for (const Chain::Step& step : pass.steps)
       line_of_step.push_back(step.op != nullptr ? add_function(step, line_of_step) : add_load(step));
     for (const Chain::Store& store : pass.stores) add_store(store, line_of_step[static_cast<size_t>(store.step)]);
@@ -28,6 +30,7 @@ class KernelPlanner {
 
  private:
   using Kind = KernelOutline::Kind;
+  using LineNumbers = absl::InlinedVector<int, 48>;
 
   // The first store's dimensions in memory order, merged wherever all operands allow.
   void merge_dimensions() {
@@ -37,10 +40,10 @@ class KernelPlanner {
       const auto follows = [&](const Spec* spec) {
         return spec->strides[runs_.back().dim] == spec->strides[dim] * sizes_[dim];
       };
-      if (runs_.empty() || !std::ranges::all_of(addressed_, follows)) runs_.emplace_back();
+      if (runs_.empty() || !std::ranges::all_of(addressed_, follows)) runs_.push_back({0, 1});
       runs_.back() = {dim, runs_.back().size * sizes_[dim]};
     }
-    if (runs_.empty()) runs_.emplace_back();
+    if (runs_.empty()) runs_.push_back({0, 1});
   }
 
   int64_t stride_of(const Spec& spec, size_t run) const {
@@ -108,19 +111,23 @@ class KernelPlanner {
     plan_.outline.lines.back().operands[0] = line;
   }
 
-  int add_number(const Scalar& number) {
+  // A number that a bfloat16 holds, such as 0.5, can take part in the quicker arithmetic of that type.
+  int add_number(const Scalar& number, DType result) {
     const bool is_float = is_floating_point(number.dtype());
-    add_line(Kind::kNumber, is_float ? kFloat32 : kInt64);
-    add_word(is_float ? int64_t{bits_of(number.to<float>())} : number.to<int64_t>());
+    const auto real = number.to<float>();
+    const bool is_short = result == kBFloat16 && widen(BFloat16::nearest(real)) == real;
+    add_line(Kind::kNumber, !is_float ? kInt64 : is_short ? kBFloat16 : kFloat32);
+    add_word(is_float ? int64_t{bits_of(real)} : number.to<int64_t>());
     return last_line();
   }
 
-  int add_function(const Chain::Step& step, const std::vector<int>& line_of_step) {
+  int add_function(const Chain::Step& step, const LineNumbers& line_of_step) {
     const Formula formula = static_cast<const ElementwiseOp&>(*step.op).formula();
     std::array operands{-1, -1, -1, -1};
     for (size_t i = 0; i < formula.arity; ++i) {
       const bool is_tensor = i < step.operands.size() && step.operands[i] != Chain::kLeftOut;
-      operands[i] = is_tensor ? line_of_step[static_cast<size_t>(step.operands[i])] : add_number(formula.numbers[i]);
+      operands[i] = is_tensor ? line_of_step[static_cast<size_t>(step.operands[i])]
+                              : add_number(formula.numbers[i], step.spec.dtype);
     }
     if (formula.draws) {
       operands[formula.arity] = add_addressed(Kind::kDraw, step.spec, static_cast<size_t>(step.spec.offset));
@@ -136,13 +143,13 @@ class KernelPlanner {
 
   // Neighbouring dimensions that count as one.
   struct Run {
-    size_t dim = 0;  // the innermost of them
-    int64_t size = 1;
+    size_t dim;  // the innermost of them
+    int64_t size;
   };
 
   const Dims& sizes_;
   absl::InlinedVector<const Spec*, 16> addressed_;
-  std::vector<Run> runs_;
+  absl::InlinedVector<Run, Dims::kCapacity> runs_;
   KernelPlan plan_;
 };
 

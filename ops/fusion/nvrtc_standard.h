@@ -14,7 +14,8 @@ inline constexpr bool is_same_v<A, A> = true;
 template <class T>
 inline constexpr bool is_floating_point_v = is_same_v<T, float>;
 template <class T>
-inline constexpr bool is_integral_v = is_same_v<T, bool> || is_same_v<T, uint8_t> || is_same_v<T, int64_t>;
+inline constexpr bool is_integral_v =
+    is_same_v<T, bool> || is_same_v<T, uint8_t> || is_same_v<T, uint32_t> || is_same_v<T, int64_t>;
 
 template <bool kFirst, class A, class B>
 struct conditional {

@@ -8,18 +8,86 @@ __device__ __forceinline__ T from_words(const uint64_t* words) {
   return value;
 }
 
-// What writing the value as a T and reading it again would give.
-template <class T, class Wide>
-__device__ __forceinline__ Compute<T> rounded(Wide value) {
-#if __CUDA_ARCH__ >= 800
-  // Beside a zero, a bfloat16 is already the float.
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    uint32_t bits;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(static_cast<float>(value)), "f"(0.F));
-    return float_with_bits(bits);
+// Two neighbouring elements, as they would be after being written as a T and read again.
+template <class T>
+struct Pair {
+  Compute<T> values[2];
+
+  template <class Wide>
+  __device__ __forceinline__ static Pair of(Wide first, Wide second) {
+    return {{widen(narrow<T>(first)), widen(narrow<T>(second))}};
   }
+  __device__ __forceinline__ static Pair exactly(T first, T second) { return {{widen(first), widen(second)}}; }
+  __device__ __forceinline__ Compute<T> operator[](int i) const { return values[i]; }
+  __device__ __forceinline__ T element(int i) const { return narrow<T>(values[i]); }
+};
+
+template <class T, class Function, class... In>
+__device__ __forceinline__ Pair<T> apply(T /*result*/, const Function& function, const Pair<In>&... operands) {
+  return Pair<T>::of(function(operands[0]...), function(operands[1]...));
+}
+
+// An Add whose alpha is 1 or -1.
+struct PlainAdd : Add {};
+
+#if __CUDA_ARCH__ >= 800
+// A long chain on 16 bits is bound by its instructions, so two bfloat16s share a register and are rounded as one.
+template <>
+struct Pair<BFloat16> {
+  uint32_t bits;
+
+  template <class Wide>
+  __device__ __forceinline__ static Pair of(Wide first, Wide second) {
+    Pair pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair.bits) : "f"(float(second)), "f"(float(first)));
+    return pair;
+  }
+  __device__ __forceinline__ static Pair exactly(BFloat16 first, BFloat16 second) {
+    Pair pair;
+    asm("mov.b32 %0, {%1, %2};" : "=r"(pair.bits) : "h"(first.bits), "h"(second.bits));
+    return pair;
+  }
+  __device__ __forceinline__ float operator[](int i) const {
+    return float_with_bits(i == 0 ? bits << 16 : bits & 0xFFFF0000);
+  }
+  __device__ __forceinline__ BFloat16 element(int i) const {
+    BFloat16 halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0].bits), "=h"(halves[1].bits) : "r"(bits));
+    return halves[i];
+  }
+};
+
+// These round once where the ops' own kernels round to float32 first. For a sum or a product of two bfloat16s that
+// comes to the same, since a float32 has more than twice their digits (Figueroa, 1995).
+__device__ __forceinline__ Pair<BFloat16> multiply_add(Pair<BFloat16> a, Pair<BFloat16> b, Pair<BFloat16> c) {
+  Pair<BFloat16> result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result.bits) : "r"(a.bits), "r"(b.bits), "r"(c.bits));
+  return result;
+}
+__device__ __forceinline__ Pair<BFloat16> apply(BFloat16, const Mul&, const Pair<BFloat16>& a,
+                                                const Pair<BFloat16>& b) {
+  return multiply_add(a, b, Pair<BFloat16>{0x80008000});  // adding -0 keeps the sign of a zero
+}
+__device__ __forceinline__ Pair<BFloat16> apply(BFloat16, const PlainAdd& add, const Pair<BFloat16>& a,
+                                                const Pair<BFloat16>& b) {
+  return multiply_add(Pair<BFloat16>::of(add.alpha, add.alpha), b, a);
+}
 #endif
-  return widen(narrow<T>(value));
+
+template <class T, int kWidth>
+__device__ __forceinline__ Pair<T> pair_at(const Array<T, kWidth>& pack, int lane) {
+  return Pair<T>::exactly(pack[lane], pack[lesser(lane + 1, kWidth - 1)]);
+}
+
+template <class T, int kWidth>
+__device__ __forceinline__ void put_pair(Array<T, kWidth>& pack, int lane, const Pair<T>& pair) {
+  pack[lane] = pair.element(0);
+  if (kWidth > 1) pack[lane + 1] = pair.element(1);
+}
+
+template <class T>
+__device__ __forceinline__ Pair<T> number(const uint64_t* words) {
+  return Pair<T>::of(from_words<Compute<T>>(words), from_words<Compute<T>>(words));
 }
 
 // The pack of elements that a thread takes. `Index` is 32 bits wide wherever that is enough.

@@ -43,14 +43,14 @@ extern "C" __global__ void __launch_bounds__(%d) fused(const __grid_constant__ A
   const Cursor<%s, %d, kWidth> cursor(words);
   if (!cursor.is_inside()) return;
 %s#pragma unroll
-  for (int lane = 0; lane < kWidth; ++lane) {
+  for (int lane = 0; lane < kWidth; lane += 2) {
 %s  }
 %s}
 )";
 
 }  // namespace
 
-// Line N has its pack in pN, and one element of that in vN.
+// Line N has its pack in pN, and two elements of that in vN.
 std::string source_of(const KernelOutline& outline) {
   using absl::StrAppendFormat;
   using Kind = KernelOutline::Kind;
@@ -64,22 +64,22 @@ std::string source_of(const KernelOutline& outline) {
     switch (line.kind) {
       case Kind::kLoad:
         StrAppendFormat(&before, "  const auto p%d = cursor.load<%s, %d>(%s);\n", n, type, line.repeats, words);
-        StrAppendFormat(&each, "    const auto v%1$d = widen(p%1$d[lane]);\n", n);
+        StrAppendFormat(&each, "    const auto v%1$d = pair_at(p%1$d, lane);\n", n);
         break;
       case Kind::kStore:
         StrAppendFormat(&before, "  Pack<%s, kWidth> p%d;\n", type, n);
-        StrAppendFormat(&each, "    p%d[lane] = narrow<%s>(v%d);\n", n, type, line.operands[0]);
+        StrAppendFormat(&each, "    put_pair(p%d, lane, v%d);\n", n, line.operands[0]);
         StrAppendFormat(&after, "  cursor.store(%s, p%d);\n", words, n);
         break;
       case Kind::kDraw:
         StrAppendFormat(&before, "  const auto p%d = cursor.draw(%s);\n", n, words);
-        StrAppendFormat(&each, "    const auto v%1$d = p%1$d[lane];\n", n);
+        StrAppendFormat(&each, "    const auto v%1$d = pair_at(p%1$d, lane);\n", n);
         break;
       case Kind::kNumber:
-        StrAppendFormat(&before, "  const auto v%d = from_words<%s>(%s);\n", n, type, words);
+        StrAppendFormat(&before, "  const auto v%d = number<%s>(%s);\n", n, type, words);
         break;
       case Kind::kFunction:
-        StrAppendFormat(&each, "    const auto v%d = rounded<%s>(from_words<%s>(%s)(v%s));\n", n, type, line.function,
+        StrAppendFormat(&each, "    const auto v%d = apply(%s{}, from_words<%s>(%s), v%s);\n", n, type, line.function,
                         words, absl::StrJoin(line.operands.begin(), std::ranges::find(line.operands, -1), ", v"));
         break;
     }

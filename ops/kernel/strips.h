@@ -22,13 +22,19 @@ struct Strip {
     const int64_t step = row_step * channels;
     int64_t at = (image_row + first_row) * channels + channel;
     int64_t left = rows;
-    for (; left >= kLoadsInFlight; left -= kLoadsInFlight, at += kLoadsInFlight * step) {
-      Array<decltype(load(at)), kLoadsInFlight> loaded;
-      REMAT_UNROLL
-      for (int i = 0; i < kLoadsInFlight; ++i) loaded[i] = load(at + i * step);
-      REMAT_UNROLL
-      for (int i = 0; i < kLoadsInFlight; ++i) use(at + i * step, loaded[i]);
-    }
+    // A pass over one tensor needs more rows under way to have as many bytes.
+    constexpr int kRows = kLoadsInFlight > 1 && sizeof(load(at)) <= 16 ? 2 * kLoadsInFlight : kLoadsInFlight;
+    const auto walk_by = [&]<int kCount>(std::integral_constant<int, kCount>) {
+      for (; left >= kCount; left -= kCount, at += kCount * step) {
+        Array<decltype(load(at)), kCount> loaded;
+        REMAT_UNROLL
+        for (int i = 0; i < kCount; ++i) loaded[i] = load(at + i * step);
+        REMAT_UNROLL
+        for (int i = 0; i < kCount; ++i) use(at + i * step, loaded[i]);
+      }
+    };
+    if constexpr (kRows > kLoadsInFlight) walk_by(std::integral_constant<int, kRows>());
+    walk_by(std::integral_constant<int, kLoadsInFlight>());
     for (; left > 0; --left, at += step) use(at, load(at));
   }
 };

@@ -1,5 +1,5 @@
 #include <remat/ops/common.h>
-#include <remat/ops/norm/row_norm_kernels.h>
+#include <remat/ops/norm/row_norm_sweep.h>
 
 #include <cfloat>
 
@@ -32,7 +32,7 @@ struct RowNormKind {
   }
 };
 
-// The inputs of all three ops begin with x and the weight. This one then takes the bias, and gives the rows' spreads
+// The inputs of both ops begin with x and the weight. This one then takes the bias, and gives the rows' spreads
 // too.
 class RowNorm final : public Op {
  public:
@@ -58,61 +58,66 @@ class RowNorm final : public Op {
   RowNormKind kind_;
 };
 
-// Then the spreads, the result's gradient, and an optional addend.
-class RowNormInputGradient final : public Op {
+// Then the spreads, the result's gradient, and an optional addend. It gives the input's gradient if that is wanted, and
+// then those of the weight and the bias if they are.
+class RowNormBackward final : public Op {
  public:
-  explicit RowNormInputGradient(const RowNormKind& kind) : kind_(kind) {}
-  const char* name() const override { return kind_.centres ? "layer_norm_input_grad" : "rms_norm_input_grad"; }
+  RowNormBackward(const RowNormKind& kind, bool to_input, const std::optional<Dims>& parameter_sizes)
+      : kind_(kind), to_input_(to_input), parameter_sizes_(parameter_sizes) {}
+  const char* name() const override { return kind_.centres ? "layer_norm_backward" : "rms_norm_backward"; }
+
   Specs outputs(std::span<const Spec> inputs) const override {
-    return {contiguous_spec(inputs[0].sizes, inputs[0].dtype)};
+    Specs specs(to_input_ ? 1 : 0, contiguous_spec(inputs[0].sizes, inputs[0].dtype));
+    if (parameter_sizes_) specs.insert(specs.end(), 2, contiguous_spec(*parameter_sizes_, kFloat32));
+    return specs;
   }
 
-  void run(const Launch& launch) const override {
-    kind_.visit(launch.inputs[0]->dtype, [&](auto pack, auto result) {
-      using In = typename decltype(pack)::Element;
-      using Out = decltype(result);
-      for_each_row(launch, launch.inputs[2]->sizes[0], kind_.columns,
-                   RowNormInputGradientKernel<In, Out, decltype(pack)::kWidth>{
-                       kind_.rows<In>(launch, launch.inputs[2]), launch.inputs[3].as<Out>(), launch.inputs[4].as<In>(),
-                       launch.outputs[0].as<In>()});
-    });
-  }
-
- private:
-  RowNormKind kind_;
-};
-
-// Then the spreads and the result's gradient. It gives the gradients of the weight and the bias.
-class RowNormParameterGradients final : public Op {
- public:
-  RowNormParameterGradients(const RowNormKind& kind, const Dims& sizes) : kind_(kind), sizes_(sizes) {}
-  const char* name() const override { return kind_.centres ? "layer_norm_weight_grad" : "rms_norm_weight_grad"; }
-  Specs outputs(std::span<const Spec> /*inputs*/) const override { return Specs(2, contiguous_spec(sizes_, kFloat32)); }
   Preparation prepare(const Problem& problem) const override {
-    return {grid(problem.inputs[0], problem.on_cuda).partials_bytes()};
+    if (!parameter_sizes_) return {};
+    const std::optional<RowSweepGrid> sweep = sweep_of(problem.inputs[0], problem.on_cuda);
+    return {sweep ? sweep->partials_bytes() : strips_of(problem.inputs[0], problem.on_cuda).partials_bytes()};
   }
 
   void run(const Launch& launch) const override {
-    const StripGrid strips = grid(*launch.inputs[0].spec, launch.on_cuda);
-    auto* partials = reinterpret_cast<float*>(launch.workspace);
     kind_.visit(launch.inputs[0]->dtype, [&](auto pack, auto result) {
-      using In = typename decltype(pack)::Element;
-      using Out = decltype(result);
-      for_each_strip(launch, strips,
-                     RowNormParameterSumsKernel<In, Out, decltype(pack)::kWidth>{
-                         kind_.rows<In>(launch, launch.inputs[2]), launch.inputs[3].as<Out>(), kind_.columns},
-                     partials);
+      run_as<typename decltype(pack)::Element, decltype(result), decltype(pack)::kWidth>(launch);
     });
-    finish_strip_sums(launch, strips, partials, launch.outputs[0].as<float>(), launch.outputs[1].as<float>());
   }
 
  private:
-  StripGrid grid(const Spec& x, bool on_cuda) const {
+  template <class In, class Out, int N>
+  void run_as(const Launch& launch) const {
+    const Spec& x = *launch.inputs[0].spec;
+    const RowNormInputGradientKernel<In, Out, N> to_input{kind_.rows<In>(launch, launch.inputs[2]),
+                                                          launch.inputs[3].as<Out>(), launch.inputs[4].as<In>(),
+                                                          launch.outputs[0].as<In>()};
+    if (parameter_sizes_) {
+      const std::span<const Operand> grads = launch.outputs.last(2);
+#ifdef __CUDACC__
+      if (const std::optional<RowSweepGrid> sweep = sweep_of(x, launch.on_cuda))
+        return sweep_rows(launch, *sweep, to_input, grads[0].as<float>(), grads[1].as<float>());
+#endif
+      const StripGrid strips = strips_of(x, launch.on_cuda);
+      auto* partials = reinterpret_cast<float*>(launch.workspace);
+      for_each_strip(launch, strips, RowNormParameterSumsKernel<In, Out, N>{to_input, to_input.grad, kind_.columns},
+                     partials);
+      finish_strip_sums(launch, strips, partials, grads[0].as<float>(), grads[1].as<float>());
+    }
+    if (to_input_) for_each_row(launch, x.numel() / kind_.columns, kind_.columns, to_input);
+  }
+
+  StripGrid strips_of(const Spec& x, bool on_cuda) const {
     return {x.numel() / kind_.columns, kind_.columns, x.dtype, on_cuda};
   }
 
+  std::optional<RowSweepGrid> sweep_of(const Spec& x, bool on_cuda) const {
+    const RowSweepGrid grid(x.numel() / kind_.columns, kind_.columns, x.dtype);
+    return on_cuda && to_input_ && grid.is_possible() ? std::optional(grid) : std::nullopt;
+  }
+
   RowNormKind kind_;
-  Dims sizes_;
+  bool to_input_;
+  std::optional<Dims> parameter_sizes_;
 };
 
 Tensor row_norm(const Tensor& input, const Dims& shape, const Tensor& weight, const Tensor& bias, bool centres,
@@ -140,19 +145,13 @@ Tensor row_norm(const Tensor& input, const Dims& shape, const Tensor& weight, co
   const Results results = execute(std::make_shared<RowNorm>(kind), {x, scale, shift});
   if (!wants_gradient({x, scale, shift})) return results[0];
   attach_gradient(results[0], name, {x, scale, shift}, {x, scale, results[1]}, [kind, shape](const Backward& b) {
-    const Tensor grad = as_contiguous(b.grad);
+    const Tensor gathered = b.needs(0) ? b.take_gathered(0) : Tensor();
+    const auto op = std::make_shared<RowNormBackward>(kind, b.needs(0),
+                                                      b.needs(1) || b.needs(2) ? std::optional(shape) : std::nullopt);
+    const Results made = execute(op, {b.saved[0], b.saved[1], b.saved[2], as_contiguous(b.grad),
+                                      gathered.defined() ? as_contiguous(gathered) : gathered});
     Tensors grads(3);
-    if (b.needs(1) || b.needs(2)) {
-      const Results sums =
-          execute(std::make_shared<RowNormParameterGradients>(kind, shape), {b.saved[0], {}, b.saved[2], grad});
-      std::copy(sums.begin(), sums.end(), grads.begin() + 1);
-    }
-    if (b.needs(0)) {
-      const Tensor gathered = b.take_gathered(0);
-      grads[0] = execute(
-          std::make_shared<RowNormInputGradient>(kind),
-          {b.saved[0], b.saved[1], b.saved[2], grad, gathered.defined() ? as_contiguous(gathered) : gathered})[0];
-    }
+    std::ranges::copy(made, grads.begin() + (b.needs(0) ? 0 : 1));
     return grads;
   });
   return results[0];

@@ -7,11 +7,15 @@
 
 namespace remat::internal {
 
-struct Spread {
+struct alignas(8) Spread {
   float mean;
   float inverse_deviation;
 
   REMAT_KERNEL float normalized(float x) const { return (x - mean) * inverse_deviation; }
+  // `level` and `slope` are the row's means of the weighted gradient, and of its product with the normalized x.
+  REMAT_KERNEL float input_gradient(float x, float weighted_grad, float level, float slope) const {
+    return (weighted_grad - level - normalized(x) * slope) * inverse_deviation;
+  }
 };
 
 // A weight or a bias, which may be null.
@@ -93,9 +97,7 @@ struct RowNormInputGradientKernel : NormedRows<In> {
       return in;
     };
     walk_row<N>(begin, this->columns, load_with_addend, [&](auto run, const auto& in) {
-      run.store(x_grad, [&](int i) {
-        return (in[1][i] - level - spread.normalized(in[0][i]) * slope) * spread.inverse_deviation + in[2][i];
-      });
+      run.store(x_grad, [&](int i) { return spread.input_gradient(in[0][i], in[1][i], level, slope) + in[2][i]; });
     });
   }
 };

@@ -57,7 +57,6 @@ template <class T, int N>
 struct GlobalPoolKernel {
   Divider channels;
   int64_t pixels;
-  bool backward;
   const T* in;
   T* out;
 
@@ -85,12 +84,35 @@ struct GlobalPoolKernel {
 
   REMAT_KERNEL void operator()(int64_t pack) const {
     const auto [image, channel] = channels.divide(pack * N);
-    const int64_t first = image * pixels * channels.value() + channel;
-    Floats<N> values = backward ? load_floats<N>(in + pack * N) : sum_from(first);
+    Floats<N> values = sum_from(image * pixels * channels.value() + channel);
     REMAT_UNROLL
     for (int i = 0; i < N; ++i) values[i] *= 1 / static_cast<float>(pixels);
-    if (!backward) return store_floats(out + pack * N, values);
-    for (int64_t pixel = 0; pixel < pixels; ++pixel) store_floats(out + first + pixel * channels.value(), values);
+    store_floats(out + pack * N, values);
+  }
+};
+
+// A call writes one pack of channels to a few neighbouring pixels.
+template <class T, int N>
+struct GlobalPoolBackwardKernel {
+  static constexpr int kPixelsEach = 4;
+  Divider channels;
+  Divider groups;  // of pixels, in an image
+  int64_t pixels;
+  float share;
+  const T* grad;
+  T* out;
+
+  REMAT_KERNEL void operator()(int64_t pack) const {
+    const auto [group_in_batch, channel] = channels.divide(pack * N);
+    const auto [image, group] = groups.divide(group_in_batch);
+    Floats<N> values = load_floats<N>(grad + image * channels.value() + channel);
+    REMAT_UNROLL
+    for (int i = 0; i < N; ++i) values[i] *= share;
+    T* const first = out + (image * pixels + group * kPixelsEach) * channels.value() + channel;
+    REMAT_UNROLL
+    for (int i = 0; i < kPixelsEach; ++i) {
+      if (group * kPixelsEach + i < pixels) store_floats(first + i * channels.value(), values);
+    }
   }
 };
 

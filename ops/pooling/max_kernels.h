@@ -123,15 +123,19 @@ struct HalvingMaxPoolBackwardKernel {
   REMAT_KERNEL void operator()(int64_t pack) const {
     constexpr int kWindows = kSide - 1;  // along each axis, counting back from the square's own
     const Pixel square = locate_square(pack * N);
-    Array<Pack<uint8_t, N>, kWindows * kWindows> places{};
-    Array<Pack<T, N>, kWindows * kWindows> grads{};
+    Array<Pack<uint8_t, N>, kWindows * kWindows> places;
+    Array<Pack<T, N>, kWindows * kWindows> grads;
+    Array<bool, kWindows * kWindows> exists;
+    // The nearest window stands in for one that is not there, since a branch would make each load wait for the last.
     REMAT_UNROLL
     for (int window = 0; window < kWindows * kWindows; ++window) {
       const int y = square.y - window / kWindows;
       const int x = square.x - window % kWindows;
-      if (y < 0 || y >= shape.rows.output || x < 0 || x >= shape.columns.output) continue;
-      places[window] = load_pack<N>(winners + shape.output_at(square, y, x));
-      grads[window] = load_pack<N>(grad + shape.output_at(square, y, x));
+      exists[window] = y >= 0 && y < shape.rows.output && x >= 0 && x < shape.columns.output;
+      const int64_t at = shape.output_at(square, lesser(greater(y, 0), shape.rows.output - 1),
+                                         lesser(greater(x, 0), shape.columns.output - 1));
+      places[window] = load_pack<N>(winners + at);
+      grads[window] = load_pack<N>(grad + at);
     }
     REMAT_UNROLL
     for (int corner = 0; corner < 4; ++corner) {
@@ -141,8 +145,11 @@ struct HalvingMaxPoolBackwardKernel {
         const int r = corner / 2 + 2 * (window / kWindows);
         const int s = corner % 2 + 2 * (window % kWindows);
         if (r >= kSide || s >= kSide) continue;
+        const int tap = exists[window] ? r * kSide + s : -1;
         REMAT_UNROLL
-        for (int i = 0; i < N; ++i) total[i] += places[window][i] == r * kSide + s ? widen(grads[window][i]) : 0.F;
+        for (int i = 0; i < N; ++i) {
+          if (places[window][i] == tap) total[i] += widen(grads[window][i]);
+        }
       }
       const int y = shape.rows.origin(square.y) + corner / 2;
       const int x = shape.columns.origin(square.x) + corner % 2;

@@ -60,11 +60,14 @@ class Pooling final : public Op {
     const T* in = launch.inputs[0].as<T>();
     T* out = launch.outputs[0].as<T>();
     const int64_t pixels = int64_t{shape_.rows.input} * shape_.columns.input;
-    // Backward keeps a thread for each pixel where the images are large, and so few threads would have to write them.
-    if (shape_.rows.kernel == 0 && shape_.rows.output == 1 && shape_.columns.output == 1 &&
-        (!backward_ || pixels <= 256)) {
-      return for_each_index(launch, launch.inputs[0]->sizes[0] * shape_.channels / N, pixels * N,
-                            GlobalPoolKernel<T, N>{shape_.channels, pixels, backward_, in, out});
+    if (shape_.rows.kernel == 0 && shape_.rows.output == 1 && shape_.columns.output == 1) {
+      const int64_t packs = launch.inputs[0]->sizes[0] * shape_.channels / N;
+      if (!backward_)
+        return for_each_index(launch, packs, pixels * N, GlobalPoolKernel<T, N>{shape_.channels, pixels, in, out});
+      using Kernel = GlobalPoolBackwardKernel<T, N>;
+      const int64_t groups = ceil_div(pixels, Kernel::kPixelsEach);
+      return for_each_index(launch, packs * groups, Kernel::kPixelsEach * N,
+                            Kernel{shape_.channels, groups, pixels, 1 / static_cast<float>(pixels), in, out});
     }
     backward_ ? for_each_pack<N>(launch, AvgPoolBackwardKernel<T, N>{shape_, in, out})
               : for_each_pack<N>(launch, AvgPoolKernel<T, N>{shape_, in, out});

@@ -116,18 +116,18 @@ struct ResizeBackwardKernel : ResizeOperands<T> {
     Floats<kNear> shares;
     REMAT_UNROLL
     for (int i = 0; i < kNear; ++i) shares[i] = left + i < right ? columns.share(left + i, place.x) : 0;
+    const T* const corner = this->in + this->at(place, rows.output, columns.output, 0, 0);
     const auto summed_across = [&](int y) {
-      const T* const row = this->in + this->at(place, rows.output, columns.output, y, left);
-      Array<Pack<T, N>, kNear> near{};
+      const T* const row = corner + y * channels * columns.output;
+      // A column with no share is loaded all the same, since a branch would make each load wait for the last.
+      Array<Pack<T, N>, kNear> near;
       REMAT_UNROLL
-      for (int i = 0; i < kNear; ++i) {
-        if (left + i < right) near[i] = load_pack<N>(row + i * channels);
-      }
+      for (int i = 0; i < kNear; ++i) near[i] = load_pack<N>(row + greater(lesser(left + i, right - 1), 0) * channels);
       Floats<N> sum{};
       REMAT_UNROLL
       for (int i = 0; i < kNear; ++i) add_share(sum, near[i], shares[i]);
       for (int x = left + kNear; x < right; ++x)
-        add_share(sum, load_pack<N>(row + (x - left) * channels), columns.share(x, place.x));
+        add_share(sum, load_pack<N>(row + x * channels), columns.share(x, place.x));
       return sum;
     };
     const int first = place.y * this->kStretch;

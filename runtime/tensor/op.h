@@ -18,7 +18,7 @@ struct Chain;
 
 using OpPtr = std::shared_ptr<const Op>;
 // Makes one op of a chain of elementwise ones.
-using Fuser = OpPtr (*)(Chain chain);
+using Fuser = OpPtr (*)(const Chain& chain, Context& context);
 using Specs = absl::InlinedVector<Spec, 2>;
 
 // A tensor as a kernel sees it. The pointer holds until the kernel has been launched.

@@ -98,6 +98,7 @@ TEST_F(InventedCard, WithoutVirtualMemoryTheBitsAreTheSameOn_cuda) {
   const Device device = "cuda+remat";
   const ScopedContext context(device);
   EXPECT_EQ(stats(device).reserved_bytes, 0U);
+  set_fusion(device, false);  // or the chain would need no memory
   set_budget(device, 16 * kMiB);
   {
     const Tensor kept = weight.to(kCUDA).to(device);

@@ -1,10 +1,10 @@
 #include <remat/ops/fusion/compiler.h>
-#include <remat/ops/fusion/fused.h>
 #include <remat/ops/fusion/kernel_plan.h>
 #include <remat/ops/fusion/kernel_store.h>
 #include <remat/runtime/tensor/fusion/projection.h>
 #include <remat/runtime/tensor/op_task.h>
 
+#include <numeric>
 #include <random>
 #include <thread>
 
@@ -87,6 +87,19 @@ TEST_P(Fusion, EveryFunctionKeepsItsBits) {
   const Tensor b = cat({odd, randn(4080), odd});
   for (const DType dtype : {kFloat32, kBFloat16, kFloat16})
     expect_unfused_bits(every_function, {a.to(dtype), b.to(dtype)});
+}
+
+// A fused kernel adds and multiplies them with other instructions than the ops' own kernels use.
+TEST_P(Fusion, EveryBFloat16KeepsItsBits) {
+  std::vector<uint16_t> patterns(1U << 16U);
+  std::iota(patterns.begin(), patterns.end(), 0);
+  const Tensor all = from_data(patterns.data(), std::ssize(patterns), {.dtype = kBFloat16});
+  const Tensor others =
+      all.slice(0, 0, std::nullopt, GetParam() == kCPU || is_under_compute_sanitizer() ? 32003 : 251).unsqueeze(1);
+  const Formula arithmetic = [](const Tensors& x) {
+    return Tensors{x[0] * x[1], x[0] + x[1], x[0] - x[1], 1 - x[0] * 0.5};
+  };
+  expect_unfused_bits(arithmetic, {all, others});
 }
 
 TEST_P(Fusion, RunsUsualLayersAsOneOpEachWay) {
@@ -342,7 +355,8 @@ TEST(FusedKernels, CompileForOldAndNewCards) {
     synchronize(device);
     for (const Tensor& result : results) {
       const auto& task = dynamic_cast<const internal::OpTask&>(*internal::storage_of(result).value->producer->task);
-      const internal::Chain::Pass& pass = dynamic_cast<const internal::Fused&>(task.op()).chain().passes.at(0);
+      const internal::Preparation kept = task.op().prepare({{}, {}, *Context::of(device), false, 0});
+      const internal::Chain::Pass& pass = static_cast<const internal::Chain*>(kept.settled.get())->passes.at(0);
       const std::string source = internal::source_of(internal::plan_kernel(pass).outline);
       EXPECT_TRUE(internal::compile_kernel(source, 90).starts_with("\177ELF"));
       EXPECT_TRUE(internal::compile_kernel(source, 75).starts_with("\177ELF"));

@@ -4,8 +4,6 @@
 
 #include <remat/runtime/tensor/op.h>
 
-#include <vector>
-
 namespace remat::internal {
 
 struct Chain {
@@ -24,11 +22,11 @@ struct Chain {
   };
   // One kernel.
   struct Pass {
-    std::vector<Step> steps;
-    std::vector<Store> stores;
+    absl::InlinedVector<Step, 48> steps;
+    absl::InlinedVector<Store, 8> stores;
   };
 
-  std::vector<Pass> passes;  // a later one may overwrite what an earlier one stored
+  absl::InlinedVector<Pass, 2> passes;  // a later one may overwrite what an earlier one stored
   Specs outputs;
 };
 

@@ -40,9 +40,19 @@ void ChainBuilder::take_back() {
   for (size_t pass = 0; pass < facts_.size(); ++pass) {
     facts_[pass].terms.resize(facts_[pass].kept_steps);
     chain_.passes[pass].steps.resize(facts_[pass].kept_steps);
-    std::erase_if(chain_.passes[pass].stores, [&](const Chain::Store& put) { return put.output == outputs_.size(); });
+    auto& stores = chain_.passes[pass].stores;
+    while (!stores.empty() && stores.back().output == outputs_.size()) stores.pop_back();
   }
   for (; !facts_.empty() && facts_.back().terms.empty(); facts_.pop_back()) chain_.passes.pop_back();
+}
+
+void ChainBuilder::clear() {
+  chain_.passes.clear();
+  chain_.outputs.clear();
+  facts_.clear();
+  outputs_.clear();
+  loads_.clear();
+  inlines_ = false;
 }
 
 size_t ChainBuilder::evictable_bytes() const {
@@ -109,7 +119,7 @@ std::optional<int> ChainBuilder::emit(Term& term, const Spec& view, bool is_stor
 }
 
 std::optional<int> ChainBuilder::append(const Term& term, Chain::Step step) {
-  std::vector<Chain::Step>& steps = chain_.passes[pass_].steps;
+  auto& steps = chain_.passes[pass_].steps;
   steps.push_back(std::move(step));
   facts_[pass_].terms.push_back(&term);
   if (steps.size() > kMostSteps || loads_.size() > kMostAccesses) return std::nullopt;

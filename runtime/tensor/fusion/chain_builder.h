@@ -27,7 +27,8 @@ class ChainBuilder {
   bool is_trivial() const { return outputs_.size() == 1 && !outputs_[0]->is_patchwork() && !inlines_; }
   // The arena that it needs beside the values without lineage.
   size_t evictable_bytes() const;
-  Chain take_chain() { return std::move(chain_); }
+  const Chain& chain() const { return chain_; }
+  void clear();
 
  private:
   // Beyond these, a kernel runs out of registers, and takes long to compile.
@@ -35,8 +36,8 @@ class ChainBuilder {
   static constexpr size_t kMostAccesses = 32;
 
   struct PassFacts {
-    std::vector<const Term*> terms;  // by step
-    size_t kept_steps = 0;           // by take_back()
+    absl::InlinedVector<const Term*, 48> terms;  // by step
+    size_t kept_steps = 0;                       // by take_back()
   };
 
   bool store(Term& term, const Spec& place);
@@ -44,7 +45,7 @@ class ChainBuilder {
   std::optional<int> append(const Term& term, Chain::Step step);
 
   Chain chain_;
-  std::vector<PassFacts> facts_;
+  absl::InlinedVector<PassFacts, 2> facts_;
   std::vector<Term*> outputs_;
   std::vector<Load> loads_;
   bool inlines_ = false;

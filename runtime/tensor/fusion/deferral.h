@@ -11,11 +11,9 @@
 #pragma once
 
 #include <remat/runtime/tensor/executor.h>
-#include <remat/runtime/tensor/fusion/term.h>
+#include <remat/runtime/tensor/fusion/chain_builder.h>
 
 namespace remat::internal {
-
-class ChainBuilder;
 
 // The context is locked around every call.
 class Deferral {
@@ -64,12 +62,13 @@ class Deferral {
   void sweep(const Terms& required, bool finishes = false);
   void write_all(Terms terms);
   void write_alone(Term& term, bool fuses);
-  bool is_affordable(const ChainBuilder& builder);
-  void submit(ChainBuilder builder);
+  bool chain_is_affordable();
+  void submit_chain();
 
   Context& context_;
   int64_t least_elements_;
   Fuser fuse_ = nullptr;
+  ChainBuilder builder_;       // kept for its buffers
   std::list<Term*> deferred_;  // by serial
   uint64_t next_serial_ = 0;
   uint64_t swept_at_ = 0;       // the next serial, at the last sweep

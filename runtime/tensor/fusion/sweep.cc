@@ -1,8 +1,9 @@
 // Choosing the terms to write, and writing them.
 #include <remat/runtime/tensor/fusion/deferral.h>
 
-#include <remat/runtime/tensor/fusion/chain_builder.h>
 #include <remat/runtime/tensor/op_task.h>
+
+#include <absl/cleanup/cleanup.h>
 
 #include <algorithm>
 
@@ -116,21 +117,21 @@ void Deferral::sweep(const Terms& required, bool finishes) {
 
 // Neighbours that share work go in one chain.
 void Deferral::write_all(Terms terms) {
-  ChainBuilder builder;
+  builder_.clear();
   size_t first_unwritten = 0;
   const auto submit_up_to = [&](size_t end) {
-    if (!builder.outputs().empty()) submit(std::exchange(builder, {}));
+    if (!builder_.outputs().empty()) submit_chain();
     for (; first_unwritten < end; ++first_unwritten) terms[first_unwritten] = nullptr;
   };
   const auto try_to_add = [&](Term& term) {
-    if (builder.add(term) && is_affordable(builder)) return true;
-    builder.take_back();
+    if (builder_.add(term) && chain_is_affordable()) return true;
+    builder_.take_back();
     return false;
   };
   for (size_t i = 0; i < terms.size(); ++i) {
     Term& term = *terms[i];
     if (!term.is_deferred || try_to_add(term)) continue;
-    const bool had_company = !builder.outputs().empty();
+    const bool had_company = !builder_.outputs().empty();
     submit_up_to(i);
     if (!had_company || !try_to_add(term)) write_alone(term, true);
   }
@@ -139,23 +140,23 @@ void Deferral::write_all(Terms terms) {
 
 void Deferral::write_alone(Term& term, bool fuses) {
   while (term.is_deferred) {
-    ChainBuilder builder;
-    const bool is_whole = builder.add(term);
-    if (is_whole && (builder.place_to_cut() == nullptr || (fuses && is_affordable(builder))))
-      return submit(std::move(builder));
-    const std::shared_ptr<Term> first = builder.place_to_cut()->shared_from_this();
+    builder_.clear();
+    const bool is_whole = builder_.add(term);
+    if (is_whole && (builder_.place_to_cut() == nullptr || (fuses && chain_is_affordable()))) return submit_chain();
+    const std::shared_ptr<Term> first = builder_.place_to_cut()->shared_from_this();
     write_alone(*first, fuses);
   }
 }
 
 // A chain needs all its operands at once, and again at each recomputation, when there may be less room than now.
-bool Deferral::is_affordable(const ChainBuilder& builder) {
-  return !context_.device().is_remat() || builder.is_trivial() ||
-         fits_beside_unevictable(builder.evictable_bytes() / 2 * 3);
+bool Deferral::chain_is_affordable() {
+  return !context_.device().is_remat() || builder_.is_trivial() ||
+         fits_beside_unevictable(builder_.evictable_bytes() / 2 * 3);
 }
 
-void Deferral::submit(ChainBuilder builder) {
-  const std::vector<Term*>& terms = builder.outputs();
+void Deferral::submit_chain() {
+  const absl::Cleanup clear = [&] { builder_.clear(); };
+  const std::vector<Term*>& terms = builder_.outputs();
   const Term& last = *terms.back();
   const Pass callers_pass = current_origin().pass;
   const OriginScope origin(last.origin);
@@ -165,12 +166,12 @@ void Deferral::submit(ChainBuilder builder) {
     task->add_input(source != nullptr ? &spec : nullptr);
     if (source != nullptr) inputs.push_back(source->value);
   };
-  if (builder.is_trivial()) {
+  if (builder_.is_trivial()) {
     task = std::make_unique<OpTask>(context_, last.op);
     for (const Term::Operand& operand : last.operands) read(operand.term.get(), operand.spec);
   } else {
-    task = std::make_unique<OpTask>(context_, fuse_(builder.take_chain()));
-    for (const ChainBuilder::Load& load : builder.loads()) read(load.term, load.spec);
+    task = std::make_unique<OpTask>(context_, fuse_(builder_.chain(), context_));
+    for (const ChainBuilder::Load& load : builder_.loads()) read(load.term, load.spec);
   }
   Specs specs;
   absl::InlinedVector<size_t, 4> bytes;
