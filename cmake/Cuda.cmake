@@ -85,8 +85,9 @@ endif()
 set(CMAKE_CUDA_STANDARD 20)
 
 # The runtime is static and the driver is not linked, so that a program starts on a machine with no driver.
+# CMake's target for NVRTC would link the driver.
 add_library(remat_cuda_libraries INTERFACE)
 target_include_directories(remat_cuda_libraries SYSTEM INTERFACE
                            ${CUDAToolkit_INCLUDE_DIRS} ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR})
 target_compile_definitions(remat_cuda_libraries INTERFACE CUDNN_FRONTEND_SKIP_JSON_LIB)
-target_link_libraries(remat_cuda_libraries INTERFACE CUDA::cudart_static CUDA::cublasLt CUDA::nvrtc ${CUDNN_LIBRARY})
+target_link_libraries(remat_cuda_libraries INTERFACE CUDA::cudart_static CUDA::cublasLt ${CUDA_nvrtc_LIBRARY} ${CUDNN_LIBRARY})

@@ -1,5 +1,6 @@
 #include <remat/ops/copy/pack.h>
 
+#include <remat/allocator/arena.h>
 #include <remat/ops/kernel/launch.h>
 
 namespace remat::internal {
@@ -107,7 +108,7 @@ class UnpackOp final : public Op {
 std::vector<size_t> offsets_in_pack(const std::vector<size_t>& bytes) {
   std::vector<size_t> offsets{0};
   for (const size_t each : bytes) {
-    offsets.back() = (offsets.back() + kPackedAlignment - 1) / kPackedAlignment * kPackedAlignment;
+    offsets.back() = align_up(offsets.back(), kPackedAlignment);
     offsets.push_back(offsets.back() + each);
   }
   return offsets;

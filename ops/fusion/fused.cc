@@ -17,9 +17,10 @@
 namespace remat::internal {
 namespace {
 
-// "sigmoid+mul": each kind of op once, in order. An op's name outlives every engine.
+// "sigmoid+mul": each kind of op once, in order, as many as a table has room for. An op's name outlives every engine.
 const char* name_for(const Chain& chain) {
-  using Names = absl::InlinedVector<std::string_view, 8>;
+  constexpr size_t kMostNames = 8;
+  using Names = absl::InlinedVector<std::string_view, kMostNames>;
   static std::mutex mutex;
   static auto* const joined = new absl::node_hash_map<Names, std::string>;
   Names names;
@@ -27,6 +28,10 @@ const char* name_for(const Chain& chain) {
     for (const Chain::Step& step : pass.steps) {
       if (step.op != nullptr && std::ranges::count(names, step.op->name()) == 0) names.emplace_back(step.op->name());
     }
+  }
+  if (names.size() > kMostNames) {
+    names.resize(kMostNames);
+    names.back() = "more";
   }
   const std::lock_guard lock(mutex);
   std::string& name = (*joined)[names];

@@ -91,7 +91,11 @@ struct PackedMap {
 
   REMAT_KERNEL void operator()(int64_t pack) const {
     Array<int64_t, N + 1> offsets;
-    if (layout.rank > 1) {
+    if (layout.rank == 2) {  // as with a bias; the loop over any rank would cost more than the loads
+      const auto [row, column] = layout.sizes[1].divide(pack * kWidth);
+      REMAT_UNROLL
+      for (int k = 0; k <= N; ++k) offsets[k] = row * layout.strides[0][k] + column * layout.strides[1][k];
+    } else if (layout.rank > 2) {
       offsets = layout.offsets_of(pack * kWidth);
     } else {
       REMAT_UNROLL

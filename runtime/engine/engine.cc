@@ -21,11 +21,11 @@ auto Engine::retrying_without_debts(std::span<Value* const> operands, Attempt at
       return attempt();
     } catch (const OutOfMemory&) {
       advisor_->abandon();
-      if (!residency_.failure_was_planted() && residency_.end_loans()) continue;
-      if (!residency_.failure_was_planted() && !std::exchange(has_freed_debts, true) &&
-          free_debts_after_failure(operands))
-        continue;
-      if (!residency_.failure_was_planted() && start_using_host()) continue;
+      // Freeing debts places values, so it too can meet a planted failure.
+      const auto may_retry = [&] { return !residency_.failure_was_planted(); };
+      if (may_retry() && residency_.end_loans()) continue;
+      if (may_retry() && !std::exchange(has_freed_debts, true) && free_debts_after_failure(operands)) continue;
+      if (may_retry() && start_using_host()) continue;
       residency_.patience().start_afresh();
       // A program that catches this and asks for less may still be one that fits a plain device.
       if (counters().evictions == evictions) residency_.set_short(was_short);

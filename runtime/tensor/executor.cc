@@ -50,14 +50,16 @@ Results execute_in(const std::shared_ptr<Context>& context, OpPtr op, TensorList
 
   const auto lock = context->lock();
   if (!results.empty() && context->deferral().try_to_defer(op, inputs, storage_of(results[0]))) return results;
-  context->deferral().settle(inputs, state, op->fuser() == nullptr);
+  absl::InlinedVector<size_t, 4> output_bytes;
+  size_t new_bytes = 0;
+  for (const Spec& spec : specs)
+    new_bytes += block_bytes(output_bytes.emplace_back(spec.bytes() + context->debug().guard_bytes));
+  context->deferral().settle(inputs, state, new_bytes, op->fuser() != nullptr);
   auto task = std::make_unique<OpTask>(*context, std::move(op));
   task->add_inputs(inputs);
   task->add_outputs(specs);
   for (const Tensor& tensor : state) task->add(tensor);
 
-  absl::InlinedVector<size_t, 4> output_bytes;
-  for (const Spec& spec : specs) output_bytes.push_back(spec.bytes() + context->debug().guard_bytes);
   const ValueList read = values_in(*context, inputs);
   const ValueList written = values_in(*context, state);
   const bool reads_its_state =
@@ -135,7 +137,7 @@ void execute_in_place(OpPtr op, TensorList inputs, const Tensor& target) {
     ++storage.version;
     return;
   }
-  context.deferral().settle(inputs, {target}, op->fuser() == nullptr);
+  context.deferral().settle(inputs, {target}, 0, op->fuser() != nullptr);
   auto task = std::make_unique<OpTask>(context, std::move(op));
   task->add_inputs(inputs);
   task->add_target(target);

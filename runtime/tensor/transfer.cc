@@ -12,7 +12,7 @@ Tensor allocate(const std::shared_ptr<Context>& context, const Spec& layout) {
   const Spec spec{layout.dtype, layout.sizes, layout.strides};
   const auto storage = std::make_shared<Storage>(context, spec);
   const auto lock = context->lock();
-  context->deferral().settle({}, {});
+  context->deferral().settle({}, {}, block_bytes(storage->bytes + context->debug().guard_bytes));
   storage->value = on_device(storage->device, [&] { return context->allocate(storage->bytes, *storage); });
   return make_tensor(storage, spec);
 }

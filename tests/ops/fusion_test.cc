@@ -214,6 +214,17 @@ TEST_P(Fusion, WritesInPlaceWhereOneTensorIsAllThatFits) {
   EXPECT_EQ(floats(total).back(), 5);
 }
 
+TEST_P(Fusion, WhatFitsOnlyWhenFusedFitsBothDevices) {
+  without_guards();
+  for (const Device device : {plain, remat}) {
+    set_budget(device, 4 * kMiB);
+    const auto upload = [&](float value) { return tensor(Floats(256 * kKiB, value), {.device = device}); };
+    const Tensors x{upload(2), upload(3), upload(4)};
+    const Tensor y = x[0] * x[1] + x[2];
+    EXPECT_EQ(floats(y).back(), 10);
+  }
+}
+
 TEST_P(Fusion, AProfileAddsUp) {
   const Tensors leaves = leaves_on(remat, {randn({8, 64}), randn({8, 16})});
   const Tensor before = leaves[0].exp();  // no part of the profile

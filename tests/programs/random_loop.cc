@@ -108,10 +108,22 @@ std::optional<std::string> LoopChecker::find_broken_rule(const RandomProgram& lo
       ++(run.out_of_memory.empty() ? totals_.fitted_in_less : totals_.out_of_memory);
     } else if (!run.out_of_memory.empty()) {
       return where + run.out_of_memory;
-    } else if (const double ratio = kernel_ns(run.stats) / kernel_ns(expected.stats); ratio > 1.1) {
+    } else if (const double ratio = kernel_ns(run.stats) / kernel_ns(expected.stats);
+               ratio > 1.1 && !is_fused(loop.seed)) {
       return concat(where, "the kernels took ", ratio, " times as long");
     } else if (!budget && run.stats.peak_bytes > 2 * peak + 8 * kKiB) {
       return concat(where, "the peak is ", run.stats.peak_bytes);
+    }
+  }
+  if (!is_fused(loop.seed)) return std::nullopt;
+  // Fused, a plain device may do with less.
+  fuse_everything(plain_);
+  const size_t fused_peak = run_loop(loop, plain_, std::nullopt).stats.peak_bytes;
+  for (const size_t budget : {peak, fused_peak, (peak + fused_peak) / 2}) {
+    const LoopRun on_plain = run_loop(loop, plain_, budget);
+    if (budget != peak && !on_plain.out_of_memory.empty()) continue;
+    for (const LoopRun& run : {on_plain, run_loop(loop, remat_, budget)}) {
+      if (run.seen != expected.seen) return concat("fused in ", budget, " bytes, it differs: ", run.out_of_memory);
     }
   }
   return std::nullopt;

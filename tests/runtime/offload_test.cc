@@ -268,7 +268,8 @@ TEST_P(Offload, PlansSendActivationsAwayAndSurviveAnyChange) {
   // Kernels must be long enough to hide a copy. A GPU's are, but its model counts on tensor cores, which float32 lacks.
   const int64_t width = remat.is_cpu() ? 128 : 2048;
   const auto weight_bytes = static_cast<size_t>(width * width) * sizeof(float);
-  limit(28 * weight_bytes, 32 * weight_bytes);
+  // In less, it is a matter of luck whether the search finds a plan that sends anything.
+  limit(29 * weight_bytes, 32 * weight_bytes);
   (*remat_context)->debug().modelled_costs = remat.is_cpu();
   std::vector<uint64_t> away;
   expect_as_plain([&](Device device) {

@@ -65,14 +65,17 @@ bool Deferral::try_to_defer_write(const OpPtr& op, TensorList inputs, const Tens
   return true;
 }
 
-// An op that may not fit is not deferred, so that OutOfMemory comes from that op.
 bool Deferral::would_defer(const Spec& result) {
   return result.numel() >= least_elements_ && has_room(2 * result.bytes());
 }
 
+bool Deferral::is_evicting() { return context_.device().is_remat() && context_.engine().residency().is_short(); }
+
+// An op that may not fit is not deferred, so that OutOfMemory comes from that op. Where its inputs can be evicted, they
+// count as two more tensors like its result.
 bool Deferral::has_room(size_t bytes) {
-  Engine& engine = context_.engine();
-  if (context_.device().is_remat() && engine.residency().is_short()) return fits_beside_unevictable(3 * bytes);
+  const Engine& engine = context_.engine();
+  if (is_evicting()) return fits_beside_unevictable(3 * bytes);
   return engine.live_bytes() + owed_bytes_ + room_for(bytes) <= engine.arena().capacity();
 }
 
@@ -101,6 +104,7 @@ std::optional<Term::Operands> Deferral::operands_for(TensorList inputs, size_t n
     settle(depth >= kDeepestTerm ? inputs : TensorList(), {});
   }
   if (!has_room(new_bytes)) {
+    expect(new_bytes);
     finish();
     return std::nullopt;
   }
@@ -152,6 +156,7 @@ void Deferral::hold(Storage& storage, std::shared_ptr<Term> term) {
   term->holder = &storage;
   term->is_owed = true;
   owed_bytes_ += room_for(storage.bytes);
+  held_bytes_ += room_for(storage.bytes);
   storage.term = std::move(term);
 }
 
@@ -159,7 +164,10 @@ void Deferral::let_go(Storage& storage) {
   const std::shared_ptr<Term> term = std::exchange(storage.term, nullptr);
   stop_owing(*term);
   term->holder = nullptr;
-  if (term->is_deferred) return;
+  if (term->is_deferred) {
+    held_bytes_ -= room_for(storage.bytes);
+    return;
+  }
   context_.labels()[*term->value].holder = term.get();
   review_written(*term);
 }
@@ -170,6 +178,7 @@ void Deferral::stop_owing(Term& term) {
 
 void Deferral::stop_deferring(Term& term) {
   stop_owing(term);
+  if (term.holder != nullptr) held_bytes_ -= room_for(term.spec.bytes());
   term.is_deferred = false;
   term.op = nullptr;
   deferred_.erase(term.entry);
@@ -187,7 +196,7 @@ void Deferral::review_written(Term& term) {
   if (term.readers.empty() && term.holder != nullptr) {
     term.value = nullptr;
     std::exchange(term.holder, nullptr)->term = nullptr;
-  } else if (!term.readers.empty() && term.is_kept_for_a_part()) {
+  } else if (!term.readers.empty() && term.is_a_burden(is_tight_)) {
     first_unswept_ = std::min(first_unswept_, term.readers[0]->serial);
   }
 }

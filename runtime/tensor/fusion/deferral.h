@@ -32,8 +32,9 @@ class Deferral {
   // Whether a new tensor like this would be deferred.
   bool would_defer(const Spec& result);
 
-  // Call before any other op. Each of these tensors then has a value, and nothing deferred reads the written ones.
-  void settle(TensorList read, TensorList written, bool sweeps = true);
+  // Call before any other op, which will make `new_bytes`. Each of these tensors then has a value, and nothing deferred
+  // reads the written ones. An elementwise op that needs none of that leaves the chains around it whole.
+  void settle(TensorList read, TensorList written, size_t new_bytes = 0, bool is_elementwise = false);
   Value* value_of(const Storage& storage, Access access);
   // Starts all the work that the program has asked for, and has not used yet.
   void finish();
@@ -46,6 +47,7 @@ class Deferral {
 
   // deferral.cc
   std::optional<Term::Operands> operands_for(TensorList inputs, size_t new_bytes, bool may_sweep);
+  bool is_evicting();
   bool has_room(size_t bytes);
   bool fits_beside_unevictable(size_t bytes);
   size_t room_for(size_t bytes);
@@ -57,10 +59,11 @@ class Deferral {
   void review_written(Term& term);
 
   // sweep.cc
+  bool expect(size_t new_bytes);
   void choose_for(Terms& chosen, const Storage& storage, bool writes);
   void choose_held_readers(Terms& chosen, const Term& term);
   void sweep(const Terms& required, bool finishes = false);
-  void write_all(Terms terms);
+  void write_all(Terms& terms);
   void write_alone(Term& term, bool fuses);
   bool chain_is_affordable();
   void submit_chain();
@@ -74,7 +77,9 @@ class Deferral {
   uint64_t swept_at_ = 0;       // the next serial, at the last sweep
   uint64_t first_unswept_ = 0;  // lower than that if older terms need another look
   uint64_t sweep_ = 1;
-  size_t owed_bytes_ = 0;
+  size_t held_bytes_ = 0;  // of the deferred terms that the program holds
+  size_t owed_bytes_ = 0;  // of those among them that no op has read
+  bool is_tight_ = false;  // the held ones may not all fit
 };
 
 }  // namespace remat::internal

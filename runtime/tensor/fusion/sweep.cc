@@ -13,7 +13,8 @@ namespace {
 // Whether a term may stay deferred: it is short, and computing it reads no more than reading it would.
 class Thrift {
  public:
-  Thrift(const Term& term, uint64_t sweep) : sweep_(sweep), bytes_left_(element_size(term.spec.dtype)) {}
+  Thrift(const Term& term, uint64_t sweep, bool is_tight)
+      : sweep_(sweep), is_tight_(is_tight), bytes_left_(element_size(term.spec.dtype)) {}
 
   // `offset` tells apart the slices through which a term is reached.
   bool allows(const Term& term, int64_t offset = 0) {
@@ -23,7 +24,7 @@ class Thrift {
       const Term& source = *operand.term;
       const int64_t start = offset + operand.spec.offset;
       if (source.is_deferred && source.mark != sweep_) return allows(source, start);
-      if (source.is_kept_for_a_part()) return false;
+      if (source.is_a_burden(is_tight_)) return false;
       const bool is_small = kNegligible * operand.spec.extent() <= term.spec.numel();
       return is_small || pay_for(source, start);
     });
@@ -41,14 +42,25 @@ class Thrift {
   }
 
   uint64_t sweep_;
+  bool is_tight_;
   size_t bytes_left_;  // for each element
   int steps_left_ = 24;
   absl::InlinedVector<std::pair<const Term*, int64_t>, 4> reads_;
 };
 
+template <class Write>
+bool fits(Write write) {
+  try {
+    write();
+    return true;
+  } catch (const OutOfMemory&) {
+    return false;
+  }
+}
+
 }  // namespace
 
-void Deferral::settle(TensorList read, TensorList written, bool sweeps) {
+void Deferral::settle(TensorList read, TensorList written, size_t new_bytes, bool is_elementwise) {
   if (deferred_.empty()) return;
   ++sweep_;
   Terms required;
@@ -58,7 +70,15 @@ void Deferral::settle(TensorList read, TensorList written, bool sweeps) {
         choose_for(required, storage_of(tensor), writes);
     }
   }
-  if (sweeps || !required.empty()) sweep(required);
+  if (expect(new_bytes) || !is_elementwise || !required.empty()) sweep(required);
+}
+
+// Returns whether memory will be tight. A program that fitted its budget op by op must still fit it.
+bool Deferral::expect(size_t new_bytes) {
+  const Engine& engine = context_.engine();
+  const bool is_tight = !is_evicting() && engine.live_bytes() + held_bytes_ + new_bytes > engine.arena().capacity();
+  if (is_tight && !is_tight_) first_unswept_ = 0;
+  return is_tight_ = is_tight;
 }
 
 Value* Deferral::value_of(const Storage& storage, Access access) {
@@ -101,22 +121,25 @@ void Deferral::sweep(const Terms& required, bool finishes) {
     // No chain can read a patchwork, so its readers will need it written.
     const bool is_wanted = term.holder != nullptr || term.is_patchwork();
     if (term.mark == sweep_ || !is_wanted) continue;
-    if (!(finishes && term.is_owed) && Thrift(term, sweep_).allows(term)) continue;
+    if (!(finishes && term.is_owed) && Thrift(term, sweep_, is_tight_).allows(term)) continue;
     term.mark = sweep_;
     chosen.push_back(term.shared_from_this());
   }
   first_unswept_ = swept_at_ = next_serial_;
   std::ranges::sort(chosen, {}, &Term::serial);
-  try {
-    write_all(std::move(chosen));
-  } catch (const OutOfMemory&) {
-    // What this op does not need must not fail it, and single steps need the least room.
-    for (const std::shared_ptr<Term>& term : required) write_alone(*term, false);
+  if (fits([&] { write_all(chosen); })) return;
+  // One at a time and in the program's order, they need no more room than the program would have without fusion.
+  for (std::shared_ptr<Term>& term : chosen) {
+    if (term == nullptr) continue;
+    if (!fits([&] { write_alone(*term, true); }) && !fits([&] { write_alone(*term, false); })) break;
+    term = nullptr;
   }
+  // What this op does not need must not fail it.
+  for (const std::shared_ptr<Term>& term : required) write_alone(*term, false);
 }
 
-// Neighbours that share work go in one chain.
-void Deferral::write_all(Terms terms) {
+// Neighbours that share work go in one chain. Each term is let go of once it is written.
+void Deferral::write_all(Terms& terms) {
   builder_.clear();
   size_t first_unwritten = 0;
   const auto submit_up_to = [&](size_t end) {
@@ -148,10 +171,10 @@ void Deferral::write_alone(Term& term, bool fuses) {
   }
 }
 
-// A chain needs all its operands at once, and again at each recomputation, when there may be less room than now.
+// A chain needs all its operands at once, and again at each recomputation, when there may be less room than now. But
+// while the program fits a plain device, it must be fused just as it would be there.
 bool Deferral::chain_is_affordable() {
-  return !context_.device().is_remat() || builder_.is_trivial() ||
-         fits_beside_unevictable(builder_.evictable_bytes() / 2 * 3);
+  return !is_evicting() || builder_.is_trivial() || fits_beside_unevictable(builder_.evictable_bytes() / 2 * 3);
 }
 
 void Deferral::submit_chain() {

@@ -25,8 +25,8 @@ struct Term final : Shaped, std::enable_shared_from_this<Term> {
   bool has_ground() const { return is_patchwork() && operands[0].spec.numel() == spec.numel(); }
   // Every element is the same number.
   bool is_constant() const { return is_deferred && operands.empty(); }
-  // Its readers alone keep it, and they are smaller than it is.
-  bool is_kept_for_a_part() const { return holder == nullptr && bytes_read < spec.bytes(); }
+  // Its readers alone keep it, and they are smaller than it is, or there may soon be no room to write them beside it.
+  bool is_a_burden(bool is_tight) const { return holder == nullptr && (is_tight || bytes_read < spec.bytes()); }
 
   Spec spec;                  // dense, and the whole storage
   Storage* holder = nullptr;  // null once the program has let go of this version
