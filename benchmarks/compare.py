@@ -2,17 +2,22 @@
 """Times remat and PyTorch, one after the other on one GPU, and writes tables and charts. The GPU must be idle."""
 
 import os
+import shutil
 import statistics
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import chart
+import photos
 from results import Results, run_parts
 from runners import MIB, Remat, Step, drivers_count_mib, fill_compile_caches, pytorch_steps, run_pytorch
 
 RESNET: dict[str, Any] = {"model": "resnet50", "batch": 256}
+GPT: dict[str, Any] = {"model": "gpt2", "batch": 16}
+TREE: dict[str, Any] = {"model": "tree", "dtype": "tf32"}
 # A large step whose wall time is this far above its kernels' was held up by the host.
 HOST_BOUND = 1.15
 
@@ -57,15 +62,18 @@ class Comparison(Results):
         return peers, ours
 
     def first_step(self) -> None:
-        self.remat.plan_cache.unlink(missing_ok=True)
-        for cache, limit in (("empty", 10), ("warm", 2)):
-            seconds = self.remat.step(**RESNET, warmup=0, steps=1).first_step_s
-            self.at_most(f"ResNet-50's first step, {cache} plan cache (s)", seconds, limit)
+        for name, workload in {"ResNet-50": RESNET, "GPT-2": GPT, "the TreeLSTM": TREE | {"batch": 1024}}.items():
+            self.remat.plan_cache.unlink(missing_ok=True)
+            shutil.rmtree(f"{self.remat.plan_cache}.kernels", ignore_errors=True)
+            for cache, limit in (("empty", 10), ("warm", 2)):
+                seconds = self.remat.step(**workload, warmup=0, steps=1).first_step_s
+                self.at_most(f"the first step of {name}, {cache} caches (s)", seconds, limit)
 
     def resnet(self) -> None:
         title = "ResNet-50, batch 256, bf16"
         peers, ours = self.time_against_memory(title, RESNET, pytorch_modes(0.5), [3500, 2800])
         self.at_most("ResNet-50, no budget, over `torch.compile`", ours[0].ms / peers["`torch.compile`"].ms, 0.95)
+        self.at_most("ResNet-50 in 2,800 MiB, over `torch.compile`", ours[2800].ms / peers["`torch.compile`"].ms, 0.88)
         self.at_most("ResNet-50 in 3,500 MiB, over eager", ours[3500].ms / peers["eager"].ms, 0.85)
         for name, peer in peers.items():
             limit = 0.95 if name == "`torch.compile`" else 0.9
@@ -125,17 +133,26 @@ class Comparison(Results):
         )
 
     def gpt(self) -> None:
-        workload = {"model": "gpt2", "batch": 16}
         title = "GPT-2 124M, 16 x 1,024 tokens, bf16"
-        peers, ours = self.time_against_memory(title, workload, pytorch_modes(0.3), [3800, 3000])
+        peers, ours = self.time_against_memory(title, GPT, pytorch_modes(0.3), [3800, 3000])
         for budget, mode, limit in (
-            (0, "`torch.compile`", 1.05),
+            (0, "`torch.compile`", 0.9),
             (3800, "compiled, checkpoints", 1),
-            (3000, "eager", 1),
+            (3000, "`torch.compile`", 1.03),
         ):
             case = f"GPT-2 in {budget:,} MiB" if budget else "GPT-2, no budget"
             self.at_most(f"{case}, over {mode}", ours[budget].ms / peers[mode].ms, limit)
-        self.same_bits("GPT-2", list(ours.values()), self.remat.step(**workload, device="cuda"))
+        self.same_bits("GPT-2", list(ours.values()), self.remat.step(**GPT, device="cuda", nofusion=True))
+        self.at_most("GPT-2 with dropout 0.1, over none", self.remat.step(**GPT, dropout=0.1).ms / ours[0].ms, 1.12)
+
+    def photographs(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            photos.write_photos(Path(folder), 256, 500, 375, copies=200)
+            synthetic, real = (self.remat.images_a_second(**RESNET, data=data, steps=200) for data in ("synthetic", folder))
+        self.table(f"`train_resnet`, ResNet-50, batch 256, on {len(os.sched_getaffinity(0))} cores", "data", "images a second")
+        self.row("synthetic", synthetic)
+        self.row("JPEG files of 500 x 375", real)
+        self.at_least("ResNet-50 from JPEG files, per cent of its synthetic speed", 100 * real / synthetic, 95)
 
     def llama(self, title: str, workload: dict[str, Any], limit: float) -> None:
         modes: dict[str, dict[str, Any]] = {
@@ -202,10 +219,11 @@ class Comparison(Results):
 
     def tree(self) -> None:
         """The host bounds our step at the smaller batch, and the GPU at the larger."""
-        workload: dict[str, Any] = {"model": "tree", "dtype": "tf32", "steps": 12}
+        workload = TREE | {"steps": 12}
         batches = [1024, 4096]
         for batch, peer in zip(batches, pytorch_steps(**workload, batch=batches), strict=True):
             name = f"TreeLSTM, batch {batch:,}, TF32"
+            self.remat.step(**workload, batch=batch)  # new shapes of tree go on compiling kernels for some steps
             free, own = self.against_eager(name, workload | {"batch": batch}, peer, of_own_peak=True)
             self.at_most(f"{name}, in 40% of its own peak, over no budget", own.ms / free.ms, 1.4)
 
@@ -242,6 +260,7 @@ PARTS: dict[str, Callable[[Comparison], None]] = {
     "small-batches": Comparison.small_batches,
     "largest-batch": Comparison.largest_batch,
     "gpt": Comparison.gpt,
+    "photographs": Comparison.photographs,
     "llama-1b": Comparison.llama_1b,
     "llama-8b": Comparison.llama_8b,
     "longest-text": Comparison.longest_text,

@@ -19,12 +19,14 @@ def picture(random: np.random.Generator, width: int, height: int) -> Image.Image
     return Image.merge("YCbCr", [Image.fromarray(plane) for plane in levels])
 
 
-def write_photos(folder: Path, count: int, width: int, height: int) -> None:
+def write_photos(folder: Path, count: int, width: int, height: int, copies: int = 1) -> None:
     random = np.random.default_rng(0)
     for number in range(count):
         path = folder / str(number % CLASSES) / f"{number}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
         picture(random, width, height).save(path, quality=90)
+        for copy in range(1, copies):
+            path.with_stem(f"{number}-{copy}").hardlink_to(path)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shutil
+import statistics
 import subprocess
 import sys
 from collections.abc import Callable
@@ -71,14 +73,23 @@ class Remat:
 
     def run(self, **options: object) -> dict[str, Any] | None:
         """What the program prints, unless it runs out of memory."""
+        output = self.output_of(self.program, options)
+        return None if output is None else dict(json.loads(output))
+
+    def images_a_second(self, **options: object) -> float:
+        """The median of train_resnet's progress lines, but for the first two, which hold its start."""
+        output = self.output_of(self.program.with_name("train_resnet"), options) or sys.exit("remat ran out of memory")
+        return statistics.median(map(float, re.findall(r"([\d.]+) images/s", output)[2:]))
+
+    def output_of(self, program: Path, options: dict[str, object]) -> str | None:
         environment = os.environ | {"REMAT_PLAN_CACHE": str(self.plan_cache)}
-        command = command_for([str(self.program)], options)
+        command = command_for([str(program)], options)
         done = subprocess.run(command, capture_output=True, text=True, env=environment)
         if "is out of memory" in done.stderr:
             return None
         if done.returncode != 0:
             sys.exit(f"{' '.join(command)} failed: {done.stderr}")
-        return dict(json.loads(done.stdout))
+        return done.stdout
 
     def step_if_it_fits(self, **options: object) -> Step | None:
         result = self.run(**options)

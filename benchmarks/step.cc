@@ -36,6 +36,7 @@ ABSL_FLAG(bool, hash, true, "print a hash of the trained weights, which takes lo
 ABSL_FLAG(bool, tune, true, "choose convolution engines by timing them");
 ABSL_FLAG(bool, fusion, true, "run chains of elementwise ops as one kernel");
 ABSL_FLAG(double, dropout, 0, "for a GPT-2");
+ABSL_FLAG(std::string, bucket, "25MiB", "under mpirun, the gradients that are reduced at a time");
 ABSL_FLAG(bool, profile, false, "take a profile of each step");
 ABSL_FLAG(bool, dry_run, false, "run nothing, and print what a dry run predicts");
 ABSL_FLAG(std::string, trace, "", "record one more step in this file");
@@ -232,7 +233,8 @@ int benchmark() {
   const Workload work = make_workload(device);
   BucketClock bucket_clock(device);
   const dist::GradientAverager averager(*work.model,
-                                        {.before_reduction = [&](size_t bytes) { bucket_clock.note(bytes); }});
+                                        {.bucket_bytes = remat::parse_bytes(GetFlag(FLAGS_bucket)),
+                                         .before_reduction = [&](size_t bytes) { bucket_clock.note(bytes); }});
 
   const auto time_steps = [&](int steps) {
     const Clock::time_point start = Clock::now();
