@@ -148,8 +148,12 @@ class Comparison(Results):
     def photographs(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
             photos.write_photos(Path(folder), 256, 500, 375, copies=200)
-            synthetic, real = (self.remat.images_a_second(**RESNET, data=data, steps=200) for data in ("synthetic", folder))
-        self.table(f"`train_resnet`, ResNet-50, batch 256, on {len(os.sched_getaffinity(0))} cores", "data", "images a second")
+            synthetic, real = (
+                self.remat.images_a_second(**RESNET, data=data, steps=200) for data in ("synthetic", folder)
+            )
+        self.table(
+            f"`train_resnet`, ResNet-50, batch 256, on {len(os.sched_getaffinity(0))} cores", "data", "images a second"
+        )
         self.row("synthetic", synthetic)
         self.row("JPEG files of 500 x 375", real)
         self.at_least("ResNet-50 from JPEG files, per cent of its synthetic speed", 100 * real / synthetic, 95)

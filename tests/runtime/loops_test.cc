@@ -202,6 +202,7 @@ TEST_P(Loops, ALowerBudgetThatThePlainDeviceMeetsEvictsNothing) {
 TEST_P(Loops, ACacheThatOutgrowsTheBudgetFailsWithLittleWork) {
   if (is_under_compute_sanitizer()) GTEST_SKIP() << "it takes too many launches to fill the budget";
   (*remat_context)->debug().poison = false;
+  (*remat_context)->debug().modelled_costs = true;  // the work allowed grows with the kernels' time
   set_budget(remat, kMiB);
   EXPECT_THROW(run(generation(30, 64, 400), remat), OutOfMemory);
   EXPECT_LT((*remat_context)->engine().lineage().work(), 100'000'000U);
