@@ -23,8 +23,10 @@ class ChainBuilder {
 
   const std::vector<Term*>& outputs() const { return outputs_; }
   const std::vector<Load>& loads() const { return loads_; }
+  // Whether the chain is that term and no more, so that it could not be cut.
+  bool is_only(const Term& term) const { return outputs_.size() == 1 && outputs_[0] == &term && !inlines_; }
   // One step alone, which its own op can run.
-  bool is_trivial() const { return outputs_.size() == 1 && !outputs_[0]->is_patchwork() && !inlines_; }
+  bool is_trivial() const { return is_only(*outputs_[0]) && !outputs_[0]->is_patchwork(); }
   // The arena that it needs beside the values without lineage.
   size_t evictable_bytes() const;
   const Chain& chain() const { return chain_; }

@@ -64,6 +64,7 @@ class Deferral {
   void choose_held_readers(Terms& chosen, const Term& term);
   void sweep(const Terms& required, bool finishes = false);
   void write_all(Terms& terms);
+  void write_in_turn(Terms& terms);
   void write_alone(Term& term, bool fuses);
   bool chain_is_affordable();
   void submit_chain();

@@ -3,8 +3,6 @@
 
 #include <remat/runtime/tensor/op_task.h>
 
-#include <absl/cleanup/cleanup.h>
-
 #include <algorithm>
 
 namespace remat::internal {
@@ -127,15 +125,25 @@ void Deferral::sweep(const Terms& required, bool finishes) {
   }
   first_unswept_ = swept_at_ = next_serial_;
   std::ranges::sort(chosen, {}, &Term::serial);
-  if (fits([&] { write_all(chosen); })) return;
-  // One at a time and in the program's order, they need no more room than the program would have without fusion.
-  for (std::shared_ptr<Term>& term : chosen) {
-    if (term == nullptr) continue;
-    if (!fits([&] { write_alone(*term, true); }) && !fits([&] { write_alone(*term, false); })) break;
-    term = nullptr;
+  try {
+    return write_all(chosen);
+  } catch (const OutOfMemory&) {
+    // The engine may have worked long before it gave up, and the same op would only repeat that.
+    const auto has_failed = [&](const std::shared_ptr<Term>& term) { return builder_.is_only(*term); };
+    if (std::ranges::any_of(required, has_failed)) throw;
   }
+  if (!is_evicting()) write_in_turn(chosen);
   // What this op does not need must not fail it.
   for (const std::shared_ptr<Term>& term : required) write_alone(*term, false);
+}
+
+// One at a time and in the program's order, they need no more room than the program would have without fusion.
+void Deferral::write_in_turn(Terms& terms) {
+  for (std::shared_ptr<Term>& term : terms) {
+    if (term == nullptr) continue;
+    if (!fits([&] { write_alone(*term, true); }) && !fits([&] { write_alone(*term, false); })) return;
+    term = nullptr;
+  }
 }
 
 // Neighbours that share work go in one chain. Each term is let go of once it is written.
@@ -177,8 +185,8 @@ bool Deferral::chain_is_affordable() {
   return !is_evicting() || builder_.is_trivial() || fits_beside_unevictable(builder_.evictable_bytes() / 2 * 3);
 }
 
+// If it throws, the builder still has the chain.
 void Deferral::submit_chain() {
-  const absl::Cleanup clear = [&] { builder_.clear(); };
   const std::vector<Term*>& terms = builder_.outputs();
   const Term& last = *terms.back();
   const Pass callers_pass = current_origin().pass;
@@ -215,6 +223,7 @@ void Deferral::submit_chain() {
     stop_deferring(term);
     review_written(term);
   }
+  builder_.clear();
 }
 
 }  // namespace remat::internal
