@@ -5,6 +5,7 @@
 
 #include <absl/cleanup/cleanup.h>
 
+#include <algorithm>
 #include <map>
 
 namespace remat::internal {
@@ -25,8 +26,8 @@ void Reducer::fill_buckets() {
     size_t bucket;
     size_t room;
   };
-  // Vectors have buckets of their own. They are tiny, and a layer's first norm is often registered after its matrices,
-  // whose reduction would then wait for it.
+  // Vectors have buckets of their own, which go just before the last. They are tiny, and a layer's first norm is often
+  // registered after its matrices, whose reduction would then wait for it.
   std::map<std::tuple<Device, DType, bool>, Filling> filling;
   buckets_.clear();
   for (size_t i = 0; i < parameters_.size(); ++i) {
@@ -42,6 +43,8 @@ void Reducer::fill_buckets() {
     current.room -= std::min(bytes, current.room);
     buckets_[current.bucket].members.push_back(i);
   }
+  const auto has_vectors = [&](const Bucket& bucket) { return parameters_[bucket.members[0]].dim() <= 1; };
+  if (!buckets_.empty()) std::stable_partition(buckets_.begin() + 1, buckets_.end(), has_vectors);
   std::ranges::reverse(buckets_);
   bucket_of_.clear();
   for (size_t i = 0; i < buckets_.size(); ++i) {

@@ -150,6 +150,18 @@ TEST_F(OnEachRank, GradientsAreThoseOfTheWholeBatchAndStartToTravelEarly) {
   expect_alike_on_all_ranks({model->parameters()[0].grad(), model->parameters().back().grad()});
 }
 
+TEST_F(OnEachRank, AMatrixDoesNotWaitForAVectorThatWasRegisteredAfterIt) {
+  nn::Module model;
+  const Tensor table = model.register_parameter("table", ones({2, 4}, {.device = device}));
+  const Tensor matrix = model.register_parameter("matrix", ones({4, 4}, {.device = device}));
+  const Tensor scale = model.register_parameter("scale", ones(4, {.device = device}));
+  std::vector<size_t> reduced;
+  const dist::GradientAverager averager(
+      model, {.bucket_bytes = 1, .before_reduction = [&](size_t bytes) { reduced.push_back(bytes); }});
+  (table * scale).matmul(matrix).sum().backward();
+  EXPECT_EQ(reduced, (std::vector{matrix.nbytes(), scale.nbytes(), table.nbytes()}));
+}
+
 TEST_F(OnEachRank, ParametersMayBeUnusedFrozenOrThawed) {
   nn::Module model;
   const Tensor by_all = model.register_parameter("by_all", ones({3}, {kBFloat16, device}));
