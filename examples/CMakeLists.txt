@@ -21,6 +21,8 @@ add_library(example_training STATIC
   training/checkpoint_checks.cc training/options.cc training/progress_line.cc training/run_files.cc training/sizing.cc
   training/task.cc training/trainer.cc)
 target_link_libraries(example_training PUBLIC example_models remat::distributed PRIVATE absl::cleanup)
+# Most of their time to compile goes to headers.
+set_target_properties(example_models example_training PROPERTIES UNITY_BUILD ON)
 
 foreach(program train_gpt train_llama train_resnet train_tree train_unet)
   add_executable(${program} ${program}.cc)
