@@ -22,18 +22,14 @@ class BatchWorkers {
 
   Order order(size_t count, Read read);
   // On the calling thread alone.
-  data::Batch read_now(size_t count, const Read& read);
+  static data::Batch read_now(size_t count, const Read& read);
 
  private:
   struct Work;
 
-  void read_one(Work& work, size_t place);
-  data::Batch stack(const std::vector<std::optional<data::Sample>>& samples);
-  Tensor stack_images(const std::vector<const data::Image*>& images);
+  static void read_one(Work& work, size_t place);
 
-  std::mutex stacking_;
-  std::vector<uint8_t> stacked_bytes_;  // kept, since fresh pages cost more than the copy
-  WorkerPool pool_;                     // last, since its tasks use the rest
+  WorkerPool pool_;
 };
 
 }  // namespace remat::internal

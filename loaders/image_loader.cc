@@ -38,7 +38,9 @@ ShuffledBatches& ImageLoader::order() {
 
 Batch ImageLoader::training_batch(int64_t step) {
   if (is_dry_run()) {  // one sample tells the shapes
-    const Batch one = workers_.read_now(1, [&](size_t /*i*/) { return read_this_or_next(0, {seed_, step}); });
+    const Batch one = internal::BatchWorkers::read_now(1, [&](size_t /*i*/) {
+      return read_this_or_next(0, {seed_, step});
+    });
     const int64_t side = one.images.size(2);
     Dims labels = one.labels.sizes();
     labels[0] = batch_size_;
@@ -59,7 +61,7 @@ Batch ImageLoader::test_batch(int64_t first) {
   const auto read_from = [this](int64_t start) {
     return [this, start](size_t i) { return try_read(start + static_cast<int64_t>(i), nullptr); };
   };
-  if (is_dry_run()) return workers_.read_now(count_from(first), read_from(first));
+  if (is_dry_run()) return internal::BatchWorkers::read_now(count_from(first), read_from(first));
   // Ranks take turns at the batches.
   return take(test_batches_, first, std::min(batch_size_, size()) * share_.ranks, size(),
               [&](int64_t start) { return workers_.order(count_from(start), read_from(start)); });

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -37,7 +38,9 @@ class Filters {
   // All positions have as many, some with the weight 0, so that the loops over them are easy to predict.
   int64_t taps() const { return taps_; }
   int64_t first(int64_t position) const { return firsts_[static_cast<size_t>(position)]; }
-  const float* weights(int64_t position) const { return weights_.data() + position * taps_; }
+  std::span<const float> weights(int64_t position) const {
+    return std::span(weights_).subspan(position * taps_, taps_);
+  }
 
  private:
   int64_t taps_;
@@ -49,14 +52,38 @@ class Filters {
 constexpr int64_t kLanes = 4;
 using Lanes = float __attribute__((vector_size(kLanes * sizeof(float))));
 
+// Rows of the result whose columns are blended together, so that they share the weights and the loop's overhead.
+constexpr int64_t kRowsAtOnce = 4;
+
+// Two source rows in each pass over the line.
 template <class Value>
-void blend_rows(const Value* source, int64_t row_step, const float* weights, int64_t taps, std::span<float> line) {
-  std::ranges::fill(line, 0.F);
-  for (int64_t tap = 0; tap < taps; ++tap, source += row_step) {
+void blend_rows(const Value* source, int64_t row_step, std::span<const float> weights, float* line, int64_t values) {
+  for (size_t tap = 0; tap < weights.size(); tap += 2, source += 2 * row_step) {
+    const bool is_pair = tap + 1 < weights.size();
+    const Value* next = is_pair ? source + row_step : source;
     const float weight = weights[tap];
-    if (weight == 0) continue;
-    for (size_t i = 0; i < line.size(); ++i) line[i] += weight * static_cast<float>(source[i]);
+    const float next_weight = is_pair ? weights[tap + 1] : 0;
+    for (int64_t i = 0; i < values; ++i) {
+      const float before = tap == 0 ? 0 : line[i];
+      line[i] = before + weight * static_cast<float>(source[i]) + next_weight * static_cast<float>(next[i]);
+    }
   }
+}
+
+// One pixel of each row.
+void blend_columns(const float* lines, int64_t line_step, int64_t channels, std::span<const float> weights, float* rows,
+                   int64_t row_step) {
+  std::array<Lanes, kRowsAtOnce> totals;
+  totals.fill(Lanes{} + 0.5F);  // so that cutting off the fraction rounds
+  for (const float weight : weights) {
+    for (int64_t row = 0; row < kRowsAtOnce; ++row) {
+      Lanes lanes;
+      std::memcpy(&lanes, lines + row * line_step, sizeof lanes);
+      totals[row] += weight * lanes;
+    }
+    lines += channels;
+  }
+  for (int64_t row = 0; row < kRowsAtOnce; ++row) std::memcpy(rows + row * row_step, &totals[row], sizeof(Lanes));
 }
 
 // Each row of the result is a blend of source rows, whose columns are then blended.
@@ -67,30 +94,47 @@ std::vector<Value> resize_values(const std::vector<Value>& values, const Image& 
   const Filters rows(image.height, crop.top, crop.height, side, channels == 1);
   const Filters columns(image.width, crop.left, crop.width, side, channels == 1);
   const int64_t left = columns.first(0);
-  const auto line_values = static_cast<size_t>((columns.first(side - 1) + columns.taps() - left) * channels);
-  const auto row_values = static_cast<size_t>(side * channels);
-  std::vector<float> line(line_values + kLanes);
-  std::vector<float> row(row_values + kLanes);
-  std::vector<Value> result(row_values * static_cast<size_t>(side));
-  for (int64_t y = 0; y < side; ++y) {
-    blend_rows(values.data() + (rows.first(y) * image.width + left) * channels, image.width * channels, rows.weights(y),
-               rows.taps(), std::span(line).first(line_values));
+  const int64_t line_values = (columns.first(side - 1) + columns.taps() - left) * channels;
+  const int64_t line_step = line_values + kLanes;
+  const int64_t row_values = side * channels;
+  const int64_t row_step = row_values + kLanes;
+  std::vector<float> lines(kRowsAtOnce * line_step);
+  std::vector<float> blended(kRowsAtOnce * row_step);
+  std::vector<Value> result(side * row_values);
+  for (int64_t top = 0; top < side; top += kRowsAtOnce) {
+    const int64_t count = std::min(kRowsAtOnce, side - top);
+    for (int64_t row = 0; row < count; ++row) {
+      blend_rows(&values[(rows.first(top + row) * image.width + left) * channels], image.width * channels,
+                 rows.weights(top + row), &lines[row * line_step], line_values);
+    }
     for (int64_t x = 0; x < side; ++x) {
       const int64_t column = crop.mirrored ? side - 1 - x : x;
-      const float* pixel = line.data() + (columns.first(column) - left) * channels;
-      Lanes total = Lanes{} + 0.5F;  // so that cutting off the fraction rounds
-      for (int64_t tap = 0; tap < columns.taps(); ++tap, pixel += channels) {
-        Lanes lanes;
-        std::memcpy(&lanes, pixel, sizeof lanes);
-        total += columns.weights(column)[tap] * lanes;
-      }
-      std::memcpy(row.data() + x * channels, &total, sizeof total);
+      blend_columns(&lines[(columns.first(column) - left) * channels], line_step, channels, columns.weights(column),
+                    &blended[x * channels], row_step);
     }
-    std::transform(row.begin(), row.end() - kLanes, result.begin() + y * side * channels, [](float value) {
-      return static_cast<Value>(std::min<int>(static_cast<int>(value), std::numeric_limits<Value>::max()));
-    });
+    for (int64_t row = 0; row < count; ++row) {
+      const float* first = &blended[row * row_step];
+      std::transform(first, first + row_values, &result[(top + row) * row_values], [](float value) {
+        return static_cast<Value>(std::min<int>(static_cast<int>(value), std::numeric_limits<Value>::max()));
+      });
+    }
   }
   return result;
+}
+
+#ifdef __x86_64__
+// The same bits in fewer instructions.
+[[gnu::target("avx2"), gnu::flatten]] std::vector<uint8_t> resize_with_avx2(const Image& image, const Crop& crop,
+                                                                            int64_t side) {
+  return resize_values(image.bytes, image, crop, side);
+}
+#endif
+
+std::vector<uint8_t> resize_bytes(const Image& image, const Crop& crop, int64_t side) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return resize_with_avx2(image, crop, side);
+#endif
+  return resize_values(image.bytes, image, crop, side);
 }
 
 }  // namespace
@@ -113,12 +157,9 @@ Image resize(const Image& image, const Crop& crop, int64_t side) {
   require_side(side);
   require_crop(crop);
   internal::require(image.channels <= kLanes, "resize takes at most 4 channels, got ", image.channels);
-  return {side,
-          side,
-          image.channels,
-          resize_values(image.bytes, image, crop, side),
-          resize_values(image.words, image, crop, side),
-          image.white};
+  return {
+      side,       side, image.channels, resize_bytes(image, crop, side), resize_values(image.words, image, crop, side),
+      image.white};
 }
 
 }  // namespace remat::data

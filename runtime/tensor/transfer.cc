@@ -62,12 +62,17 @@ std::byte* first_element(const Tensor& tensor, Access access) {
   return storage.context->address(block + static_cast<size_t>(spec_of(tensor).offset) * element_size(tensor.dtype()));
 }
 
-Tensor upload(Device device, const Spec& spec, const void* host) {
+Tensor upload(Device device, const Spec& spec, const void* host) { return upload_pieces(device, spec, {&host, 1}); }
+
+Tensor upload_pieces(Device device, const Spec& spec, std::span<const void* const> pieces) {
   Tensor tensor = allocate(Context::of(device), spec);
   if (spec.bytes() == 0) return tensor;
   Context& context = *storage_of(tensor).context;
   const auto lock = context.lock();
-  context.backend().upload(first_element(tensor, Access::kWrite), static_cast<const std::byte*>(host), spec.bytes());
+  std::byte* first = first_element(tensor, Access::kWrite);
+  const size_t bytes = spec.bytes() / pieces.size();
+  for (size_t i = 0; i < pieces.size(); ++i)
+    context.backend().upload(first + i * bytes, static_cast<const std::byte*>(pieces[i]), bytes);
   return tensor;
 }
 

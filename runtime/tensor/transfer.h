@@ -11,6 +11,8 @@ std::byte* first_element(const Tensor& tensor, Access access);
 
 // The result has no lineage. `host` holds spec.bytes(), in the spec's memory order.
 Tensor upload(Device device, const Spec& spec, const void* host);
+// The same from pieces of equal size, which are laid end to end.
+Tensor upload_pieces(Device device, const Spec& spec, std::span<const void* const> pieces);
 void download(const Tensor& tensor, void* host);
 
 // A copy on another device, with the same strides and no lineage.

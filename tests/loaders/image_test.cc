@@ -37,6 +37,43 @@ TEST(Images, AMaskKeepsItsPaletteIndicesAndMirrors) {
   EXPECT_EQ(data::resize(mask, {.mirrored = true}, 2).bytes, (std::vector<uint8_t>{2, 0, 2, 0}));
 }
 
+// The weight of each source position in one position of the result: a triangle, at least two pixels wide.
+std::vector<double> triangle(int64_t size, double begin, double share, int64_t side, int64_t position) {
+  const double scale = share * static_cast<double>(size) / static_cast<double>(side);
+  const double centre = begin * static_cast<double>(size) + (static_cast<double>(position) + 0.5) * scale;
+  std::vector<double> weights;
+  for (int64_t at = 0; at < size; ++at)
+    weights.push_back(std::max(1 - std::abs(static_cast<double>(at) + 0.5 - centre) / std::max(scale, 1.0), 0.0));
+  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+  for (double& weight : weights) weight /= total;
+  return weights;
+}
+
+TEST(Images, ResizingWeighsPixelsByATriangle) {
+  for (int64_t seed = 0; seed < 60; ++seed) {
+    data::StepRandom random(1, seed);
+    data::Image image{1 + random.below(20), 1 + random.below(40), 2 + random.below(3)};
+    for (int64_t i = 0; i < image.height * image.width * image.channels; ++i) {
+      image.bytes.push_back(random.below(256));
+      image.words.push_back(257 * image.bytes.back());
+    }
+    const data::Crop crop = data::random_crop(image, random);
+    const int64_t side = 1 + random.below(11);
+    const data::Image result = data::resize(image, crop, side);
+    for (int64_t i = 0; i < side * side * image.channels; ++i) {
+      const int64_t x = i / image.channels % side;
+      const auto rows = triangle(image.height, crop.top, crop.height, side, i / image.channels / side);
+      const auto columns = triangle(image.width, crop.left, crop.width, side, crop.mirrored ? side - 1 - x : x);
+      double exact = 0;
+      for (int64_t at = 0; at < image.height * image.width; ++at)
+        exact +=
+            rows[at / image.width] * columns[at % image.width] * image.bytes[at * image.channels + i % image.channels];
+      ASSERT_NEAR(result.bytes.at(i), exact, 0.501) << seed;
+      ASSERT_NEAR(result.words.at(i), 257 * exact, 0.55) << seed;
+    }
+  }
+}
+
 data::ImagePart read_crop(const std::filesystem::path& path, const data::Crop& crop, int64_t side) {
   return data::read_colours(
       path, [&](const data::Image& /*sides*/) { return crop; }, side);
