@@ -44,7 +44,7 @@ struct ImagePart {
   Image image;
   Crop crop;
 };
-// It gets an image with the file's sides and no pixels. An empty one chooses all of the image.
+// It gets an image with its `file` and that file's sides, but no pixels. An empty one chooses all of the image.
 using ChooseCrop = std::function<Crop(const Image&)>;
 
 // By its extension, in any case.
@@ -68,10 +68,13 @@ int highest_word(const Image& image);
 int bits_in_use(const Image& image);
 
 inline constexpr int kUpright = 1;
+inline constexpr int kMirrored = 2;
 // EXIF's number for the way in which the pixels are stored. Nothing if that takes libexif, and the build has none.
 std::optional<int> orientation_of(const Image& image);
 bool swaps_sides(int orientation);
 Image set_upright(Image image, int orientation);
+// Where a crop of the upright image lies among the stored pixels. The result is not mirrored.
+Crop as_stored(const Crop& upright, int orientation);
 
 // Throws unless it is from 1 to 16,384.
 void require_side(int64_t side);

@@ -34,8 +34,8 @@ struct Request {
   bool only_16_bits = false;
   ChooseCrop choose{};
 
-  Crop crop_of(int64_t height, int64_t width) const {
-    const Crop crop = choose ? choose({height, width}) : Crop{};
+  Crop crop_of(const ImageFile& file) const {
+    const Crop crop = choose ? choose({.height = file.height, .width = file.width, .file = file}) : Crop{};
     require_crop(crop);
     return crop;
   }
@@ -134,19 +134,21 @@ bool decode_jpeg(jpeg_decompress_struct& decoder, JpegErrors& errors, FILE* file
   require_modest_size(decoder.image_height, decoder.image_width);
   decoder.out_color_space = request.levels ? JCS_GRAYSCALE : decoder.num_components == 4 ? JCS_CMYK : JCS_RGB;
   auto& [image, crop] = part;
-  crop = request.crop_of(decoder.image_height, decoder.image_width);
+  image.file = {decoder.image_height, decoder.image_width, true};
+  for (jpeg_saved_marker_ptr marker = decoder.marker_list; marker != nullptr; marker = marker->next) {
+    const std::string_view data(reinterpret_cast<const char*>(marker->data), marker->data_length);
+    if (image.file.exif.empty() && data.starts_with(kExifMark)) image.file.exif = data;
+  }
+  crop = request.crop_of(image.file);
   const double shorter_side = std::min(crop.height * decoder.image_height, crop.width * decoder.image_width);
   decoder.scale_num = decoder.scale_denom = 1;
   while (decoder.scale_denom < 8 && shorter_side / (2 * decoder.scale_denom) >= static_cast<double>(request.least_side))
     decoder.scale_denom *= 2;
   jpeg_start_decompress(&decoder);
   const JDIMENSION rows = narrow_to(decoder, crop, request.least_side);
-  image = {rows, decoder.output_width, decoder.output_components};
-  image.file = {decoder.image_height, decoder.image_width, true};
-  for (jpeg_saved_marker_ptr marker = decoder.marker_list; marker != nullptr; marker = marker->next) {
-    const std::string_view data(reinterpret_cast<const char*>(marker->data), marker->data_length);
-    if (image.file.exif.empty() && data.starts_with(kExifMark)) image.file.exif = data;
-  }
+  image.height = rows;
+  image.width = decoder.output_width;
+  image.channels = decoder.output_components;
   const auto row_bytes = static_cast<size_t>(image.width * image.channels);
   const auto read_into = [&](size_t row) {
     JSAMPROW start = image.bytes.data() + row * row_bytes;
@@ -259,7 +261,7 @@ ImagePart read_image(const std::filesystem::path& path, const Request& request) 
   if (start.starts_with("\xFF\xD8")) return request.only_16_bits ? ImagePart() : read_jpeg(file, request);
   require(start == "\x89PNG", start.empty() ? "it is empty" : "it is neither JPEG nor PNG");
   Image image = read_png(file, request);
-  const Crop crop = request.crop_of(image.height, image.width);
+  const Crop crop = request.crop_of(image.file);
   return {std::move(image), crop};
 }
 

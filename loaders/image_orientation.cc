@@ -68,4 +68,13 @@ Image set_upright(Image image, int orientation) {
   return image;
 }
 
+Crop as_stored(const Crop& upright, int orientation) {
+  const Turn turn = turn_for(orientation);
+  Crop crop = turn.transpose ? Crop{upright.left, upright.top, upright.width, upright.height}
+                             : Crop{upright.top, upright.left, upright.height, upright.width};
+  if (turn.reverse_rows) crop.top = 1 - crop.top - crop.height;
+  if (turn.reverse_columns) crop.left = 1 - crop.left - crop.width;
+  return crop;
+}
+
 }  // namespace remat::data

@@ -1,6 +1,7 @@
 #include <remat/loaders/segmented_images.h>
 
 #include <algorithm>
+#include <tuple>
 
 #include <remat/base/check.h>
 #include <remat/loaders/colour_reader.h>
@@ -100,18 +101,26 @@ class PairReader {
       : pairs_(std::move(pairs)), classes_(classes), side_(side), colours_(pairs_.images, depth) {}
 
   Sample read(size_t index, StepRandom* random) {
-    Image image = colours_.read(pairs_.images[index], ChooseCrop(), 2 * side_).image;
     Image mask = read_mask(pairs_.masks[index], classes_);
     if (mask.file.is_lossy) {
       lossy_masks_.add(concat("the mask ", pairs_.masks[index], " is a JPEG file, which changes levels; ",
                               classes_.count == 2 ? "the object is what lies above half of its highest level"
                                                   : "classes are wrong near their edges"));
     }
-    const auto [image_orientation, mask_orientation] = orientations_that_fit(index, image, mask);
-    image = set_upright(std::move(image), image_orientation);
-    const Crop crop = random != nullptr ? random_crop(image, *random) : Crop{};
+    int photo_orientation = kUpright;
+    int mask_orientation = kUpright;
+    Crop crop;
+    const auto choose = [&](const Image& photo) {
+      std::tie(photo_orientation, mask_orientation) = orientations_that_fit(index, photo, mask);
+      const Sides upright(photo, photo_orientation);
+      if (random != nullptr) crop = random_crop({upright.height, upright.width}, *random);
+      return as_stored(crop, photo_orientation);
+    };
+    const ImagePart part = colours_.read(pairs_.images[index], choose, side_);
+    Image square = set_upright(resize(part.image, part.crop, side_), photo_orientation);
     const Image labels = resize(set_upright(std::move(mask), mask_orientation), crop, side_);
-    return {resize(image, crop, side_), {labels.bytes.begin(), labels.bytes.end()}};
+    return {set_upright(std::move(square), crop.mirrored ? kMirrored : kUpright),
+            {labels.bytes.begin(), labels.bytes.end()}};
   }
 
   const Pairs& pairs() const { return pairs_; }

@@ -174,6 +174,30 @@ TEST_F(DataSets, APhotoIsTurnedWhereThatFitsItsMask) {
   EXPECT_EQ(warnings, "");
 }
 
+TEST_F(DataSets, ACropOfATurnedPhotoIsThatOfTheUprightOne) {
+  if (!reads_exif()) GTEST_SKIP() << "NO LIBRARY for EXIF";
+  constexpr int64_t kSide = 80;  // too large for a reduced scale
+  const data::Image stored = data::read_colours(samples / "scene.jpg");
+  for (int seed = 0; seed < 32; ++seed) {
+    const int orientation = 1 + seed % 8;
+    const data::Image upright = data::set_upright(stored, orientation);
+    const std::string exif = "Exif" + big_endian(0, 2) + exif_with_orientation(orientation);
+    put("images/a.jpg", sample_bytes("scene.jpg").insert(2, "\xFF\xE1" + big_endian(exif.size() + 2, 2) + exif));
+    const GreyPng mask{static_cast<int>(upright.width), static_cast<int>(upright.height),
+                       [](int y, int x) { return y / 16 * 16 + x / 16; }};
+    const data::Image levels = data::read_levels(put("masks/a.png", mask.bytes()));
+    data::ImageDepth depth;
+    data::StepRandom random(0, seed);
+    const data::Sample sample = data::segmented_images(root, 255, kSide, depth).read(0, &random);
+
+    random = {0, seed};
+    const data::Crop crop = data::random_crop(upright, random);
+    const auto is_near = [](int a, int b) { return std::abs(a - b) <= 1; };
+    EXPECT_TRUE(std::ranges::equal(sample.image.bytes, data::resize(upright, crop, kSide).bytes, is_near)) << seed;
+    EXPECT_TRUE(std::ranges::equal(sample.labels, data::resize(levels, crop, kSide).bytes)) << seed;
+  }
+}
+
 TEST_F(DataSets, AMaskOfAnotherShapeIsNamedOnce) {
   pair_of(GreyPng{64, 32}.bytes(), GreyPng{32, 64}.bytes(), 2);
   EXPECT_TRUE(has_parts(warnings, {"images/a.png is 64 x 32", "masks/a.png is 32 x 64"}));
