@@ -54,12 +54,13 @@ bool is_launched() {
   return launched;
 }
 
-int run(const std::function<int()>& body) {
+int run(const std::function<int()>& body, std::chrono::seconds timeout) {
+  require(timeout.count() > 0, "distributed::run: the timeout must be at least 1 s, got ", timeout.count());
   if (!is_launched()) return body();
   require(can_reach_launcher(), "srun started ", tasks_of_srun(), " tasks with no way for MPI to join them; give it ",
           "--mpi=pmix, or unset SLURM_STEP_NUM_TASKS for tasks that are to run apart");
   if constexpr (kWithMpi) {
-    const Membership job = joined_job.emplace(join_mpi_job());
+    const Membership job = joined_job.emplace(join_mpi_job(timeout));
     try {
       share_the_cores(job);
       set_tuning_arbiter(first_proposal);

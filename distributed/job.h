@@ -4,14 +4,16 @@
 
 #include <remat/device/device.h>
 
+#include <chrono>
 #include <functional>
 
 namespace remat::distributed {
 
 // Joins the job, and returns body() once all ranks have ended theirs. Call it once, from main(), around all that uses
 // this namespace. If `body` throws on any rank, the whole job ends, with one message that names that rank and the
-// cause. In a program that was started alone, the exception just passes through.
-int run(const std::function<int()>& body);
+// cause. It also ends if a rank keeps another waiting for `timeout`. In a program that was started alone, the exception
+// just passes through.
+int run(const std::function<int()>& body, std::chrono::seconds timeout = std::chrono::minutes(30));
 
 // Whether mpirun or srun started the program.
 bool is_launched();

@@ -2,16 +2,15 @@
 //
 // - Rank 0's answers proposals. The first one for a key stands, which is how ranks agree on a convolution's algorithm,
 //   and on which of them reports a failure. A collective could do neither, since not every rank may come to ask.
-// - Each hears when the rank before it has ended. If its own program goes on to a collective that the other never
-//   reached, it ends the job, which would otherwise wait for ever.
+// - Each watches the rank before it, and ends the job if that one has ended too early or hangs.
 // - By calling MPI, it keeps the collectives that have been started moving while the program computes.
-#include <remat/distributed/mpi_calls.h>
+#include <remat/distributed/rank_watch.h>
 
-#include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <iostream>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <thread>
 
@@ -20,14 +19,14 @@ namespace {
 
 using namespace std::chrono_literals;
 
-enum Tag : uint8_t { kProposal, kAnswer, kEnded };
+enum Tag : uint8_t { kProposal, kAnswer, kProgress };
 
 struct MpiJob {
   Membership members;
   bool has_started_mpi = false;
   MPI_Comm collectives = MPI_COMM_NULL;
   MPI_Comm messages = MPI_COMM_NULL;
-  std::atomic<uint64_t> collectives_begun = 0;
+  std::unique_ptr<RankWatch> watch;
   std::mutex proposals_mutex;
   std::map<std::string, std::string> proposals;  // on rank 0
   std::jthread attendant;
@@ -64,19 +63,13 @@ void send_message(int to, Tag tag, const std::string& text) {
 
 void attend(const std::stop_token& stop) try {
   MpiJob& job = mpi_job();
-  std::optional<Message> ended;
   for (; !stop.stop_requested(); std::this_thread::sleep_for(1ms)) {
     while (const std::optional<Message> proposal = try_to_receive(kProposal)) {
       const size_t end_of_key = proposal->text.find('\0');
       send_message(proposal->sender, kAnswer,
                    first_proposal(proposal->text.substr(0, end_of_key), proposal->text.substr(end_of_key + 1)));
     }
-    if (!ended) ended = try_to_receive(kEnded);
-    if (ended && job.collectives_begun > std::stoull(ended->text)) {
-      end_mpi_job(concat("it waits for rank ", ended->sender, ", which has ended. All ranks must make the same ",
-                         "collective calls and backward passes; one with no batch left calls reduce_gradients()"),
-                  false);
-    }
+    if (const std::optional<std::string> cause = job.watch->look()) end_mpi_job(*cause, false);
   }
 } catch (const std::exception& error) {
   end_mpi_job(error.what(), true);
@@ -100,9 +93,9 @@ MPI_Comm duplicate_of_world() {
 
 MPI_Comm collectives_communicator() { return mpi_job().collectives; }
 
-void count_collective() { ++mpi_job().collectives_begun; }
+void count_collective() { mpi_job().watch->count_collective(); }
 
-Membership join_mpi_job() {
+Membership join_mpi_job(std::chrono::seconds timeout) {
   MpiJob& job = mpi_job();
   require(job.messages == MPI_COMM_NULL, "distributed::run() can be called only once");
   int is_started = 0;
@@ -122,13 +115,14 @@ Membership join_mpi_job() {
   check_mpi(MPI_Comm_rank(machine, &members.local_rank));
   check_mpi(MPI_Comm_size(machine, &members.local_ranks));
   check_mpi(MPI_Comm_free(&machine));
+  job.watch = std::make_unique<RankWatch>(job.messages, kProgress, members, timeout);
   job.attendant = std::jthread(attend);
   return members;
 }
 
 void leave_mpi_job() {
   MpiJob& job = mpi_job();
-  send_message((job.members.rank + 1) % job.members.ranks, kEnded, std::to_string(job.collectives_begun));
+  job.watch->announce_end();
   check_mpi(MPI_Barrier(job.messages));
   job.attendant = {};
   if constexpr (kWithNccl) close_nccl();

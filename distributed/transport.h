@@ -5,6 +5,7 @@
 #include <remat/base/error.h>
 #include <remat/distributed/collectives.h>
 
+#include <chrono>
 #include <functional>
 #include <span>
 
@@ -46,7 +47,7 @@ struct Elements {
 using Join = std::function<void()>;
 
 // mpi_job.cc
-Membership join_mpi_job();
+Membership join_mpi_job(std::chrono::seconds timeout);
 void leave_mpi_job();
 [[noreturn]] void end_mpi_job(const std::string& cause, bool has_lost_contact);
 // The first text that any rank gave for this key. No other rank need ask, and any thread may.

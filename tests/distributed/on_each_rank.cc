@@ -4,6 +4,9 @@
 
 #include <gtest/gtest.h>
 
+#include <csignal>
+#include <thread>
+
 #include "support/testing.h"
 
 namespace remat::testing {
@@ -282,9 +285,26 @@ TEST_F(OnEachRank, AFailedPassLeavesTheWrapperUsable) {
   expect_gradients(*model.module, local_gradients(*model.module, model(rows(int64_t{4} * ranks, 4)).square().mean()));
 }
 
-// This ends the job, and the script checks how.
+// These end the job, and the script checks how.
 TEST_F(OnEachRank, DISABLED_OneRankEndsEarly) {
   if (rank != 1) dist::all_reduce(ones({1}, {.device = device})).cpu();
+}
+
+TEST_F(OnEachRank, DISABLED_OneRankHangs) {
+  if (rank == 1) std::this_thread::sleep_for(std::chrono::hours(1));
+  dist::all_reduce(ones({1}, {.device = device})).cpu();
+}
+
+// Not even its thread for the other ranks goes on, as when its machine is lost.
+TEST_F(OnEachRank, DISABLED_OneRankFreezes) {
+  dist::barrier();
+  if (rank == 1) std::ignore = std::raise(SIGSTOP);
+}
+
+// This one must not end the job, though it takes longer than the timeout.
+TEST_F(OnEachRank, DISABLED_OneRankWorksOnAlone) {
+  EXPECT_EQ(dist::all_reduce(1.0), ranks);
+  if (rank == 0) std::this_thread::sleep_for(std::chrono::seconds(5));
 }
 
 }  // namespace
@@ -292,5 +312,6 @@ TEST_F(OnEachRank, DISABLED_OneRankEndsEarly) {
 
 int main(int argc, char** argv) {
   ::testing::InitGoogleTest(&argc, argv);
-  return remat::distributed::run([] { return RUN_ALL_TESTS(); });
+  const std::chrono::seconds timeout(argc > 1 ? std::stoi(argv[1]) : 300);
+  return remat::distributed::run([] { return RUN_ALL_TESTS(); }, timeout);
 }

@@ -128,6 +128,16 @@ class Ranks(ProgramTest):
         flags = ["--gtest_also_run_disabled_tests", "--gtest_filter=*OneRankEndsEarly"]
         self.assert_one_error(self.run_library_tests(2, *flags, status=1), "rank 0 of 2: it waits for rank 1")
 
+    def test_a_rank_that_hangs_or_freezes_ends_the_job_after_the_timeout(self):
+        for way in ("Hangs", "Freezes"):
+            flags = ["--gtest_also_run_disabled_tests", f"--gtest_filter=*OneRank{way}", 3]
+            output = self.run_library_tests(3, *flags, status=1)
+            self.assert_one_error(output, "rank 2 of 3: it has waited 3 s for rank 1")
+
+    def test_a_rank_may_work_on_after_the_last_collective(self):
+        flags = ["--gtest_also_run_disabled_tests", "--gtest_filter=*OneRankWorksOnAlone", 3]
+        self.assertEqual(self.run_library_tests(2, *flags).count("PASSED  ] 1"), 2)
+
     def test_tasks_of_srun_that_mpi_cannot_join_are_refused(self):
         self.assertIn("--mpi=pmix", self.run_program(GPT, status=1, env=os.environ | {"SLURM_STEP_NUM_TASKS": "2"}))
 
