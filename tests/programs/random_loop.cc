@@ -99,7 +99,10 @@ std::optional<std::string> LoopChecker::find_broken_rule(const RandomProgram& lo
     totals_.most_work = std::max(totals_.most_work, run.most_work);
     const std::string where =
         concat(budget ? concat("in ", *budget, " bytes") : "with no budget", ", where ", plain_, " takes ", peak, ": ");
-    if (run.most_work > kMostWork) return concat(where, "one instruction took ", run.most_work, " steps of work");
+    // An op that the engine has given up on gets a second try when the host is first used.
+    const uint64_t tries = run.stats.host_budget_bytes > 0 ? 2 : 1;
+    if (run.most_work > tries * kMostWork)
+      return concat(where, "one instruction took ", run.most_work, " steps of work");
     if (run.stats.resident_bytes + run.stats.host_bytes != 0 || run.stats.lineage_ops != 0)
       return where + "bytes or lineage outlived it";
     if (run.seen.size() > expected.seen.size() || !std::equal(run.seen.begin(), run.seen.end(), expected.seen.begin()))
