@@ -292,7 +292,7 @@ TEST_F(OnEachRank, DISABLED_OneRankEndsEarly) {
 
 TEST_F(OnEachRank, DISABLED_OneRankHangs) {
   if (rank == 1) std::this_thread::sleep_for(std::chrono::hours(1));
-  dist::all_reduce(ones({1}, {.device = device})).cpu();
+  dist::barrier();
 }
 
 // Not even its thread for the other ranks goes on, as when its machine is lost.
