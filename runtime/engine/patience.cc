@@ -63,6 +63,7 @@ std::string Patience::complaint() const {
 }
 
 void Patience::start_afresh() {
+  if (has_run_out()) ++times_exhausted_;
   recomputations_ = recomputations_overdrawn_ = 0;
   work_paid_ = lineage_.work();
 }

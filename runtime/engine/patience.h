@@ -30,6 +30,8 @@ class Patience {
   std::string complaint() const;
   // The program has been told, and may go on with something smaller.
   void start_afresh();
+  // How often it had run out by then.
+  uint64_t times_exhausted() const { return times_exhausted_; }
 
  private:
   void allow_work();
@@ -42,6 +44,7 @@ class Patience {
   uint64_t recomputations_overdrawn_ = 0;
   double work_limit_ = kInfinity;
   uint64_t work_paid_ = 0;  // the lineage's work beyond this is overdrawn
+  uint64_t times_exhausted_ = 0;
 };
 
 }  // namespace remat::internal

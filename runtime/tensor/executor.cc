@@ -85,12 +85,17 @@ size_t room_beside(size_t bytes, const Problem& problem) {
 }  // namespace
 
 Values submit_task(Context& context, std::unique_ptr<OpTask> task, Call call, Pass pass) {
+  on_device(context.device(), [&] { task->prepare(call.inputs); });
+  if (task->workspace_bytes() > 0) {
+    call.workspace_bytes = task->workspace_bytes() + context.debug().guard_bytes;
+    size_t bytes = align_up(call.workspace_bytes);
+    for (const size_t output : call.output_bytes) bytes += call.target == nullptr ? block_bytes(output) : 0;
+    context.deferral().make_way(bytes);
+  }
   return on_device(context.device(), [&] {
-    task->prepare(call.inputs);
     call.name = task->op().name();
     call.signature = task->record().signature();
     call.cost_ns = task->record().cost_ns();
-    call.workspace_bytes = task->workspace_bytes() == 0 ? 0 : task->workspace_bytes() + context.debug().guard_bytes;
     call.replayable = call.replayable && context.device().is_remat() && task->op().is_deterministic();
     call.may_run_on_host = task->op().may_run_on_host();
     call.task = std::move(task);

@@ -20,7 +20,10 @@ auto with_context(Device device, Action action) {
 }  // namespace
 
 void set_budget(Device device, size_t bytes) {
-  with_context(device, [&](Context& context) { context.set_budget(bytes); });
+  with_context(device, [&](Context& context) {
+    context.deferral().expect_budget(bytes);
+    context.set_budget(bytes);
+  });
 }
 
 void clear_budget(Device device) {

@@ -225,6 +225,48 @@ TEST_P(Fusion, WhatFitsOnlyWhenFusedFitsBothDevices) {
   }
 }
 
+// It needs scratch memory, and writes nothing there.
+struct Scratching final : CustomOp {
+  std::string name() const override { return "scratching"; }
+  std::vector<TensorType> outputs(const std::vector<TensorType>& inputs) const override { return {inputs[0]}; }
+  size_t workspace_bytes(const std::vector<TensorType>& /*inputs*/) const override { return 2 * kMiB; }
+  void run(const KernelCall& /*call*/) const override {}
+};
+
+TEST_P(Fusion, FreesWhatADeferredResultKeepsForAWorkspaceOrASmallerBudget) {
+  without_guards();
+  constexpr size_t kBudget = 3 * kMiB + 512;
+  for (const Device device : {plain, remat}) {
+    const auto upload = [&](size_t count, float value) { return tensor(Floats(count, value), {.device = device}); };
+    // Its two inputs take a little more than it would.
+    const auto deferred_result = [&] {
+      Tensor result = upload(256 * kKiB, 2).view({16, -1}) + upload(16 * kKiB, 3);
+      std::ignore = result + 1;  // once an op has read it, it may stay deferred
+      return result;
+    };
+    set_budget(device, kBudget);
+    Tensor result = deferred_result();
+    EXPECT_NO_THROW(call(std::make_shared<Scratching>(), {upload(1, 0)}));
+    result = Tensor();
+    result = deferred_result();
+    EXPECT_NO_THROW(set_budget(device, kBudget - 2 * kMiB));
+    EXPECT_EQ(floats(result).back(), 5);
+  }
+}
+
+TEST_P(Fusion, DoesNotTryAgainWhenRecomputationRunsAway) {
+  Tensor x = arange(2, {.dtype = kFloat32, .device = remat});
+  for (int i = 0; i < 20; ++i) x = x.cumsum(0);
+  set_recompute_limit(remat, 4);
+  ASSERT_TRUE(evict(x));
+  const internal::Patience& patience = (*remat_context)->engine().residency().patience();
+  const Tensor y = x * 2 + 1;
+  EXPECT_ERROR(y.sum(), "run away");
+  EXPECT_EQ(patience.times_exhausted(), 1U);
+  set_recompute_limit(remat, 0);
+  EXPECT_EQ(floats(y), (Floats{1, 3}));
+}
+
 TEST_P(Fusion, AProfileAddsUp) {
   const Tensors leaves = leaves_on(remat, {randn({8, 64}), randn({8, 16})});
   const Tensor before = leaves[0].exp();  // no part of the profile

@@ -105,7 +105,7 @@ std::optional<Term::Operands> Deferral::operands_for(TensorList inputs, size_t n
   }
   if (!has_room(new_bytes)) {
     expect(new_bytes);
-    finish();
+    sweep_all();
     return std::nullopt;
   }
   Term::Operands operands;

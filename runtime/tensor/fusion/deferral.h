@@ -35,8 +35,12 @@ class Deferral {
   // Call before any other op, which will make `new_bytes`. Each of these tensors then has a value, and nothing deferred
   // reads the written ones. An elementwise op that needs none of that leaves the chains around it whole.
   void settle(TensorList read, TensorList written, size_t new_bytes = 0, bool is_elementwise = false);
+  // Call when an op turns out to need `bytes` in all, with its workspace.
+  void make_way(size_t bytes);
+  // Call before the budget is set to this.
+  void expect_budget(size_t bytes);
   Value* value_of(const Storage& storage, Access access);
-  // Starts all the work that the program has asked for, and has not used yet.
+  // Starts all the work that the program has asked for, and has not used yet. What does not fit stays deferred.
   void finish();
 
   // The storage has a term, and is about to be destroyed.
@@ -62,6 +66,7 @@ class Deferral {
   bool expect(size_t new_bytes);
   void choose_for(Terms& chosen, const Storage& storage, bool writes);
   void choose_held_readers(Terms& chosen, const Term& term);
+  void sweep_all();
   void sweep(const Terms& required, bool finishes = false);
   void write_all(Terms& terms);
   void write_in_turn(Terms& terms);

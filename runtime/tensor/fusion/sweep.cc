@@ -71,6 +71,17 @@ void Deferral::settle(TensorList read, TensorList written, size_t new_bytes, boo
   if (expect(new_bytes) || !is_elementwise || !required.empty()) sweep(required);
 }
 
+// A workspace may have been sized to the room that there is now, so nothing is written while it fits.
+void Deferral::make_way(size_t bytes) {
+  const Engine& engine = context_.engine();
+  if (engine.live_bytes() + bytes > engine.arena().capacity()) settle({}, {}, bytes, true);
+}
+
+void Deferral::expect_budget(size_t bytes) {
+  const size_t capacity = context_.engine().arena().capacity();
+  if (bytes < capacity) settle({}, {}, capacity - bytes, true);
+}
+
 // Returns whether memory will be tight. A program that fitted its budget op by op must still fit it.
 bool Deferral::expect(size_t new_bytes) {
   const Engine& engine = context_.engine();
@@ -88,6 +99,10 @@ Value* Deferral::value_of(const Storage& storage, Access access) {
 }
 
 void Deferral::finish() {
+  fits([&] { sweep_all(); });
+}
+
+void Deferral::sweep_all() {
   ++sweep_;
   first_unswept_ = 0;
   sweep({}, true);
@@ -125,10 +140,14 @@ void Deferral::sweep(const Terms& required, bool finishes) {
   }
   first_unswept_ = swept_at_ = next_serial_;
   std::ranges::sort(chosen, {}, &Term::serial);
+  const Patience& patience = context_.engine().residency().patience();
+  const uint64_t times_exhausted = patience.times_exhausted();
   try {
     return write_all(chosen);
   } catch (const OutOfMemory&) {
-    // The engine may have worked long before it gave up, and the same op would only repeat that.
+    // If the program were not told that recomputation has run away, each of its ops could take as long again.
+    if (patience.times_exhausted() != times_exhausted) throw;
+    // The same op would only fail again.
     const auto has_failed = [&](const std::shared_ptr<Term>& term) { return builder_.is_only(*term); };
     if (std::ranges::any_of(required, has_failed)) throw;
   }
