@@ -162,8 +162,9 @@ PlacementHints Autopilot::follow() {
     make_way_for(run);
     if (&run == &runs.back()) break;
     const auto outputs = values.subspan(run.first_output, run.output_count);
-    const auto absent = std::find_if(outputs.begin(), outputs.end(),
-                                     [](const Value* value) { return value != nullptr && !value->resident; });
+    // In this step a value may have lost its lineage, and be on the host. The engine then fetches it when it is needed.
+    const auto absent = std::ranges::find_if(
+        outputs, [](const Value* value) { return value != nullptr && !value->resident && value->has_lineage; });
     if (absent != outputs.end()) engine_.runner().recompute((*absent)->producer, placed(run));
   }
   ++residency_.counters().planned_stages;

@@ -1,6 +1,8 @@
 // The engine on fake recipes: no tensors and no bytes.
+#include <remat/allocator/modelled_link.h>
 #include <remat/runtime/account/labels.h>
 #include <remat/runtime/engine/engine.h>
+#include <remat/runtime/planning/autopilot.h>
 
 #include <map>
 
@@ -41,6 +43,7 @@ class FakeProgram : private Observer {
   }
   void read(const std::string& names) { engine.materialize(named(names)); }
   void write(const std::string& names) { engine.make_writable(named(names)); }
+  void end_lineage(char name) { engine.end_lineage(values_.at(name)); }
   const Value& operator[](char name) const { return *values_.at(name); }
   size_t used_units() const { return engine.arena().used_bytes() / kSlot; }
 
@@ -57,7 +60,9 @@ class FakeProgram : private Observer {
     char name;
   };
 
-  void on_evict(const Value& value) override { evicted += static_cast<Logger&>(*value.producer->task).name; }
+  void on_evict(const Value& value) override {
+    if (value.has_lineage) evicted += static_cast<Logger&>(*value.producer->task).name;
+  }
 
   std::vector<Value*> named(const std::string& names) const {
     std::vector<Value*> values;
@@ -81,6 +86,26 @@ TEST(Engine, EvictsTheStalestOfEquals) {
   p.op('e', "");
   p.op('f', "");
   EXPECT_EQ(p.evicted, "bca");
+}
+
+TEST(Engine, APlanDoesNotRecomputeWhatHasLostItsLineageAndLeft) {
+  ModelledLink link(LinkSpeed{});
+  FakeProgram p(2);
+  p.engine.set_host_capacity(link, 4 * kSlot);
+  p.engine.evict_all();  // the host is in use from now on
+  Autopilot autopilot(p.engine);
+  Plan::Run make_a{};
+  make_a.output_count = 1;
+  Plan::Run make_b = make_a;
+  make_b.first_output = 1;
+  autopilot.impose(std::make_shared<Plan>(Plan{.stages = {{make_a}, {make_a, make_b}}}));
+  p.op('a', "");
+  p.end_lineage('a');
+  p.engine.evict_all();
+  ASSERT_FALSE(p['a'].resident);
+  p.op('b', "a");
+  EXPECT_EQ(p.engine.counters().planned_stages, 2U);
+  EXPECT_EQ(p.recomputed, "");
 }
 
 TEST(Engine, EvictsTheCheapestOfEquals) {
