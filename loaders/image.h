@@ -68,19 +68,15 @@ int highest_word(const Image& image);
 int bits_in_use(const Image& image);
 
 inline constexpr int kUpright = 1;
-inline constexpr int kMirrored = 2;
 // EXIF's number for the way in which the pixels are stored. Nothing if that takes libexif, and the build has none.
 std::optional<int> orientation_of(const Image& image);
 bool swaps_sides(int orientation);
 Image set_upright(Image image, int orientation);
-// Where a crop of the upright image lies among the stored pixels. The result is not mirrored.
-Crop as_stored(const Crop& upright, int orientation);
 
 // Throws unless it is from 1 to 16,384.
 void require_side(int64_t side);
-// Throws unless it lies within the image, and is not empty.
-void require_crop(const Crop& crop);
-// To a square. Colours are filtered; levels take the nearest pixel.
+// To a square, from a crop that lies within the image and is not empty. Colours are filtered; levels take the nearest
+// pixel.
 Image resize(const Image& image, const Crop& crop, int64_t side);
 
 }  // namespace remat::data

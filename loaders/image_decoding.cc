@@ -11,7 +11,7 @@
 #include <cstring>
 
 #include <remat/base/check.h>
-#include <remat/loaders/image.h>
+#include <remat/loaders/crops.h>
 
 #if REMAT_WITH_JPEG
 #include <jpeglib.h>
@@ -36,7 +36,7 @@ struct Request {
 
   Crop crop_of(const ImageFile& file) const {
     const Crop crop = choose ? choose({.height = file.height, .width = file.width, .file = file}) : Crop{};
-    require_crop(crop);
+    internal::require_crop(crop);
     return crop;
   }
 };

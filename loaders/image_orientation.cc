@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <memory>
 
-#include <remat/loaders/image.h>
+#include <remat/loaders/crops.h>
 
 #if REMAT_WITH_EXIF
 #include <libexif/exif-data.h>
@@ -68,13 +68,14 @@ Image set_upright(Image image, int orientation) {
   return image;
 }
 
-Crop as_stored(const Crop& upright, int orientation) {
-  const Turn turn = turn_for(orientation);
+}  // namespace remat::data
+
+remat::data::Crop remat::internal::crop_as_stored(const data::Crop& upright, int orientation) {
+  using data::Crop;
+  const data::Turn turn = data::turn_for(orientation);
   Crop crop = turn.transpose ? Crop{upright.left, upright.top, upright.width, upright.height}
                              : Crop{upright.top, upright.left, upright.height, upright.width};
   if (turn.reverse_rows) crop.top = 1 - crop.top - crop.height;
   if (turn.reverse_columns) crop.left = 1 - crop.left - crop.width;
   return crop;
 }
-
-}  // namespace remat::data

@@ -6,7 +6,7 @@
 #include <span>
 
 #include <remat/base/check.h>
-#include <remat/loaders/image.h>
+#include <remat/loaders/crops.h>
 
 namespace remat::data {
 namespace {
@@ -143,19 +143,9 @@ void require_side(int64_t side) {
   internal::require(side >= 1 && side <= 16384, "an image's side must be from 1 to 16384, got ", side);
 }
 
-void require_crop(const Crop& crop) {
-  constexpr double kRounding = 1e-9;
-  const auto fits = [](double begin, double share) {
-    return begin >= -kRounding && share > 0 && begin + share <= 1 + kRounding;
-  };
-  internal::require(fits(crop.top, crop.height) && fits(crop.left, crop.width),
-                    "a crop must lie within its image, but it has top ", crop.top, ", left ", crop.left, ", height ",
-                    crop.height, " and width ", crop.width, ", in shares of the sides");
-}
-
 Image resize(const Image& image, const Crop& crop, int64_t side) {
   require_side(side);
-  require_crop(crop);
+  internal::require_crop(crop);
   internal::require(image.channels <= kLanes, "resize takes at most 4 channels, got ", image.channels);
   return {
       side,       side, image.channels, resize_bytes(image, crop, side), resize_values(image.words, image, crop, side),
@@ -163,3 +153,13 @@ Image resize(const Image& image, const Crop& crop, int64_t side) {
 }
 
 }  // namespace remat::data
+
+void remat::internal::require_crop(const data::Crop& crop) {
+  constexpr double kRounding = 1e-9;
+  const auto fits = [](double begin, double share) {
+    return begin >= -kRounding && share > 0 && begin + share <= 1 + kRounding;
+  };
+  require(fits(crop.top, crop.height) && fits(crop.left, crop.width),
+          "a crop must lie within its image, but it has top ", crop.top, ", left ", crop.left, ", height ", crop.height,
+          " and width ", crop.width, ", in shares of the sides");
+}

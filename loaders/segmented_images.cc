@@ -5,6 +5,7 @@
 
 #include <remat/base/check.h>
 #include <remat/loaders/colour_reader.h>
+#include <remat/loaders/crops.h>
 #include <remat/loaders/folder_walk.h>
 #include <remat/loaders/sample_warnings.h>
 
@@ -114,12 +115,12 @@ class PairReader {
       std::tie(photo_orientation, mask_orientation) = orientations_that_fit(index, photo, mask);
       const Sides upright(photo, photo_orientation);
       if (random != nullptr) crop = random_crop({upright.height, upright.width}, *random);
-      return as_stored(crop, photo_orientation);
+      return internal::crop_as_stored(crop, photo_orientation);
     };
     const ImagePart part = colours_.read(pairs_.images[index], choose, side_);
     Image square = set_upright(resize(part.image, part.crop, side_), photo_orientation);
     const Image labels = resize(set_upright(std::move(mask), mask_orientation), crop, side_);
-    return {set_upright(std::move(square), crop.mirrored ? kMirrored : kUpright),
+    return {set_upright(std::move(square), crop.mirrored ? internal::kMirrored : kUpright),
             {labels.bytes.begin(), labels.bytes.end()}};
   }
 
