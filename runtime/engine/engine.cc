@@ -40,6 +40,10 @@ auto Engine::retrying_without_debts(std::span<Value* const> operands, Attempt at
 void Engine::place_new(Value* value, size_t hint) {
   live_bytes_ += value->bytes;
   residency_.patience().begin_op(residency_.now_ns());
+  place_or_forget(value, hint);
+}
+
+void Engine::place_or_forget(Value* value, size_t hint) {
   try {
     residency_.place(value, hint);
   } catch (...) {
@@ -65,13 +69,7 @@ Value* Engine::allocate_inside(size_t bytes, const char* name, size_t hint) {
   value->was_computed = runner_.is_recomputing();
   live_bytes_ += value->bytes;
   if (live_bytes_ > arena().capacity()) residency_.set_short(true);
-  try {
-    residency_.place(value, hint);
-  } catch (...) {
-    forget(value);
-    throw;
-  }
-  residency_.mark_filled(value);
+  place_or_forget(value, hint);
   return value;
 }
 

@@ -91,6 +91,7 @@ class Engine {
   bool start_using_host();
   void stop_using_host_if_empty();
   void place_new(Value* value, size_t hint);
+  void place_or_forget(Value* value, size_t hint);
   void prepare(Call& call);
   Values try_execute(Call& call);
   void conclude(Call& call, Recipe& recipe, Values& outputs);
