@@ -22,6 +22,7 @@ struct Chain {
   };
   // One kernel.
   struct Pass {
+    Pass();
     absl::InlinedVector<Step, 48> steps;
     absl::InlinedVector<Store, 8> stores;
   };
@@ -29,5 +30,8 @@ struct Chain {
   absl::InlinedVector<Pass, 2> passes;  // a later one may overwrite what an earlier one stored
   Specs outputs;
 };
+
+// Defaulted within the class, it would first zero the 11 KB of room for steps, at every elementwise op.
+inline Chain::Pass::Pass() = default;
 
 }  // namespace remat::internal
