@@ -4,6 +4,15 @@
 #include <remat/ops/kernel/divider.h>
 #include <remat/ops/kernel/launch.h>
 
+// A kernel's function that the CPU calls, and a GPU inlines.
+#ifdef __CUDA_ARCH__
+#define REMAT_KERNEL_OUT_OF_LINE REMAT_KERNEL
+#elif defined(__CUDACC__)
+#define REMAT_KERNEL_OUT_OF_LINE __host__ __device__ __attribute__((noinline))
+#else
+#define REMAT_KERNEL_OUT_OF_LINE __attribute__((noinline))
+#endif
+
 namespace remat::internal {
 
 // An input of a map: a tensor, or one number for all elements.
@@ -13,13 +22,14 @@ struct MapInput {
 };
 
 // The output's dimensions in memory order, merged wherever all N operands allow. Operand 0 is the output.
+// Hundreds of maps use it, and a copy of its loops in each would add a third to their time to compile.
 template <int N>
 struct MapLayout {
   int rank = 0;
   Array<Divider, Dims::kCapacity> sizes{};
   Array<Array<int64_t, N>, Dims::kCapacity> strides{};
 
-  MapLayout(const Spec& out, const Array<MapInput, N - 1>& inputs) {
+  [[gnu::noinline]] MapLayout(const Spec& out, const Array<MapInput, N - 1>& inputs) {
     Array<Dims, N> all{out.strides};
     for (int k = 1; k < N; ++k) {
       all[k] = inputs[k - 1].tensor ? broadcast_to(*inputs[k - 1].tensor.spec, out.sizes).strides : out.strides;
@@ -37,7 +47,7 @@ struct MapLayout {
   }
 
   // Whether each run of `width` elements is a whole pack in each operand, or in an input one repeated element.
-  bool has_packs(int width) const {
+  [[gnu::noinline]] bool has_packs(int width) const {
     bool has = strides[rank - 1][0] == 1 && (rank == 1 || sizes[rank - 1].value() % width == 0);
     for (int k = 0; k < N; ++k) {
       has = has && strides[rank - 1][k] <= 1;
@@ -46,8 +56,11 @@ struct MapLayout {
     return has;
   }
 
-  REMAT_KERNEL Array<int64_t, N> offsets_of(int64_t index) const {
+  REMAT_KERNEL_OUT_OF_LINE Array<int64_t, N> offsets_of(int64_t index) const {
     Array<int64_t, N> offsets{};
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
     for (int dim = rank - 1; dim >= 0; --dim) {
       const Divider::Result split = dim == 0 ? Divider::Result{0, index} : sizes[dim].divide(index);
       REMAT_UNROLL
