@@ -211,7 +211,7 @@ struct GradientSource {
 #ifdef __CUDA_ARCH__
     return blocked ? 0.F : value;
 #else
-    return float_with_bits(bits_of(value) & (static_cast<uint32_t>(blocked) - 1U));
+    return same_bits_as<float>(same_bits_as<uint32_t>(value) & (static_cast<uint32_t>(blocked) - 1U));
 #endif
   }
 };

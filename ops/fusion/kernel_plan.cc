@@ -117,7 +117,7 @@ class KernelPlanner {
     const auto real = number.to<float>();
     const bool is_short = result == kBFloat16 && widen(BFloat16::nearest(real)) == real;
     add_line(Kind::kNumber, !is_float ? kInt64 : is_short ? kBFloat16 : kFloat32);
-    add_word(is_float ? int64_t{bits_of(real)} : number.to<int64_t>());
+    add_word(is_float ? int64_t{same_bits_as<uint32_t>(real)} : number.to<int64_t>());
     return last_line();
   }
 

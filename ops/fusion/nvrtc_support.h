@@ -48,7 +48,7 @@ struct Pair<BFloat16> {
     return pair;
   }
   __device__ __forceinline__ float operator[](int i) const {
-    return float_with_bits(i == 0 ? bits << 16 : bits & 0xFFFF0000);
+    return same_bits_as<float>(i == 0 ? bits << 16 : bits & 0xFFFF0000);
   }
   __device__ __forceinline__ BFloat16 element(int i) const {
     BFloat16 halves[2];

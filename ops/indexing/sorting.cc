@@ -21,7 +21,7 @@ REMAT_KERNEL uint64_t order_key(T value, bool descending) {
   } else {
     constexpr uint32_t kSign = 1U << 31U;
     const float wide = widen(value);
-    const uint32_t bits = wide == 0 ? 0 : bits_of(wide);
+    const uint32_t bits = wide == 0 ? 0 : same_bits_as<uint32_t>(wide);
     const uint32_t key = std::isnan(wide) ? ~0U : bits >= kSign ? ~bits : bits | kSign;
     return descending ? ~key : key;
   }

@@ -13,23 +13,20 @@
 
 namespace remat::internal {
 
-REMAT_KERNEL uint32_t bits_of(float value) {
-  uint32_t bits = 0;
-  memcpy(&bits, &value, sizeof bits);
-  return bits;
-}
-
-REMAT_KERNEL float float_with_bits(uint32_t bits) {
-  float value = 0;
-  memcpy(&value, &bits, sizeof value);
-  return value;
+// std::bit_cast, which device code lacks.
+template <class To, class From>
+REMAT_KERNEL To same_bits_as(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
 }
 
 // The upper half of a float32. Both types round to nearest, ties to even, and have one NaN: the one that a GPU makes.
 struct BFloat16 {
   uint16_t bits;
 
-  REMAT_KERNEL explicit operator float() const { return float_with_bits(uint32_t{bits} << 16U); }
+  REMAT_KERNEL explicit operator float() const { return same_bits_as<float>(uint32_t{bits} << 16U); }
 
   REMAT_KERNEL static BFloat16 nearest(float value) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
@@ -37,7 +34,7 @@ struct BFloat16 {
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(value));
     return rounded;
 #else
-    const uint32_t wide = bits_of(value);
+    const uint32_t wide = same_bits_as<uint32_t>(value);
     return {static_cast<uint16_t>(std::isnan(value) ? 0x7FFFU : (wide + 0x7FFFU + ((wide >> 16U) & 1U)) >> 16U)};
 #endif
   }
@@ -55,7 +52,7 @@ struct Float16 {
 #else
     const uint32_t magnitude = bits & 0x7FFFU;
     // Shifted into place, the bits read as the value over 2^112, subnormals included.
-    const float size = magnitude < 0x7C00U    ? float_with_bits(magnitude << 13U) * 0x1p112F
+    const float size = magnitude < 0x7C00U    ? same_bits_as<float>(magnitude << 13U) * 0x1p112F
                        : magnitude == 0x7C00U ? INFINITY
                                               : NAN;
     return bits == magnitude ? size : -size;
@@ -70,12 +67,12 @@ struct Float16 {
 #else
     if (std::isnan(value)) return {0x7FFF};
     const float size = std::fabs(value);
-    const uint32_t rebiased = bits_of(size) - (112U << 23U);
+    const uint32_t rebiased = same_bits_as<uint32_t>(size) - (112U << 23U);
     // A subnormal counts units of 2^-24. That is the last place of 0.5, so adding 0.5 does the rounding.
     const uint32_t magnitude = size >= 65520     ? 0x7C00U
-                               : size < 0x1p-14F ? bits_of(size + 0.5F) - bits_of(0.5F)
+                               : size < 0x1p-14F ? same_bits_as<uint32_t>(size + 0.5F) - same_bits_as<uint32_t>(0.5F)
                                                  : (rebiased + 0xFFFU + ((rebiased >> 13U) & 1U)) >> 13U;
-    return {static_cast<uint16_t>((bits_of(value) >> 16U & 0x8000U) | magnitude)};
+    return {static_cast<uint16_t>((same_bits_as<uint32_t>(value) >> 16U & 0x8000U) | magnitude)};
 #endif
   }
 };

@@ -68,10 +68,10 @@ struct Adam {
 template <class T>
 REMAT_KERNEL T round_by_chance(float value, uint32_t random) {
   if constexpr (std::is_same_v<T, float>) {
-    return std::isnan(value) ? float_with_bits(0x7FFFFFFFU) : value;  // a GPU's only NaN
+    return std::isnan(value) ? same_bits_as<float>(0x7FFFFFFFU) : value;  // a GPU's only NaN
   } else {
     return std::isnan(value) ? narrow<T>(value)
-                             : T{static_cast<uint16_t>((bits_of(value) + (random & 0xFFFFU)) >> 16U)};
+                             : T{static_cast<uint16_t>((same_bits_as<uint32_t>(value) + (random & 0xFFFFU)) >> 16U)};
   }
 }
 

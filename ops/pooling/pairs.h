@@ -14,14 +14,6 @@ namespace remat::internal {
 #ifdef __CUDA_ARCH__
 using Pairs = Array<uint32_t, 4>;
 
-template <class To, class From>
-__device__ To same_bits_as(const From& from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(&to, &from, sizeof to);
-  return to;
-}
-
 __device__ inline uint32_t twice(uint32_t half) { return half * 0x10001U; }
 __device__ inline uint32_t choose(uint32_t mask, uint32_t set, uint32_t clear) {
   return (set & mask) | (clear & ~mask);
