@@ -233,6 +233,7 @@ Tensor run_batch_norm(const BatchNormCall& call) {
 }
 
 Tensor run_batch_norms_and_relu(BatchNormCall call, const BatchNormCall& shortcut) {
+  // Both are checked before either changes its running statistics.
   validate(shortcut);
   call.residual = shortcut.input;
   validate(call);

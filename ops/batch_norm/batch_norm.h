@@ -14,7 +14,8 @@ struct BatchNormCall {
 };
 
 Tensor run_batch_norm(const BatchNormCall& call);
-// As run_batch_norm(call) with run_batch_norm(shortcut) for its residual, which is never written.
+// As run_batch_norm(call) with run_batch_norm(shortcut) for its residual. If the two inputs have one dtype, that
+// residual is never written.
 Tensor run_batch_norms_and_relu(BatchNormCall call, const BatchNormCall& shortcut);
 
 }  // namespace remat::internal
