@@ -44,16 +44,24 @@ struct ResizeAxis {
   }
 };
 
-// A share of 0 adds nothing, so that an infinity stays where it is. The values are blanked for that, since a branch
-// would let the compiler put off their load.
+// A share of 0 adds nothing, so that an infinity stays where it is.
 template <class Values, int N>
 REMAT_KERNEL void add_share(Floats<N>& total, const Values& values, float share) {
+  if (share == 0) return;
+  REMAT_UNROLL
+  for (int i = 0; i < N; ++i) total[i] += share * widen(values[i]);
+}
+
+// The same. Blanking a pack takes few instructions, and the compiler cannot put off its load. Where the values
+// are in registers already, the branch is quicker.
+template <class T, int N>
+REMAT_KERNEL void add_share_without_branch(Floats<N>& total, const Pack<T, N>& values, float share) {
   constexpr int kWords = (sizeof values + 3) / 4;
   Array<uint32_t, kWords> words{};
   memcpy(&words, &values, sizeof values);
   REMAT_UNROLL
   for (int i = 0; i < kWords; ++i) words[i] &= share == 0 ? 0U : ~0U;
-  Values kept;
+  Pack<T, N> kept;
   memcpy(&kept, &words, sizeof kept);
   REMAT_UNROLL
   for (int i = 0; i < N; ++i) total[i] += share * widen(kept[i]);
@@ -137,7 +145,7 @@ struct ResizeBackwardKernel : ResizeOperands<T> {
       for (int i = 0; i < kNear; ++i) loaded[i] = load_pack<N>(near[i] + row_at);
       Floats<N> sum{};
       REMAT_UNROLL
-      for (int i = 0; i < kNear; ++i) add_share(sum, loaded[i], shares[i]);
+      for (int i = 0; i < kNear; ++i) add_share_without_branch(sum, loaded[i], shares[i]);
       for (int x = left + kNear; x < right; ++x)
         add_share(sum, load_pack<N>(this->in + row_at + x * channels), columns.share(x, place.x));
       return sum;
