@@ -23,6 +23,11 @@ std::string exif_with_orientation(int orientation) {
          big_endian(1, 4) + big_endian(orientation, 2) + big_endian(0, 6);
 }
 
+std::string turned_jpeg(std::string jpeg, int orientation) {
+  const std::string exif = "Exif" + big_endian(0, 2) + exif_with_orientation(orientation);
+  return jpeg.insert(2, "\xFF\xE1" + big_endian(exif.size() + 2, 2) + exif);
+}
+
 struct GreyPng {
   int width;
   int height;
@@ -168,9 +173,7 @@ TEST_F(DataSets, APhotoIsTurnedWhereThatFitsItsMask) {
   expect_labels({64, 64, left, 8, 6}, {64, 64, top}, {1, 1, 0, 0});
 
   // The JPEG is 40 x 32, and is decoded at a smaller size.
-  const std::string exif = "Exif" + big_endian(0, 2) + exif_with_orientation(8);
-  pair_of(sample_bytes("baseline.jpg").insert(2, "\xFF\xE1" + big_endian(exif.size() + 2, 2) + exif),
-          GreyPng{32, 40}.bytes(), 2);
+  pair_of(turned_jpeg(sample_bytes("baseline.jpg"), 8), GreyPng{32, 40}.bytes(), 2);
   EXPECT_EQ(warnings, "");
 }
 
@@ -181,8 +184,7 @@ TEST_F(DataSets, ACropOfATurnedPhotoIsThatOfTheUprightOne) {
   for (int seed = 0; seed < 32; ++seed) {
     const int orientation = 1 + seed % 8;
     const data::Image upright = data::set_upright(stored, orientation);
-    const std::string exif = "Exif" + big_endian(0, 2) + exif_with_orientation(orientation);
-    put("images/a.jpg", sample_bytes("scene.jpg").insert(2, "\xFF\xE1" + big_endian(exif.size() + 2, 2) + exif));
+    put("images/a.jpg", turned_jpeg(sample_bytes("scene.jpg"), orientation));
     const GreyPng mask{static_cast<int>(upright.width), static_cast<int>(upright.height),
                        [](int y, int x) { return y / 16 * 16 + x / 16; }};
     const data::Image levels = data::read_levels(put("masks/a.png", mask.bytes()));
