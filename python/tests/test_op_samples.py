@@ -73,19 +73,6 @@ def plain_result(op, sample, device):
     return result
 
 
-def difference_when_evicting(op, sample, device, expected):
-    """None if the bits are the same."""
-    # A backward kernel that sums with atomics may repeat itself twice by luck. A fault of ours would show in every try.
-    tries = 5 if device != "cpu" and op.gradcheck_nondet_tol > 0 else 1
-    for _ in range(tries):
-        try:
-            assert_identical(run(op, sample, device), expected)
-            return None
-        except Exception as error:
-            difference = f"{op.full_name}: {str(error)[:200]}"
-    return difference
-
-
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_op_samples(op_db, device, shard):
     warnings.simplefilter("ignore")
@@ -104,8 +91,10 @@ def test_op_samples(op_db, device, shard):
             ops.add(op.full_name)
             samples += 1
             with stressed(device):
-                if difference := difference_when_evicting(op, sample, device, expected):
-                    failures.append(difference)
+                try:
+                    assert_identical(run(op, sample, device), expected)
+                except Exception as error:
+                    failures.append(f"{op.full_name}: {str(error)[:200]}")
                 recomputations += remat.stats().recomputations
     print(f"\nop_db on {kind}: {samples} samples of {len(ops)} ops, with {recomputations} recomputations")
     assert not failures
