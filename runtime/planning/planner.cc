@@ -95,12 +95,25 @@ Step without_what_it_leaves(Step step) {
   return step;
 }
 
+// Streamed values come and go all over the arena, so a step beside them gets no offsets. It leaves some holes instead.
+constexpr size_t kBytesPerHole = 24;
+
+size_t without_holes(size_t bytes) { return align_down(bytes - bytes / kBytesPerHole); }
+
+int64_t space_between_holes(const Dataflow& flow, size_t bytes) {
+  return static_cast<int64_t>(without_holes(bytes)) - static_cast<int64_t>(flow.reserve_bytes);
+}
+
+struct OwnShare {
+  size_t bytes;
+  std::optional<Annealer::Result> schedule{};  // one that fits it, unless the share is the whole room
+};
+
 // Room that the step's own values leave holds streamed ones, which then need no fetch. That is worth more
 // recomputation for as long as the fetches take longer than the kernels that they run beside.
-size_t own_share_of(size_t room, const Step& step, double effort, const std::stop_token& stop) {
+OwnShare own_share_of(size_t room, const Step& step, const Dataflow& flow, uint64_t work, const std::stop_token& stop) {
   constexpr double kOverlap = 0.9;
   constexpr double kShrink = 0.8;
-  const Dataflow flow(step, room);
   double compute_ns = 0;
   for (const Dataflow::Op& op : flow.ops) compute_ns += op.cost_ns;
   const auto stall_ns = [&](size_t own, double recompute_ns) {
@@ -108,33 +121,31 @@ size_t own_share_of(size_t room, const Step& step, double effort, const std::sto
     const double fetch_ns = static_cast<double>(step.streamed.visited_bytes) * (1 - held) * step.host.link.ns_per_byte;
     return std::max(fetch_ns - kOverlap * (compute_ns + recompute_ns), 0.0);
   };
-  size_t best = room;
+  OwnShare best{room};
   double best_ns = kInfinity;
-  for (size_t own = room; own > flow.reserve_bytes && stall_ns(best, 0) > 0;
+  for (size_t own = room; space_between_holes(flow, own) > 0 && stall_ns(best.bytes, 0) > 0;
        own = align_down(static_cast<size_t>(kShrink * static_cast<double>(own)))) {
-    const std::optional<Annealer::Result> found =
-        Annealer(flow, {}, 0)
-            .search(static_cast<int64_t>(own - flow.reserve_bytes),
-                    static_cast<uint64_t>(kShortSearch * work_for(flow, effort)), 1.0, stop);
+    std::optional<Annealer::Result> found = Annealer(flow, {}, 0).search(space_between_holes(flow, own), work, 1, stop);
     const double total_ns = found ? found->cost_ns + stall_ns(own, found->cost_ns) : kInfinity;
     if (total_ns >= best_ns) break;
-    best = own;
+    best = {own, std::move(found)};
     best_ns = total_ns;
   }
   return best;
 }
 
-// Streamed values come and go all over the arena, so a step beside them gets no offsets. It leaves some holes instead.
 std::optional<Plan> plan_beside_streams(const Step& whole, size_t room, double effort, const std::stop_token& stop) {
-  constexpr size_t kBytesPerHole = 24;
   const Step step = without_what_it_leaves(whole);
-  const size_t own = own_share_of(room, step, effort, stop);
-  const Dataflow flow(step, own);
-  if (flow.reserve_bytes + own / kBytesPerHole >= own) return std::nullopt;
-  const auto space = static_cast<int64_t>(own - own / kBytesPerHole - flow.reserve_bytes);
+  const Dataflow flow(step, room);
+  if (space_between_holes(flow, room) <= 0) return std::nullopt;
   const auto work = static_cast<uint64_t>(kShortSearch * work_for(flow, effort));
-  const std::vector<Recomputation> start = best_start(flow, online_schedule(step, flow, own, stop), space, work, stop);
-  const std::optional<Annealer::Result> found = Annealer(flow, start, 0).search(space, 4 * work, 1, stop);
+  OwnShare own = own_share_of(room, step, flow, work, stop);
+  const int64_t space = space_between_holes(flow, own.bytes);
+  const std::vector<Recomputation> start =
+      best_start(flow, online_schedule(step, flow, without_holes(own.bytes), stop), space, work, stop);
+  std::optional<Annealer::Result> found = Annealer(flow, start, 0).search(space, 4 * work, 1, stop);
+  // On a slow link the share is near the smallest that works, where a second search may not have the first one's luck.
+  if (own.schedule && (!found || own.schedule->cost_ns < found->cost_ns)) found = std::move(own.schedule);
   if (!found) return std::nullopt;
   const Layout layout(flow, found->recomputations);
   Plan plan = layout.to_plan({std::vector(layout.intervals().size(), Packing::kUnplaced)}, room);

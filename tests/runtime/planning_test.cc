@@ -303,6 +303,17 @@ TEST(Planner, RecomputesValuesUntilTheyLoseTheirLineage) {
   EXPECT_LE(plan->overhead_ns, 30 * 1e5);
 }
 
+// The slower the link, the less room the step's own values get, down to the 3 MiB that an op needs.
+TEST(Planner, BesideStreamedWeightsOnASlowLinkEveryRoomGetsAPlan) {
+  for (const uint32_t layers : {6U, 12U}) {
+    internal::Step step = chain_step(layers);
+    step.streamed = {.bytes = 64 * kMiB, .visited_bytes = 128 * kMiB};
+    step.host = {.bytes = 64 * kMiB, .link = {.latency_ns = 1000, .ns_per_byte = 1}, .streams = true};
+    for (size_t room = 3 * kMiB + kMiB / 4; room <= 6 * kMiB; room += kMiB / 4)
+      EXPECT_TRUE(internal::make_plan(step, room, 0.01).has_value()) << layers << " layers in " << room << " bytes";
+  }
+}
+
 size_t fetches_in(const internal::Plan& plan) {
   size_t count = 0;
   for (const auto& stage : plan.stages) {
