@@ -17,12 +17,11 @@ class Comparison(Results):
     def __init__(self, remat: Remat, folder: Path) -> None:
         super().__init__(folder)
         self.remat = remat
-        self.table(
-            "Offload", "run", "step (ms)", "sent (GB)", "fetched (GB)", "stalls (ms)", "updated on the host (GB)"
-        )
+        traffic = ["sent (GB)", "fetched (GB)", "stalls (ms)", "updated on the host (GB)"]
+        self.table("Offload", "run", "step (ms)", *traffic, "ops on a plan")
 
     def listed(self, name: str, step: Step) -> Step:
-        self.row(name, step.ms, step.sent_gb, step.fetched_gb, step.stall_ms, step.updated_on_host_gb)
+        self.row(name, step.ms, step.sent_gb, step.fetched_gb, step.stall_ms, step.updated_on_host_gb, step.planned_ops)
         return step
 
     def native(self, name: str, host_budget: str, **workload: object) -> Step:
@@ -54,6 +53,7 @@ class Comparison(Results):
                 sent_gb=figures["sent_gb"],
                 fetched_gb=figures["fetched_gb"],
                 stall_ms=figures["stall_ms"],
+                planned_ops=int(figures["planned_ops"]),
             ),
         )
         self.at_least("Llama 3B under PyTorch in 22.5 GiB, speed over FSDP2's", self.fsdp.ms / own.ms, 1)

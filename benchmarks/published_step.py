@@ -133,7 +133,7 @@ def time_with_host_budget(job: dict[str, Any]) -> Iterator[Figures]:
     step_ms = statistics.median(trainer.time_ms([1]) for _ in range(3))
     stats = remat.stats()
     traffic = {"sent_gb": stats.offloaded_bytes / 3e9, "fetched_gb": stats.reloaded_bytes / 3e9}
-    yield {"step_ms": step_ms, "stall_ms": stats.stall_ns / 3e6} | traffic
+    yield {"step_ms": step_ms, "stall_ms": stats.stall_ns / 3e6, "planned_ops": stats.planned_ops / 3} | traffic
 
 
 def time_bookkeeping(_job: dict[str, Any]) -> Iterator[Figures]:

@@ -28,6 +28,7 @@ class Step:
     fetched_gb: float = 0
     stall_ms: float = 0
     updated_on_host_gb: float = 0
+    planned_ops: int = 0
     buckets: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -103,6 +104,7 @@ class Remat:
         step.fetched_gb = stats["reloaded_bytes"] / 1e9 / result["timed_steps"]
         step.stall_ms = stats["stall_ns"] / 1e6 / result["timed_steps"]
         step.updated_on_host_gb = stats["updated_on_host_bytes"] / 1e9 / result["timed_steps"]
+        step.planned_ops = stats["planned_ops"] // result["timed_steps"]
         step.buckets = result.get("buckets", [])
         return step
 
