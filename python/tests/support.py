@@ -24,6 +24,15 @@ def stressed(device):
             remat._C.set_stressed(device, False)
 
 
+@contextlib.contextmanager
+def deterministic_algorithms(enabled=True):
+    torch.use_deterministic_algorithms(enabled)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def assert_identical(actual, expected):
     actual, expected = tree_leaves(actual), tree_leaves(expected)
     assert len(actual) == len(expected) > 0

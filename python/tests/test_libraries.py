@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import MIB, check_same_bits, mlp, recomputed_ops, small_llama, train
+from support import MIB, check_same_bits, deterministic_algorithms, mlp, recomputed_ops, small_llama, train
 
 
 @pytest.mark.parametrize(
@@ -38,11 +38,8 @@ def test_trainer_with_peft(device, tmp_path):
         transformers.Trainer(model, arguments, train_dataset=rows).train()
         return model.state_dict()
 
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic_algorithms():
         check_same_bits(program, device, room=20 * MIB)
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 def test_lightning(device, tmp_path):

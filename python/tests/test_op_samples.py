@@ -9,7 +9,7 @@ import warnings
 
 import pytest
 import torch
-from support import assert_identical, stressed
+from support import assert_identical, deterministic_algorithms, stressed
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import remat
@@ -63,11 +63,25 @@ def run(op, sample, device):
     return [0, results, inputs, gradients]
 
 
-def plain_result(op, sample, device):
-    """None if PyTorch alone fails on the sample, or does not repeat its own bits."""
+def assert_identical_but_for_rounding_in_gradients(actual, expected):
+    assert_identical(actual[:-1], expected[:-1])
+    torch.testing.assert_close(actual[-1], expected[-1], equal_nan=True)
+
+
+def checks_for(op, kind):
+    """Pairs of whether to ask PyTorch for deterministic algorithms, and how to compare."""
+    # PyTorch marks the ops whose backward kernels use atomics. Two equal runs prove nothing there: the gradient of one
+    # sample of grid_sample is the same in 97 runs of 100.
+    if kind == "cuda" and op.gradcheck_nondet_tol > 0:
+        return [(False, assert_identical_but_for_rounding_in_gradients), (True, assert_identical)]
+    return [(False, assert_identical)]
+
+
+def plain_result(op, sample, device, compare):
+    """None if PyTorch alone fails on the sample, or does not repeat itself."""
     try:
         result = run(op, sample, device)
-        assert_identical(run(op, sample, device), result)
+        compare(run(op, sample, device), result)
     except Exception:
         return None
     return result
@@ -86,16 +100,19 @@ def test_op_samples(op_db, device, shard):
             continue
         has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes(kind) and dtype != torch.int32
         for sample in itertools.islice(op.sample_inputs(device, dtype, requires_grad=has_gradient), SAMPLES_OF_EACH):
-            if (expected := plain_result(op, sample, device)) is None:
-                continue
-            ops.add(op.full_name)
-            samples += 1
-            with stressed(device):
-                try:
-                    assert_identical(run(op, sample, device), expected)
-                except Exception as error:
-                    failures.append(f"{op.full_name}: {str(error)[:200]}")
-                recomputations += remat.stats().recomputations
-    print(f"\nop_db on {kind}: {samples} samples of {len(ops)} ops, with {recomputations} recomputations")
+            for is_deterministic, compare in checks_for(op, kind):
+                with deterministic_algorithms(is_deterministic):
+                    if (expected := plain_result(op, sample, device, compare)) is None:
+                        continue
+                    if compare is assert_identical:
+                        ops.add(op.full_name)
+                        samples += 1
+                    with stressed(device):
+                        try:
+                            compare(run(op, sample, device), expected)
+                        except Exception as error:
+                            failures.append(f"{op.full_name}: {str(error)[:200]}")
+                        recomputations += remat.stats().recomputations
+    print(f"\nop_db on {kind}: {samples} samples of {len(ops)} ops, bit for bit, with {recomputations} recomputations")
     assert not failures
     assert len(ops) > 140 and recomputations > samples
