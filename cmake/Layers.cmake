@@ -21,10 +21,14 @@ function(remat_embed name)
   file(CONFIGURE OUTPUT ${name}.inc CONTENT "@code@" @ONLY)
 endfunction()
 
-# CMake makes no unity builds for nvcc before 3.31. This replaces the list `sources` with two files that include them,
-# and those that have options of their own.
+# nvcc spends seconds on each file's headers, and CMake makes no unity builds for it before 3.31. This replaces the list
+# `sources` with a few files that include them, and those that have options of their own.
 function(remat_batch_for_nvcc sources)
-  set(batch 0)
+  set(count 6)
+  if(CMAKE_UNITY_BUILD)
+    set(count 2)
+  endif()
+  set(batch 1)
   set(apart "")
   foreach(source ${${sources}})
     get_source_file_property(options ${source} COMPILE_OPTIONS)
@@ -33,12 +37,14 @@ function(remat_batch_for_nvcc sources)
       continue()
     endif()
     string(APPEND text_${batch} "#include \"${CMAKE_CURRENT_SOURCE_DIR}/${source}\"\n")
-    math(EXPR batch "1 - ${batch}")
+    math(EXPR batch "${batch} % ${count} + 1")
   endforeach()
-  foreach(batch 0 1)
+  set(batches "")
+  foreach(batch RANGE 1 ${count})
     file(CONFIGURE OUTPUT batch_${batch}.cu CONTENT "${text_${batch}}")
+    list(APPEND batches ${CMAKE_CURRENT_BINARY_DIR}/batch_${batch}.cu)
   endforeach()
-  set(${sources} ${apart} ${CMAKE_CURRENT_BINARY_DIR}/batch_0.cu ${CMAKE_CURRENT_BINARY_DIR}/batch_1.cu PARENT_SCOPE)
+  set(${sources} ${apart} ${batches} PARENT_SCOPE)
 endfunction()
 
 # FOLDER is the layer's, if not the current one, and the sources are named from there. CUDA_SOURCES are built only with
@@ -50,12 +56,13 @@ function(remat_add_layer name)
     cmake_path(APPEND folder ${arg_FOLDER})
     list(TRANSFORM arg_SOURCES PREPEND ${arg_FOLDER}/)
   endif()
-  if(REMAT_WITH_CUDA AND CMAKE_UNITY_BUILD AND arg_PORTABLE_SOURCES)
+  if(REMAT_WITH_CUDA AND arg_PORTABLE_SOURCES)
     remat_batch_for_nvcc(arg_PORTABLE_SOURCES)
   endif()
   set(target remat_layer_${name})
   add_library(${target} OBJECT EXCLUDE_FROM_ALL ${arg_SOURCES} ${arg_PORTABLE_SOURCES})
-  # Most files are small, and their time goes to headers. Kernels are slow to compile, so they are batched only on request.
+  # Most files are small, and their time goes to headers. That is not so for the C++ compiler on kernels, so it gets them in
+  # batches only on request.
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON)
   if(NOT CMAKE_UNITY_BUILD)
     set_source_files_properties(${arg_PORTABLE_SOURCES} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
