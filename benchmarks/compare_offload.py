@@ -17,8 +17,10 @@ class Comparison(Results):
     def __init__(self, remat: Remat, folder: Path) -> None:
         super().__init__(folder)
         self.remat = remat
+
+    def traffic_table(self, title: str) -> None:
         traffic = ["sent (GB)", "fetched (GB)", "stalls (ms)", "updated on the host (GB)"]
-        self.table("Offload", "run", "step (ms)", *traffic, "ops on a plan")
+        self.table(title, "run", "step (ms)", *traffic, "ops on a plan")
 
     def listed(self, name: str, step: Step) -> Step:
         self.row(name, step.ms, step.sent_gb, step.fetched_gb, step.stall_ms, step.updated_on_host_gb, step.planned_ops)
@@ -33,16 +35,19 @@ class Comparison(Results):
         return self.listed("Llama 3B, FSDP2's CPU offload", Step(figures["step_ms"], 0, 0))
 
     def lora(self) -> None:
+        self.traffic_table("Llama 8B with LoRA, 4 x 4,096")
         workload = {"model": "llama-8b-lora", "batch": 4, "length": 4096}
         roomy = self.native("Llama 8B with LoRA in 32 GiB, with no host budget", "", **workload, budget="32GiB")
         tight = self.native("Llama 8B with LoRA in 12 GiB", HOST_BUDGET, **workload, budget="12GiB")
         self.at_most("Llama 8B with LoRA in 12 GiB, over 32 GiB", tight.ms / roomy.ms, 1.15)
 
     def llama_3b(self) -> None:
+        self.traffic_table("Llama 3B, 4 x 2,048")
         own = self.native("Llama 3B in 8 GiB", HOST_BUDGET, model="llama-3b", batch=4, length=2048, budget="8GiB")
         self.at_least("Llama 3B in 8 GiB, speed over FSDP2's", self.fsdp.ms / own.ms, 1.5)
 
     def under_pytorch(self) -> None:
+        self.traffic_table("Llama 3B under PyTorch, 4 x 2,048")
         figures = Worker().run(kind="offload", model="llama-3b", budget="22.5GiB", host=HOST_BUDGET)[0]
         own = self.listed(
             "Llama 3B under PyTorch in 22.5 GiB",
@@ -59,6 +64,7 @@ class Comparison(Results):
         self.at_least("Llama 3B under PyTorch in 22.5 GiB, speed over FSDP2's", self.fsdp.ms / own.ms, 1)
 
     def llama_8b(self) -> None:
+        self.traffic_table("Llama 8B, all weights, 2 x 8 x 4,096")
         workload = {"model": "llama-8b-bf16", "batch": 8, "length": 4096, "accumulate": 2, "budget": "22.5GiB"}
         own = self.native("Llama 8B, all weights, in 22.5 GiB", HOST_BUDGET, **workload)
         self.at_least("Llama 8B, all weights, in 22.5 GiB, tokens a second", 65536 / own.ms * 1000, 6500)
