@@ -1,17 +1,18 @@
 include(PyTorch.cmake)
 
 remat_add_layer(torch FOLDER torch USES inspect device LIBRARIES pytorch
-  SOURCES allocations.cc aten_kernel.cc bindings.cc bindings_account.cc cpu_allocator.cc device_arena.cc
-          device_arena_budget.cc dispatch.cc exposure.cc first_run.cc launch.cc managed_storage.cc modules.cc
-          op_traits.cc origins.cc parts.cc python_kernel.cc rerun.cc
-          switches.cc turn.cc)
+  SOURCES arena/allocations.cc arena/cpu_allocator.cc arena/device_arena.cc arena/device_arena_budget.cc arena/turn.cc
+          bindings/account.cc bindings/module.cc bindings/modules.cc bindings/python_kernel.cc
+          ops/aten_kernel.cc ops/dispatch.cc ops/first_run.cc ops/launch.cc ops/op_traits.cc ops/origins.cc ops/parts.cc
+          replay/rerun.cc replay/switches.cc
+          storage/exposure.cc storage/managed_storage.cc)
 target_compile_definitions(remat_layer_torch PUBLIC REMAT_TORCH_CUDA=$<BOOL:${TORCH_CUDA_VERSION}>)
 if(TORCH_CUDA_VERSION)
   # The parts of the native back end that have no kernels.
   foreach(part address_range arena_memory cuda_link driver gpu_hardware status)
     target_sources(remat_layer_torch PRIVATE ${PROJECT_SOURCE_DIR}/device/cuda/${part}.cc)
   endforeach()
-  target_sources(remat_layer_torch PRIVATE torch/cuda_allocator.cc torch/cuda_backend.cc)
+  target_sources(remat_layer_torch PRIVATE torch/arena/cuda_allocator.cc torch/arena/cuda_backend.cc)
 endif()
 
 Python_add_library(_C MODULE WITH_SOABI)

@@ -1,8 +1,8 @@
-#include <remat/python/torch/exposure.h>
+#include <remat/python/torch/storage/exposure.h>
 
-#include <remat/python/torch/device_arena.h>
-#include <remat/python/torch/managed_storage.h>
-#include <remat/python/torch/turn.h>
+#include <remat/python/torch/arena/device_arena.h>
+#include <remat/python/torch/arena/turn.h>
+#include <remat/python/torch/storage/managed_storage.h>
 
 namespace remat::internal {
 namespace {

@@ -4,7 +4,7 @@
 // and a newcomer starts from what its family knows.
 #pragma once
 
-#include <remat/python/torch/allocations.h>
+#include <remat/python/torch/arena/allocations.h>
 #include <remat/runtime/account/op_ledger.h>
 
 #include <absl/container/flat_hash_map.h>

@@ -1,11 +1,11 @@
 // A device's budget, and the account of it.
-#include <remat/python/torch/device_arena.h>
+#include <remat/python/torch/arena/device_arena.h>
 
 #include <remat/base/bytes.h>
 #include <remat/base/check.h>
 #include <remat/device/host_pages.h>
 #include <remat/device/links.h>
-#include <remat/python/torch/switches.h>
+#include <remat/python/torch/replay/switches.h>
 #include <remat/runtime/account/summary.h>
 
 #include <algorithm>

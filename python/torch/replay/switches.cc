@@ -1,4 +1,4 @@
-#include <remat/python/torch/switches.h>
+#include <remat/python/torch/replay/switches.h>
 
 #include <ATen/Parallel.h>
 #include <c10/core/AutogradState.h>

@@ -1,7 +1,7 @@
-#include <remat/python/torch/managed_storage.h>
+#include <remat/python/torch/storage/managed_storage.h>
 
-#include <remat/python/torch/device_arena.h>
-#include <remat/python/torch/exposure.h>
+#include <remat/python/torch/arena/device_arena.h>
+#include <remat/python/torch/storage/exposure.h>
 
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>

@@ -1,7 +1,7 @@
-#include <remat/python/torch/aten_kernel.h>
+#include <remat/python/torch/ops/aten_kernel.h>
 
 #include <remat/base/hash.h>
-#include <remat/python/torch/turn.h>
+#include <remat/python/torch/arena/turn.h>
 
 #include <ATen/Context.h>
 #include <absl/cleanup/cleanup.h>

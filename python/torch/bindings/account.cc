@@ -1,11 +1,11 @@
 // Statistics, phases, profiles and traces, for Python.
-#include <remat/python/torch/bindings.h>
+#include <remat/python/torch/bindings/bindings.h>
 
 #include <remat/base/atomic_file.h>
 #include <remat/base/bytes.h>
 #include <remat/base/check.h>
 #include <remat/device/host_peak.h>
-#include <remat/python/torch/managed_storage.h>
+#include <remat/python/torch/storage/managed_storage.h>
 #include <remat/runtime/inspect/phase_report.h>
 #include <remat/runtime/inspect/profiler.h>
 #include <remat/runtime/trace/trace_recorder.h>

@@ -1,9 +1,9 @@
-#include <remat/python/torch/device_arena.h>
+#include <remat/python/torch/arena/device_arena.h>
 
 #include <remat/base/check.h>
-#include <remat/python/torch/managed_storage.h>
-#include <remat/python/torch/origins.h>
-#include <remat/python/torch/turn.h>
+#include <remat/python/torch/arena/turn.h>
+#include <remat/python/torch/ops/origins.h>
+#include <remat/python/torch/storage/managed_storage.h>
 
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>

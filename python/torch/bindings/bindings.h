@@ -1,7 +1,7 @@
 // The parts of the module remat._C. python/remat/_C.pyi says what each offers.
 #pragma once
 
-#include <remat/python/torch/device_arena.h>
+#include <remat/python/torch/arena/device_arena.h>
 
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>

@@ -1,9 +1,9 @@
 // A kernel that Python launches by itself, as Triton's and Inductor's are.
-#include <remat/python/torch/bindings.h>
+#include <remat/python/torch/bindings/bindings.h>
 
-#include <remat/python/torch/exposure.h>
-#include <remat/python/torch/kernel.h>
-#include <remat/python/torch/op_traits.h>
+#include <remat/python/torch/ops/kernel.h>
+#include <remat/python/torch/ops/op_traits.h>
+#include <remat/python/torch/storage/exposure.h>
 
 #include <ATen/ops/empty_strided.h>
 #include <torch/csrc/Dtype.h>

@@ -7,8 +7,8 @@
 // If it cannot, those storages lose their lineage and are written as state.
 #pragma once
 
-#include <remat/python/torch/managed_storage.h>
-#include <remat/python/torch/rerun.h>
+#include <remat/python/torch/replay/rerun.h>
+#include <remat/python/torch/storage/managed_storage.h>
 
 namespace remat::internal {
 

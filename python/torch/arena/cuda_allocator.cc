@@ -1,7 +1,7 @@
 // PyTorch's allocator for GPUs: the arena on one that has a budget, and its own otherwise.
-#include <remat/python/torch/device_arena.h>
+#include <remat/python/torch/arena/device_arena.h>
 
-#include <remat/python/torch/turn.h>
+#include <remat/python/torch/arena/turn.h>
 
 #include <c10/cuda/CUDACachingAllocator.h>
 

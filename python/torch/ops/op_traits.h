@@ -1,7 +1,7 @@
 // What remat knows of an op: what its schema says, and what the schema leaves out.
 #pragma once
 
-#include <remat/python/torch/kernel.h>
+#include <remat/python/torch/ops/kernel.h>
 
 #include <ATen/core/dispatch/Dispatcher.h>
 

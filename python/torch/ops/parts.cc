@@ -1,6 +1,6 @@
-#include <remat/python/torch/parts.h>
+#include <remat/python/torch/ops/parts.h>
 
-#include <remat/python/torch/device_arena.h>
+#include <remat/python/torch/arena/device_arena.h>
 
 #include <ATen/core/Tensor.h>
 

@@ -9,8 +9,8 @@
 
 #include <remat/base/error.h>
 #include <remat/device/backend.h>
-#include <remat/python/torch/habits.h>
-#include <remat/python/torch/turn.h>
+#include <remat/python/torch/arena/habits.h>
+#include <remat/python/torch/arena/turn.h>
 #include <remat/runtime/account/labels.h>
 #include <remat/runtime/account/op_ledger.h>
 #include <remat/runtime/inspect/peak_watch.h>

@@ -1,9 +1,9 @@
 // All that it takes to run a kernel again.
 #pragma once
 
-#include <remat/python/torch/device_arena.h>
-#include <remat/python/torch/kernel.h>
-#include <remat/python/torch/switches.h>
+#include <remat/python/torch/arena/device_arena.h>
+#include <remat/python/torch/ops/kernel.h>
+#include <remat/python/torch/replay/switches.h>
 
 #include <absl/functional/function_ref.h>
 #include <c10/util/DimVector.h>

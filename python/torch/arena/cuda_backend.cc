@@ -1,5 +1,5 @@
 // A GPU's arena under PyTorch. Unlike the native back end it has no kernels of its own, so it builds without nvcc.
-#include <remat/python/torch/device_arena.h>
+#include <remat/python/torch/arena/device_arena.h>
 
 #include <remat/base/check.h>
 #include <remat/device/cuda/address_range.h>

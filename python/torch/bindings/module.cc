@@ -1,10 +1,10 @@
-#include <remat/python/torch/bindings.h>
+#include <remat/python/torch/bindings/bindings.h>
 
 #include <remat/base/bytes.h>
 #include <remat/base/check.h>
-#include <remat/python/torch/dispatch.h>
-#include <remat/python/torch/exposure.h>
-#include <remat/python/torch/managed_storage.h>
+#include <remat/python/torch/ops/dispatch.h>
+#include <remat/python/torch/storage/exposure.h>
+#include <remat/python/torch/storage/managed_storage.h>
 
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Storage.h>

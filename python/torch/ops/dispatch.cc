@@ -1,10 +1,10 @@
-#include <remat/python/torch/dispatch.h>
+#include <remat/python/torch/ops/dispatch.h>
 
-#include <remat/python/torch/aten_kernel.h>
-#include <remat/python/torch/device_arena.h>
-#include <remat/python/torch/exposure.h>
-#include <remat/python/torch/origins.h>
-#include <remat/python/torch/parts.h>
+#include <remat/python/torch/arena/device_arena.h>
+#include <remat/python/torch/ops/aten_kernel.h>
+#include <remat/python/torch/ops/origins.h>
+#include <remat/python/torch/ops/parts.h>
+#include <remat/python/torch/storage/exposure.h>
 
 #include <absl/container/flat_hash_set.h>
 

@@ -1,8 +1,8 @@
-#include <remat/python/torch/first_run.h>
+#include <remat/python/torch/ops/first_run.h>
 
 #include <remat/base/check.h>
 #include <remat/base/hash.h>
-#include <remat/python/torch/origins.h>
+#include <remat/python/torch/ops/origins.h>
 
 #include <algorithm>
 

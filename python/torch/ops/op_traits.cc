@@ -1,6 +1,6 @@
-#include <remat/python/torch/op_traits.h>
+#include <remat/python/torch/ops/op_traits.h>
 
-#include <remat/python/torch/device_arena.h>
+#include <remat/python/torch/arena/device_arena.h>
 
 #include <absl/container/node_hash_set.h>
 

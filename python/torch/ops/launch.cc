@@ -1,10 +1,10 @@
 // Chooses among the three ways to run a kernel: as a call of its device's engine, beside the engines with its operands
 // held still, or with them exposed for good.
-#include <remat/python/torch/kernel.h>
+#include <remat/python/torch/ops/kernel.h>
 
-#include <remat/python/torch/exposure.h>
-#include <remat/python/torch/first_run.h>
-#include <remat/python/torch/origins.h>
+#include <remat/python/torch/ops/first_run.h>
+#include <remat/python/torch/ops/origins.h>
+#include <remat/python/torch/storage/exposure.h>
 
 #include <absl/cleanup/cleanup.h>
 

@@ -1,7 +1,7 @@
 // One call of an op, as PyTorch's dispatcher hands it over: a stack of arguments.
 #pragma once
 
-#include <remat/python/torch/op_traits.h>
+#include <remat/python/torch/ops/op_traits.h>
 
 #include <ATen/core/Generator.h>
 

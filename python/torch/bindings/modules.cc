@@ -1,10 +1,10 @@
 // Gives PyTorch's modules their names, and finds the tensors that outlive a step: weights, buffers and optimizer state.
 // All of this runs with Python's lock.
-#include <remat/python/torch/bindings.h>
+#include <remat/python/torch/bindings/bindings.h>
 
-#include <remat/python/torch/dispatch.h>
-#include <remat/python/torch/exposure.h>
-#include <remat/python/torch/origins.h>
+#include <remat/python/torch/ops/dispatch.h>
+#include <remat/python/torch/ops/origins.h>
+#include <remat/python/torch/storage/exposure.h>
 
 namespace remat::internal {
 namespace {

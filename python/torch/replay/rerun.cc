@@ -1,7 +1,7 @@
-#include <remat/python/torch/rerun.h>
+#include <remat/python/torch/replay/rerun.h>
 
 #include <remat/base/check.h>
-#include <remat/python/torch/managed_storage.h>
+#include <remat/python/torch/storage/managed_storage.h>
 
 #include <absl/cleanup/cleanup.h>
 #include <c10/core/CPUAllocator.h>

@@ -1,6 +1,6 @@
 // Autograd numbers its nodes as the forward pass makes them. So a log of which module was running from which number on
 // tells whose gradient each node computes.
-#include <remat/python/torch/origins.h>
+#include <remat/python/torch/ops/origins.h>
 
 #include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/function.h>

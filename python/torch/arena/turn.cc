@@ -1,7 +1,7 @@
-#include <remat/python/torch/turn.h>
+#include <remat/python/torch/arena/turn.h>
 
 #include <remat/base/check.h>
-#include <remat/python/torch/device_arena.h>
+#include <remat/python/torch/arena/device_arena.h>
 
 #include <ATen/Parallel.h>
 #include <Python.h>

@@ -1,8 +1,8 @@
-#include <remat/python/torch/allocations.h>
+#include <remat/python/torch/arena/allocations.h>
 
 #include <remat/base/error.h>
-#include <remat/python/torch/device_arena.h>
-#include <remat/python/torch/turn.h>
+#include <remat/python/torch/arena/device_arena.h>
+#include <remat/python/torch/arena/turn.h>
 
 #include <algorithm>
 
