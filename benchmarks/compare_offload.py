@@ -6,9 +6,10 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
-from compare_under_pytorch import Worker
 from results import Results, run_parts
 from runners import Remat, Step
+from runs import Budget, Job, Run, Schedule
+from worker import Worker
 
 HOST_BUDGET = "72GiB"
 
@@ -31,7 +32,9 @@ class Comparison(Results):
 
     @cached_property
     def fsdp(self) -> Step:
-        figures = Worker().run(kind="fsdp", model="llama-3b")[0]
+        schedule = Schedule(warm_up=2, steps_per_sample=1)
+        with Worker() as worker:
+            figures = worker.run(Run(Job("llama-3b", fsdp=True), schedule, checkpoints=True))
         return self.listed("Llama 3B, FSDP2's CPU offload", Step(figures["step_ms"], 0, 0))
 
     def lora(self) -> None:
@@ -48,16 +51,18 @@ class Comparison(Results):
 
     def under_pytorch(self) -> None:
         self.traffic_table("Llama 3B under PyTorch, 4 x 2,048")
-        figures = Worker().run(kind="offload", model="llama-3b", budget="22.5GiB", host=HOST_BUDGET)[0]
+        schedule = Schedule(warm_up=1, waits=4, steps_per_sample=1)
+        with Worker() as worker:
+            figures = worker.run(Run(Job("llama-3b"), schedule, Budget("22.5GiB", HOST_BUDGET)))
         own = self.listed(
             "Llama 3B under PyTorch in 22.5 GiB",
             Step(
                 peak_mib=0,
                 kernel_ms=0,
                 ms=figures["step_ms"],
-                sent_gb=figures["sent_gb"],
-                fetched_gb=figures["fetched_gb"],
-                stall_ms=figures["stall_ms"],
+                sent_gb=figures["offloaded_bytes"] / 1e9,
+                fetched_gb=figures["reloaded_bytes"] / 1e9,
+                stall_ms=figures["stall_ns"] / 1e6,
                 planned_ops=int(figures["planned_ops"]),
             ),
         )

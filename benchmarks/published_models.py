@@ -1,84 +1,13 @@
-"""Models from transformers and timm, unmodified, in their published shapes and with random weights."""
+"""The jobs under PyTorch by name: unmodified models in their published shapes, with random weights."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
-import peft
-import timm
+import diffusion_models
+import language_models
+import scientific_models
 import torch
 import transformers
-from transformers.models.llama import modeling_llama
-
-
-@dataclass
-class Workload:
-    model: Any
-    # Of one batch. A language model's is cut to the given share of its length.
-    loss: Callable[[float], torch.Tensor]
-
-    def use_checkpoints(self) -> None:
-        if hasattr(self.model, "set_grad_checkpointing"):
-            self.model.set_grad_checkpointing()
-        else:
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
-
-    def compile_layers_and_loss(self) -> None:
-        for module in self.model.modules():
-            if isinstance(module, modeling_llama.LlamaDecoderLayer):
-                module.compile()
-            elif isinstance(module, modeling_llama.LlamaForCausalLM):
-                module.loss_function = torch.compile(module.loss_function)
-
-
-def _llama(batch: int, length: int, with_lora: bool, heads: int = 32, **shape: Any) -> Workload:
-    config = transformers.LlamaConfig(
-        vocab_size=128256,
-        num_attention_heads=heads,
-        num_key_value_heads=8,
-        max_position_embeddings=131072,
-        use_cache=False,
-        **shape,
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if with_lora else torch.float32)
-    if with_lora:
-        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
-    tokens = torch.randint(config.vocab_size, (batch, length))
-
-    def loss(share: float) -> torch.Tensor:
-        cut = tokens[:, : round(share * length)].contiguous()
-        return model(input_ids=cut, labels=cut).loss
-
-    return Workload(model, loss)
-
-
-def llama_1b(layers: int = 16, batch: int = 4, length: int = 2048) -> Workload:
-    return _llama(
-        batch,
-        length,
-        False,
-        hidden_size=2048,
-        intermediate_size=8192,
-        num_hidden_layers=layers,
-        tie_word_embeddings=True,
-    )
-
-
-def llama_3b(batch: int = 4, length: int = 2048) -> Workload:
-    return _llama(
-        batch,
-        length,
-        False,
-        24,
-        hidden_size=3072,
-        intermediate_size=8192,
-        num_hidden_layers=28,
-        tie_word_embeddings=True,
-    )
-
-
-def llama_8b_lora(layers: int = 32, batch: int = 1, length: int = 4096) -> Workload:
-    return _llama(batch, length, True, hidden_size=4096, intermediate_size=14336, num_hidden_layers=layers)
+from workload import Workload
 
 
 def bert_large() -> Workload:
@@ -101,6 +30,8 @@ def whisper_small() -> Workload:
 
 
 def _image_classifier(name: str) -> Workload:
+    import timm
+
     device = torch.get_default_device()
     with torch.device("cpu"):  # timm reads tensors while it builds
         model = timm.create_model(name).to(device, memory_format=torch.channels_last)
@@ -108,13 +39,35 @@ def _image_classifier(name: str) -> Workload:
     return Workload(model, lambda _: torch.nn.functional.cross_entropy(model(images), labels))
 
 
-# Each builds on the default device.
+def small_ops() -> Workload:
+    """Both ways through a chain of ops so small that the host bounds them. It needs no autocast and no optimizer."""
+    weight = torch.ones(256, requires_grad=True)
+
+    def gradient(_: float) -> torch.Tensor:
+        with torch.enable_grad():
+            value = weight
+            for _ in range(500):
+                value = (value + weight).tanh()
+            return torch.autograd.grad(value.sum(), weight)[0]
+
+    return Workload(torch.nn.Identity(), gradient, is_trained=False)
+
+
+# Each builds on the default device, one tensor at a time.
 BUILDERS: dict[str, Callable[..., Workload]] = {
-    "llama-1b": llama_1b,
-    "llama-3b": llama_3b,
-    "llama-8b-lora": llama_8b_lora,
+    "llama-1b": language_models.llama_1b,
+    "llama-3b": language_models.llama_3b,
+    "llama-8b-lora": language_models.llama_8b_lora,
+    "llama-8b-qlora": language_models.llama_8b_qlora,
+    "llama-8b-generate": language_models.llama_8b_generate,
+    "qwen3-moe-lora": language_models.qwen3_moe_lora,
+    "flux-lora": diffusion_models.flux_lora,
+    "flux-denoising-step": diffusion_models.flux_denoising_step,
+    "unet-3d": scientific_models.unet_3d,
+    "graph-network": scientific_models.graph_network,
     "bert-large": bert_large,
     "vit-l": lambda: _image_classifier("vit_large_patch16_224"),
     "whisper-small": whisper_small,
     "convnext-b": lambda: _image_classifier("convnext_base"),
+    "small-ops": small_ops,
 }

@@ -1,174 +1,197 @@
-"""Times a published model's training step, in PyTorch alone or under budgets. compare_under_pytorch.py drives it.
+"""Times the steps of the jobs in published_models.py, in PyTorch alone or under budgets. worker.py drives it.
 
-It imports all that it needs and prints a line. Then it reads a job as JSON, and prints a line of JSON for each run.
+It imports all that it needs, with the libraries that its arguments name, and prints a line. Then it answers each line
+that holds a `Run` as JSON with a line of figures:
+
+    echo '{"job": {"model": "unet-3d"}, "budget": {"size": "12GiB"}}' | python benchmarks/published_step.py
 """
 
+import gc
+import importlib
+import itertools
 import json
-import math
 import os
 import random
 import statistics
 import sys
 import time
+import traceback
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+os.environ.setdefault("HF_HUB_OFFLINE", "1")  # or else importing bitsandbytes may look for kernels there
 
 import torch
 from published_models import BUILDERS
+from runs import OUT_OF_MEMORY, Budget, Figures, Job, Run, Schedule
+from timing import mean_ms
 
 import remat
 
-Figures = dict[str, float]
+# Of remat's statistics, those that are reported for one step.
+COUNTS = ["planned_ops", "recomputations", "compute_ns", "recompute_ns", "stall_ns"]
+COUNTS += ["moved_bytes", "offloaded_bytes", "reloaded_bytes"]
 
 
-class Trainer:
-    def __init__(self, name: str, compiled: bool, **shape: int) -> None:
+class Stepper:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        if job.fsdp:
+            importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama()
         torch.manual_seed(0)
-        with torch.device("cuda"):
-            self.work = BUILDERS[name](**shape)
-        self.work.model.train()
-        if compiled:
+        with torch.device(job.device):
+            self.work = BUILDERS[job.model](**job.shape)
+        self.work.model.train(self.work.is_trained)
+        if job.compiled:
             self.work.compile_layers_and_loss()
+        if job.fsdp:
+            self.offload_with_fsdp()
+        self.optimizer = self.make_optimizer() if self.work.is_trained else None
+        self.length_shares: Iterator[float] = itertools.repeat(1)
+        self.result: Any = None
+
+    def offload_with_fsdp(self) -> None:
+        from torch.distributed import fsdp
+
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("cuda:nccl,cpu:gloo", store=store, rank=0, world_size=1)
+        for part in [*self.work.model.model.layers, self.work.model]:
+            fsdp.fully_shard(
+                part, mp_policy=fsdp.MixedPrecisionPolicy(torch.bfloat16), offload_policy=fsdp.CPUOffloadPolicy()
+            )
+
+    def make_optimizer(self) -> Any:
         trained = [each for each in self.work.model.parameters() if each.requires_grad]
-        self.optimizer = torch.optim.AdamW(trained, 1e-5, fused=True)
+        if self.job.adamw_8bit:
+            return importlib.import_module("bitsandbytes").optim.AdamW8bit(trained, 1e-5)
+        return torch.optim.AdamW(trained, 1e-5, fused=True)
 
-    def time_ms(self, length_shares: list[float]) -> float:
+    def step(self) -> None:
+        self.result = None
+        if self.optimizer is None:
+            with torch.no_grad():
+                self.result = self.work.compute(next(self.length_shares))
+            return
+        with torch.autocast(self.job.device, torch.bfloat16):
+            loss = self.work.compute(next(self.length_shares))
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.result = loss.detach()
+
+    def time_ms(self, steps: int) -> float:
+        return mean_ms(self.step, steps, self.job.device)
+
+    def describe_result(self, which: str) -> Figures:
+        if self.work.is_trained:
+            return {f"{which}_loss": self.result.item()}
+        return {f"{which}_checksum": zlib.crc32(self.result.cpu().double().numpy().tobytes())}
+
+
+def peak_on_the_cpu(stepper: Stepper) -> int:
+    """PyTorch keeps no count there. So this adds the profiler's count for one more step to what tensors hold now."""
+    tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor) and each.is_cpu]
+    held = sum({storage.data_ptr(): storage.nbytes() for storage in (t.untyped_storage() for t in tensors)}.values())
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        stepper.step()
+    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
+    changes = (each.nbytes() for each in sorted(events, key=lambda each: each.start_ns()))
+    return int(max(itertools.accumulate(changes, initial=held)))
+
+
+def wait_for_plans(stepper: Stepper, schedule: Schedule) -> Figures:
+    longest = 0.0
+    for _ in range(schedule.waits):
         start = time.perf_counter()
-        for share in length_shares:
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = self.work.loss(share)
-            loss.backward()
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-        torch.cuda.synchronize()
-        return 1000 * (time.perf_counter() - start) / len(length_shares)
+        remat._C.wait_for_plan("cpu" if stepper.job.device == "cpu" else "cuda:0")
+        longest = max(longest, time.perf_counter() - start)
+        stepper.time_ms(schedule.steps_per_sample)
+    return {"planning_s": longest}
 
-    def settle(self, has_budget: bool) -> Figures:
-        """Warms up. Under a budget, it waits for the plans that a longer run would get on its way."""
-        self.time_ms([1] * 3)
-        waits = []
-        for _ in range(3 if has_budget else 0):
-            start = time.perf_counter()
-            remat._C.wait_for_plan("cuda:0")
-            waits.append(time.perf_counter() - start)
-            self.time_ms([1] * 2)
-        return {"planning_s": max(waits, default=0)}
 
-    def measure(self, has_budget: bool, varies: bool) -> Figures:
-        lengths = random.Random(0)
-        shares = [lengths.uniform(0.5, 1) if varies else 1 for _ in range(38)]
-        figures = {"first_steps_ms": self.time_ms(shares[:20])} if varies else self.settle(has_budget)
+def measure(stepper: Stepper, schedule: Schedule, has_budget: bool) -> Figures:
+    lengths = random.Random(0)
+    stepper.length_shares = (lengths.uniform(0.5, 1) if schedule.varies_lengths else 1 for _ in itertools.count())
+    stepper.time_ms(1)
+    figures = stepper.describe_result("first")
+    if schedule.warm_up > 1:
+        stepper.time_ms(schedule.warm_up - 1)
+    if has_budget:
+        figures |= wait_for_plans(stepper, schedule)
+        remat.reset_stats()
+    if stepper.job.device == "cuda":
         torch.cuda.reset_peak_memory_stats()
-        if has_budget:
-            remat.reset_stats()
-        steps = 18 if varies else 6
-        step_ms = self.time_ms(shares[20:]) if varies else statistics.median(self.time_ms([1] * 2) for _ in range(3))
-        figures |= {"step_ms": step_ms, "peak_bytes": torch.cuda.max_memory_allocated()}
-        if not has_budget:
-            return figures
-        stats = remat.stats()
-        ops = sum(op.runs for op in stats.ops)
-        return figures | {
-            "ops": ops / steps,
-            "planned_share": stats.planned_ops / ops,
-            "compute_ms": stats.compute_ns / 1e6 / steps,
-            "recompute_ms": stats.recompute_ns / 1e6 / steps,
-            "moved_bytes": stats.moved_bytes / steps,
-        }
+
+    times = [stepper.time_ms(schedule.steps_per_sample) for _ in range(schedule.samples)]
+
+    figures |= {"step_ms": statistics.median(times), "fastest_ms": min(times)}
+    if has_budget:
+        stats, steps = remat.stats(), schedule.samples * schedule.steps_per_sample
+        figures |= {name: getattr(stats, name) / steps for name in COUNTS}
+        figures["ops"] = sum(op.runs for op in stats.ops) / steps
+    figures |= stepper.describe_result("last")
+    if stepper.job.device == "cuda":
+        return figures | {"peak_bytes": torch.cuda.max_memory_allocated()}
+    return figures | {"peak_bytes": stats.peak_bytes if has_budget else peak_on_the_cpu(stepper)}
 
 
-def time_in_pytorch(job: dict[str, Any]) -> Iterator[Figures]:
-    trainer = Trainer(job["model"], job["compiled"], **job.get("shape", {}))
-    yield trainer.measure(has_budget=False, varies=False)
-    trainer.work.use_checkpoints()
-    yield trainer.measure(has_budget=False, varies=False)
-    if job["varies"]:
-        yield trainer.measure(has_budget=False, varies=True)
+class Runner:
+    """Keeps a job's model from one run to the next."""
 
+    def __init__(self) -> None:
+        self.stepper: Stepper | None = None
+        self.has_checkpoints = False
+        self.has_had_budget = False
 
-def time_in_budgets(job: dict[str, Any]) -> Iterator[Figures]:
-    remat.set_budget()
-    trainer = Trainer(job["model"], job["compiled"])
-    for budget, varies in job["budgets"]:
+    def set_budget(self, budget: Budget, device: str) -> None:
+        self.has_had_budget = True
+        remat.set_budget(budget.size, host=budget.host, device=device)
+        remat.set_policy("auto")  # so that no run starts with another's plans
+
+    def drop_model(self) -> None:
+        self.stepper, self.has_checkpoints = None, False
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def run(self, run: Run) -> Figures:
+        budget = run.budget
+        if self.has_had_budget and (budget is None or budget.is_late):
+            raise ValueError("this run needs a process in which remat has never set a budget")
+        if self.stepper and (self.stepper.job != run.job or self.has_checkpoints > run.checkpoints):
+            self.drop_model()
+        if budget and not budget.is_late:
+            self.set_budget(budget, run.job.device)
+        self.stepper = self.stepper or Stepper(run.job)
+        if budget and budget.is_late:
+            self.set_budget(budget, run.job.device)
+        if run.checkpoints > self.has_checkpoints:
+            self.stepper.work.use_checkpoints()
+            self.has_checkpoints = True
+        return measure(self.stepper, run.schedule, has_budget=budget is not None)
+
+    def answer(self, line: str) -> Figures | dict[str, str]:
         try:
-            remat.set_budget(budget)
-            remat.set_policy("auto")  # so that no run starts with another's plans
-            yield trainer.measure(has_budget=True, varies=varies)
-        except remat.OutOfMemory as error:
-            print(error, file=sys.stderr)
-            trainer.optimizer.zero_grad()
-            yield {"step_ms": math.inf}
-
-
-def time_with_fsdp(job: dict[str, Any]) -> Iterator[Figures]:
-    """With the parameters and the optimizer on the CPU, Liger's kernels, and checkpoints."""
-    from liger_kernel.transformers import apply_liger_kernel_to_llama
-    from torch.distributed import fsdp
-
-    apply_liger_kernel_to_llama()
-    trainer = Trainer(job["model"], compiled=False)
-    model = trainer.work.model
-    trainer.work.use_checkpoints()
-    torch.distributed.init_process_group(
-        "cuda:nccl,cpu:gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
-    )
-    for part in [*model.model.layers, model]:
-        fsdp.fully_shard(
-            part, mp_policy=fsdp.MixedPrecisionPolicy(torch.bfloat16), offload_policy=fsdp.CPUOffloadPolicy()
-        )
-    trainer.optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-    trainer.time_ms([1] * 2)
-    yield {"step_ms": statistics.median(trainer.time_ms([1]) for _ in range(3))}
-
-
-def time_with_host_budget(job: dict[str, Any]) -> Iterator[Figures]:
-    remat.set_budget(job["budget"], host=job["host"])
-    trainer = Trainer(job["model"], compiled=False)
-    for _ in range(4):
-        trainer.time_ms([1])
-        remat._C.wait_for_plan("cuda:0")
-    remat.reset_stats()
-    step_ms = statistics.median(trainer.time_ms([1]) for _ in range(3))
-    stats = remat.stats()
-    traffic = {"sent_gb": stats.offloaded_bytes / 3e9, "fetched_gb": stats.reloaded_bytes / 3e9}
-    yield {"step_ms": step_ms, "stall_ms": stats.stall_ns / 3e6, "planned_ops": stats.planned_ops / 3} | traffic
-
-
-def time_bookkeeping(_job: dict[str, Any]) -> Iterator[Figures]:
-    """Both ways through a chain of ops so small that the host bounds them."""
-    weight = torch.ones(256, device="cuda", requires_grad=True)
-
-    def step_us() -> float:
-        start = time.perf_counter()
-        value = weight
-        for _ in range(500):
-            value = (value + weight).tanh()
-        torch.autograd.grad(value.sum(), weight)
-        torch.cuda.synchronize()
-        return 1e6 * (time.perf_counter() - start)
-
-    plain = min(step_us() for _ in range(40))
-    remat.set_budget()
-    ours = min(step_us() for _ in range(40))
-    ops = sum(op.runs for op in remat.stats().ops) / 40
-    yield {"plain_us": plain / ops, "added_us": (ours - plain) / ops}
+            return self.run(Run.from_json(line))
+        except Exception as error:
+            traceback.print_exc()
+            if self.stepper:
+                self.stepper.work.model.zero_grad()
+            return {"error": OUT_OF_MEMORY if isinstance(error, torch.OutOfMemoryError) else type(error).__name__}
 
 
 def main() -> None:
+    # What libraries print goes to the standard error, and cannot be taken for an answer.
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    for library in sys.argv[1:]:
+        importlib.import_module(library)
     torch.backends.cudnn.benchmark = True
-    print("{}", flush=True)
-    job = json.load(sys.stdin)
-    kinds = {
-        "pytorch": time_in_pytorch,
-        "remat": time_in_budgets,
-        "bookkeeping": time_bookkeeping,
-        "fsdp": time_with_fsdp,
-        "offload": time_with_host_budget,
-    }
-    for figures in kinds[job["kind"]](job):
-        print(json.dumps(figures), flush=True)
+    print("{}", file=answers, flush=True)
+    runner = Runner()
+    for line in sys.stdin:
+        print(json.dumps(runner.answer(line)), file=answers, flush=True)
 
 
 if __name__ == "__main__":

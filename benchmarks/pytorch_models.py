@@ -41,12 +41,12 @@ class Llama(Workload):
     """From transformers, with its own checkpointing. Its layers and its loss are compiled one by one."""
 
     def __init__(self, name: str, batch: int, length: int, device: str) -> None:
-        import published_models  # which takes long, and needs peft and timm
+        import published_models  # which takes long, and needs peft
 
         with torch.device(device):
             self.published = published_models.BUILDERS[name](batch=batch, length=length)
         model = self.published.model.train()
-        super().__init__(model, [], lambda: self.published.loss(1), adamw(model))
+        super().__init__(model, [], lambda: self.published.compute(1), adamw(model))
 
     def use_checkpoints(self) -> None:
         self.published.use_checkpoints()

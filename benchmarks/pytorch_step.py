@@ -9,7 +9,6 @@ import json
 import os
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +17,7 @@ os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 import torch
 import torch._functorch.config
 from pytorch_models import make_workload
+from timing import mean_ms
 
 RANK = os.environ.get("OMPI_COMM_WORLD_RANK")
 
@@ -59,12 +59,7 @@ class Stepper:
         return replay
 
     def time_ms(self, steps: int) -> float:
-        start = time.perf_counter()
-        for _ in range(steps):
-            self.step()
-        if self.device == "cuda":
-            torch.cuda.synchronize()
-        return (time.perf_counter() - start) * 1000 / steps
+        return mean_ms(self.step, steps, self.device)
 
 
 def measure(stepper: Stepper, steps: int, held_by_others: int) -> dict[str, Any]:

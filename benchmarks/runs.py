@@ -1,0 +1,57 @@
+"""What a benchmark asks of published_step.py. It does not import PyTorch, so the drivers start at once."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+Figures = dict[str, float]
+OUT_OF_MEMORY = "out of memory"
+
+
+@dataclass(frozen=True)
+class Job:
+    """A model and its optimizer. Consecutive runs of one job in one process share them."""
+
+    model: str
+    shape: dict[str, int] = field(default_factory=dict)
+    device: str = "cuda"
+    compiled: bool = False
+    adamw_8bit: bool = False
+    # With the parameters and the optimizer on the CPU, and Liger's kernels.
+    fsdp: bool = False
+
+
+@dataclass(frozen=True)
+class Budget:
+    # None is the whole device.
+    size: int | str | None = None
+    host: int | str | None = None
+    # It is set only once the model is on the device.
+    is_late: bool = False
+
+
+@dataclass(frozen=True)
+class Schedule:
+    warm_up: int = 3
+    # Under a budget, the waits for the plans that a longer run would get on its way. A sample's steps follow each.
+    waits: int = 3
+    samples: int = 3
+    steps_per_sample: int = 2
+    varies_lengths: bool = False
+
+
+@dataclass(frozen=True)
+class Run:
+    job: Job
+    schedule: Schedule = Schedule()
+    budget: Budget | None = None
+    checkpoints: bool = False
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @staticmethod
+    def from_json(text: str) -> "Run":
+        parts = {"job": Job, "schedule": Schedule, "budget": Budget}
+        values: dict[str, Any] = json.loads(text)
+        return Run(**values | {name: kind(**values[name]) for name, kind in parts.items() if values.get(name)})
