@@ -6,54 +6,12 @@ Without this they would still run right, but every tensor that they touch would 
 import functools
 import importlib.util
 import re
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from remat import _C
-
-
-def _describe_gpu_kernel(autotuner: Any) -> _C.Kernel:
-    """Inductor's names say what a kernel does with each buffer."""
-    from torch._inductor.runtime.hints import HeuristicType
-
-    mutated = set(autotuner.mutated_arg_names)
-    is_generated = autotuner.heuristic_type != HeuristicType.USER_AUTOTUNE
-    # Other kinds of kernel may leave a part of an output as it was.
-    fills = autotuner.heuristic_type in (
-        HeuristicType.POINTWISE,
-        HeuristicType.REDUCTION,
-        HeuristicType.PERSISTENT_REDUCTION,
-    )
-
-    def access(name: str) -> _C.Access:
-        if name in mutated or not is_generated:
-            return _C.Access.UPDATE
-        if name.startswith("in_ptr"):
-            return _C.Access.READ
-        return _C.Access.OVERWRITE if fills and name.startswith("out_ptr") else _C.Access.UPDATE
-
-    repeats = is_generated and "atomic_" not in autotuner.fn.src and "lookback" not in autotuner.fn.src
-    name = autotuner.inductor_meta.get("kernel_name", autotuner.fn.__name__)
-    return _C.Kernel(name, [access(argument) for argument in autotuner.fn.arg_names], repeats)
-
-
-def _watch_gpu_kernels() -> None:
-    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-
-    run = CachingAutotuner.run
-    kernels: weakref.WeakKeyDictionary[Any, _C.Kernel] = weakref.WeakKeyDictionary()
-
-    @functools.wraps(run)
-    def run_as_an_op(autotuner: Any, *args: Any, **kwargs: Any) -> Any:
-        kernel = kernels.get(autotuner)
-        if kernel is None:
-            kernel = kernels[autotuner] = _describe_gpu_kernel(autotuner)
-        return kernel.launch(functools.partial(run, autotuner, **kwargs), args)
-
-    CachingAutotuner.run = run_as_an_op
 
 
 def _watch_cpu_kernels() -> None:
@@ -111,7 +69,7 @@ def install() -> None:
     _watch_buffers()
     _watch_cpu_kernels()
     if importlib.util.find_spec("triton") is not None:
-        from remat import _triton
+        from remat import _inductor_triton, _triton
 
-        _watch_gpu_kernels()
+        _inductor_triton.install()
         _triton.install()

@@ -1,9 +1,13 @@
 """Kernels that Inductor generates, and Triton's, are evicted and recomputed like any op."""
 
+import contextvars
+
 import pytest
 import torch
 from support import check_same_bits, recomputed_ops, stressed, train
 from torch import nn
+
+import remat
 
 
 class Block(nn.Module):
@@ -76,18 +80,115 @@ def test_triton_kernels_on_cuda(cuda):
     assert {"scale", "rotate_pair"} <= recomputed and "sum_with_atomics" not in recomputed
 
 
-def test_which_arguments_a_triton_kernel_writes():
-    from triton_kernels import rotate_pair, scale_if, sum_with_atomics
+def evicted_now(tensor):
+    remat._C.evict_all(str(tensor.device))
+    return remat._C.is_evicted(tensor)
 
-    from remat._triton_writes import GPUTarget, written_arguments
 
-    def written(kernel, *arguments):
-        bound = dict(zip(kernel.arg_names, arguments, strict=True))
-        names = written_arguments(kernel, bound, GPUTarget("cuda", 90, 32))
-        return {name for name in names if isinstance(bound[name], torch.Tensor)}
+def test_eviction_keeps_writes_through_rebound_pointers_on_cuda(cuda):
+    from triton_kernels import fill_after_early_return, swap_in_for
 
-    x = torch.ones(8)
-    assert written(rotate_pair, x, x, 8, 8) == {"first", "second"}
-    assert written(sum_with_atomics, x.int()) == {"total"}
-    assert written(scale_if, x, x, None, 0, 2.0) == {"target"}
-    assert written(scale_if, x, x, x, 0, 2.0) == {"target", "copy"}
+    def program():
+        flags, source = torch.ones(16, device=cuda), torch.randn(2048, device=cuda)
+        filled, front, back = (torch.zeros(1024, device=cuda) for _ in range(3))
+        fill_after_early_return[(16,)](flags, source, filled, 64)
+        swap_in_for[(1,)](source, front, back, 2, 1024)
+        return filled, front, back
+
+    assert {"fill_after_early_return", "swap_in_for"} <= recomputed_ops(check_same_bits(program, cuda))
+
+
+def test_eviction_keeps_atomics_in_a_helper_on_cuda(cuda):
+    from triton_kernels import count_through_module
+
+    def program():
+        total = torch.zeros(1024, dtype=torch.int32, device=cuda)
+        count_through_module[(8,)](torch.ones(1024, device=cuda), total)
+        return total + 1
+
+    assert "count_through_module" not in recomputed_ops(check_same_bits(program, cuda))
+
+
+@pytest.mark.parametrize("how", ["store", "add"])
+def test_eviction_keeps_writes_through_descriptors_on_cuda(cuda, how):
+    import triton
+    from triton_kernels import through_descriptors
+
+    def program():
+        triton.set_allocator(lambda count, *_: torch.empty(count, dtype=torch.int8, device=cuda))
+        target, weight = torch.ones(32, 32, device=cuda), torch.ones(32, 32, device=cuda, requires_grad=True)
+        through_descriptors[(1,)](torch.randn(32, 32, device=cuda), target, how, 32)
+        (target * weight).sum().backward()  # which recomputes on autograd's thread
+        return target, weight.grad
+
+    stats = contextvars.copy_context().run(check_same_bits, program, cuda)
+    assert ("through_descriptors" in recomputed_ops(stats)) == (how == "store")
+
+
+def test_a_tensor_whose_address_a_kernel_keeps_stays_in_place_on_cuda(cuda):
+    from triton_kernels import follow_address, keep_address
+
+    with stressed(cuda):
+        source, target = torch.full([1024], 7.0, device=cuda), torch.zeros(1024, device=cuda)
+        addresses = torch.zeros(1024, dtype=torch.int64, device=cuda)
+        keep_address[(1,)](source, addresses)
+        assert not evicted_now(source)
+        follow_address[(1,)](addresses, target)
+        assert target.sum().item() == 7
+
+
+def test_tuning_leaves_no_versions_to_recompute_on_cuda(cuda):
+    from triton_kernels import tuned_scale
+
+    kernel = tuned_scale()
+    with remat.budget("1GiB", device=cuda):
+        source = torch.randn(4096, device=cuda)
+        while_tuning, afterwards = torch.empty_like(source), torch.empty_like(source)
+        for target in (while_tuning, afterwards):
+            kernel[lambda meta: (4096 // meta["BLOCK"],)](source, target, 4096, 3.0)
+        assert evicted_now(afterwards) and evicted_now(source)
+        remat.reset_stats()
+        assert torch.equal(while_tuning, source * 3) and torch.equal(afterwards, source * 3)
+        assert remat.stats().recomputations <= 4
+
+
+def check_inputs_are_only_read(function, shapes, cuda, kernel_name, **options):
+    """A kernel that wrote a parameter could not be recomputed."""
+    compiled = torch.compile(function, fullgraph=True, **options)
+
+    def program():
+        parameters = [nn.Parameter(torch.randn(shape, device=cuda, dtype=torch.float16)) for shape in shapes]
+        with torch.no_grad():
+            return compiled(*parameters)
+
+    with stressed(cuda):
+        program()  # which compiles and tunes
+    assert any(kernel_name in name for name in recomputed_ops(check_same_bits(program, cuda)))
+
+
+def test_flex_attention_is_recomputed_on_cuda(cuda):
+    from torch.nn.attention.flex_attention import flex_attention
+
+    check_inputs_are_only_read(lambda *inputs: flex_attention(*inputs), [(2, 2, 256, 64)] * 3, cuda, "triton_tem")
+
+
+def test_a_tuned_product_is_recomputed_on_cuda(cuda):
+    options = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "TRITON"}
+    check_inputs_are_only_read(lambda a, b: (a @ b).relu(), [(128, 128)] * 2, cuda, "triton_tem", options=options)
+
+
+@pytest.mark.parametrize("is_tuned", [False, True], ids=["constexpr before a tensor", "tuned"])
+def test_a_users_kernel_under_inductor_is_recomputed_on_cuda(cuda, is_tuned):
+    from triton_kernels import copy_either_way, tuned_scale
+
+    scale = tuned_scale()
+
+    def function(source):
+        target = torch.empty_like(source)
+        if is_tuned:
+            scale[lambda meta: (1024 // meta["BLOCK"],)](source, target, 1024, 3.0)
+        else:
+            copy_either_way[(1,)](source, True, target, None, 1024)
+        return target
+
+    check_inputs_are_only_read(function, [(1024,)], cuda, "scale" if is_tuned else "copy_either_way")
