@@ -1,12 +1,12 @@
 """python -m remat --budget 20GiB train.py --its --own --flags"""
 
 import argparse
-import atexit
 import os
-import runpy
 import sys
 
-import remat
+from remat._budget import bytes_in
+from remat._launcher import devices, processes, program
+from remat._launcher.settings import Settings
 
 
 def _parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
@@ -15,7 +15,7 @@ def _parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     )
     parser.add_argument("--budget", metavar="SIZE", help="such as 20GiB; with none, all of the device")
     parser.add_argument("--host-budget", metavar="SIZE", help="the host's memory in which tensors may wait")
-    parser.add_argument("--device", help="cpu, cuda or cuda:N; by default the first GPU, or that of LOCAL_RANK")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N; by default the GPU of LOCAL_RANK, or the first one used")
     parser.add_argument("--stats", action="store_true", help="print where the memory went, at the end")
     parser.add_argument("-m", dest="is_module", action="store_true", help="the program is a module's name")
     parser.add_argument("program", help="a script")
@@ -27,23 +27,20 @@ def main() -> None:
     parser, options = _parse_arguments()
     if not options.is_module and not os.path.exists(options.program):
         parser.error(f"there is no file {options.program}")
-    device = options.device or f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     try:
-        remat.set_budget(options.budget, host=options.host_budget, device=device)
+        budget, host_budget = bytes_in(options.budget), bytes_in(options.host_budget or None)
+        device = devices.choose(options.device)
+        settings = Settings(budget, host_budget, on_cpu=device == "cpu", prints_stats=options.stats)
+        if device is None:
+            devices.refuse_what_cannot_fit(settings)
+        processes.start_launcher(settings, device)
     except (ValueError, RuntimeError) as error:
         parser.error(str(error))
-    if options.stats:
-        atexit.register(lambda: print(remat.stats(device), file=sys.stderr))
 
     # argparse would take a leading "--" out of the program's arguments.
-    given = sys.argv[1:]
-    rest = len(options.arguments)
-    sys.argv = given[-rest - 1 :] if given[-rest - 1] == options.program else given[-rest - 2 :]
-    if options.is_module:
-        runpy.run_module(options.program, run_name="__main__", alter_sys=True)
-    else:
-        sys.path[0] = os.path.dirname(os.path.realpath(options.program))
-        runpy.run_path(options.program, run_name="__main__")
+    first = len(sys.argv) - len(options.arguments)
+    arguments = sys.argv[first:] if sys.argv[first - 1] == options.program else sys.argv[first - 1 :]
+    program.run(options.program, arguments, options.is_module)
 
 
 if __name__ == "__main__":

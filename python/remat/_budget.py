@@ -2,7 +2,9 @@
 
 import contextlib
 import operator
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import torch
@@ -12,7 +14,24 @@ from remat import _C, _cuda, _hooks
 Device: TypeAlias = torch.device | str | int | None
 Size: TypeAlias = int | float | str | None
 
-_last_budgeted: str | None = None
+NO_GPU = 'PyTorch sees no GPU. For a budget on the CPU, give device="cpu" or --device cpu'
+
+
+@dataclass
+class _WaitingBudget:
+    """The launcher's, until the process shows which GPU is its own."""
+
+    count: int | None
+    host_count: int
+    # What the program has set for it meanwhile. Each takes the device's name.
+    choices: list[Callable[[str], None]]
+    # Those of a thread that is in no op and no mode.
+    included_keys: torch._C.DispatchKeySet = field(default_factory=torch._C._dispatch_tls_local_include_set)
+    excluded_keys: torch._C.DispatchKeySet = field(default_factory=torch._C._dispatch_tls_local_exclude_set)
+
+
+_budgeted: list[str] = []  # The last is the default.
+_waiting: _WaitingBudget | None = None
 
 
 class OutOfMemory(torch.OutOfMemoryError):  # type: ignore[misc]
@@ -29,7 +48,7 @@ def name_of(device: Device) -> str:
     if named.type != "cuda":
         raise ValueError(f"remat works on cpu and cuda, not on {named}")
     if not torch.cuda.is_available():
-        raise RuntimeError('PyTorch sees no GPU. For a budget on the CPU, give device="cpu" or --device cpu')
+        raise RuntimeError(NO_GPU)
     index = torch.cuda.current_device() if named.index is None else named.index
     if index >= torch.cuda.device_count():
         raise ValueError(f"there is no {named}: PyTorch sees {torch.cuda.device_count()}, numbered from 0")
@@ -37,13 +56,22 @@ def name_of(device: Device) -> str:
 
 
 def name_of_budgeted(device: Device) -> str:
-    """The same, but None stands for the device that was last given a budget."""
-    if device is None and _last_budgeted is None:
+    """The same, but None stands for the device that was last given a budget. Asking about a GPU counts as its use."""
+    if device is None and _budgeted:
+        return _budgeted[-1]
+    if device is None and _waiting is None:
         raise RuntimeError("no budget has been set; call remat.set_budget() first. With None it is the whole device")
-    return _last_budgeted if device is None and _last_budgeted is not None else name_of(device)
+    name = name_of(device)
+    _place_waiting_budget(name)
+    return name
 
 
-def _bytes_in(size: Size) -> int | None:
+def budgeted_devices() -> list[str]:
+    """Those that have or had a budget."""
+    return sorted(_budgeted)
+
+
+def bytes_in(size: Size) -> int | None:
     if size is None:
         return None
     if isinstance(size, str):
@@ -56,27 +84,96 @@ def _bytes_in(size: Size) -> int | None:
     return min(count, 2**63)
 
 
+def _set(name: str, count: int | None, host_count: int) -> None:
+    """A GPU's budget takes the place of one that waits, unless it fails."""
+    waiting = None if name == "cpu" else stop_waiting_for_gpu()
+    try:
+        if name != "cpu" and not _C.has_budget(name):
+            _cuda.make_cublas_workspaces(name)
+        _hooks.install()
+        _C.set_budget(name, count, host_count)
+    except BaseException:
+        if waiting is not None:
+            _wait_for_gpu(waiting)
+        raise
+    if name not in _budgeted:
+        _budgeted.insert(0, name)
+    for choose in waiting.choices if waiting is not None else ():
+        choose(name)
+
+
+def _wait_for_gpu(waiting: _WaitingBudget) -> None:
+    global _waiting
+    _waiting = waiting
+    _C.on_first_gpu_use(_place_waiting_budget)
+
+
+def stop_waiting_for_gpu() -> _WaitingBudget | None:
+    global _waiting
+    waiting, _waiting = _waiting, None
+    if waiting is not None:
+        _C.on_first_gpu_use(None)
+    return waiting
+
+
+def _place_waiting_budget(name: str) -> None:
+    waiting = _waiting
+    if waiting is None or name == "cpu":
+        return
+    # This may run within an op, under autocast or on a side stream. It must do as it would before the program.
+    with (
+        torch._C._ForceDispatchKeyGuard(waiting.included_keys, waiting.excluded_keys),
+        torch._C.DisableTorchFunction(),
+        torch.cuda.stream(torch.cuda.default_stream(name)),
+    ):
+        _set(name, waiting.count, waiting.host_count)
+
+
+@contextlib.contextmanager
+def _cuda_check_by_nvml() -> Iterator[None]:
+    """Otherwise torch.cuda.is_available() starts the driver, which a fork cannot use."""
+    variable = "PYTORCH_NVML_BASED_CUDA_CHECK"
+    before = os.environ.get(variable)
+    os.environ[variable] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[variable]
+        else:
+            os.environ[variable] = before
+
+
+def set_budget_at_first_gpu_use(size: Size, *, host: Size) -> None:
+    """It does not start CUDA. So the process can still fork or choose its card, and may never claim one."""
+    choices = [] if _waiting is None else _waiting.choices  # A fork keeps its parent's.
+    waiting = _WaitingBudget(bytes_in(size), bytes_in(host or None) or 0, choices)
+    with _cuda_check_by_nvml():  # Inductor asks whether there is a GPU as it is imported.
+        _hooks.install()
+    _wait_for_gpu(waiting)
+
+
 def set_budget(size: Size = None, *, host: Size = None, device: Device = None) -> None:
     """Keeps the device's tensors and workspaces within `size`: bytes, text such as "20GiB", or None for all of it.
 
     With `host`, tensors that do not fit may wait in that much of the host's memory, weights and optimizer state too.
     The device is the current GPU unless one is named. The budget can be changed at any time.
     """
-    global _last_budgeted
-    count, host_count = _bytes_in(size), _bytes_in(host or None) or 0
+    count, host_count = bytes_in(size), bytes_in(host or None) or 0
     name = name_of(device)
-    if name != "cpu" and not _C.has_budget(name):
-        _cuda.make_cublas_workspaces(name)
-    _hooks.install()
-    _C.set_budget(name, count, host_count)
-    _last_budgeted = name
+    _set(name, count, host_count)
+    _budgeted.remove(name)
+    _budgeted.append(name)
 
 
 def clear_budget(device: Device = None) -> None:
     """Hands the device back to PyTorch's own allocator. Tensors that were made under the budget stay usable."""
-    if device is None and _last_budgeted is None:
+    if device is None and not _budgeted:
+        stop_waiting_for_gpu()
         return
-    name = name_of_budgeted(device)
+    name = _budgeted[-1] if device is None else name_of(device)
+    if name != "cpu":
+        stop_waiting_for_gpu()
     if _C.has_budget(name):
         _C.clear_budget(name)
 
@@ -85,6 +182,7 @@ def clear_budget(device: Device = None) -> None:
 def budget(size: Size = None, *, host: Size = None, device: Device = None) -> Iterator[None]:
     """Sets a budget for a `with` block, and then puts back what was there before."""
     name = name_of(device)
+    _place_waiting_budget(name)
     had_one = _C.has_budget(name)
     before = (_C.budget_bytes(name), _C.host_budget_bytes(name)) if had_one else (None, 0)
     set_budget(size, host=host, device=name)
@@ -97,13 +195,21 @@ def budget(size: Size = None, *, host: Size = None, device: Device = None) -> It
             clear_budget(name)
 
 
+def _choose_for(device: Device, choose: Callable[[str], None]) -> None:
+    # At the top of a script this is no sign of which GPU the process will use.
+    if _waiting is not None and device is None and not _budgeted:
+        _waiting.choices.append(choose)
+    else:
+        choose(name_of_budgeted(device))
+
+
 def set_policy(policy: str, *, device: Device = None) -> None:
     """Chooses what is evicted: "auto", "dtr", "lru" or "size"."""
-    _C.set_policy(name_of_budgeted(device), policy)
+    _choose_for(device, lambda name: _C.set_policy(name, policy))
 
 
 def set_recompute_limit(recomputations: int, *, device: Device = None) -> None:
     """The most recomputations that one op may cause before it raises OutOfMemory; 0 for the default."""
     if operator.index(recomputations) < 0:
         raise ValueError(f"the limit is a number of recomputations, not {recomputations}")
-    _C.set_recompute_limit(name_of_budgeted(device), recomputations)
+    _choose_for(device, lambda name: _C.set_recompute_limit(name, recomputations))

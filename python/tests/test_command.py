@@ -1,7 +1,10 @@
 """python -m remat, and the package as it is installed."""
 
+import os
+import py_compile
 import subprocess
 import sys
+import textwrap
 
 import pytest
 from support import run_python
@@ -36,6 +39,71 @@ def test_a_module_as_the_program(tmp_path):
 def test_mistakes(arguments, complaint):
     finished = subprocess.run([sys.executable, *ON_THE_CPU, *arguments], capture_output=True, text=True)
     assert finished.returncode == 2 and complaint in finished.stderr and "Traceback" not in finished.stderr
+
+
+def test_no_gpu_is_refused_before_the_program(tmp_path):
+    finished = run_python(tmp_path, "print('ran')", "-m", "remat", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert (finished.returncode, finished.stdout) == (2, "") and "PyTorch sees no GPU" in finished.stderr
+
+
+@pytest.mark.parametrize("flag", ["--budget", "--host-budget"])
+def test_more_than_the_machine_has_is_refused_before_the_program(tmp_path, cuda, flag):
+    finished = run_python(tmp_path, "print('ran')", "-m", "remat", flag, "100000GiB")
+    assert (finished.returncode, finished.stdout) == (2, "") and "is more than the" in finished.stderr
+
+
+LOOKS_AT_ITSELF = """
+    import atexit, pickle, sys, threading
+
+    class Own:
+        pass
+
+    def save(when):
+        print(when, type(pickle.loads(pickle.dumps(Own()))) is Own)
+
+    def fail():
+        raise LookupError("of the program")
+
+    print(sorted(globals()), __name__, __file__, __package__, __spec__ and __spec__.name, __cached__, __doc__)
+    print(type(__loader__), type(__builtins__), sys.argv, sys.path, vars(sys.modules["__main__"]) is globals())
+    atexit.register(save, "at exit")
+    threading.Thread(target=lambda: (threading.main_thread().join(), save("on a thread"))).start()
+    fail()
+"""
+
+
+def assert_runs_as_under_python(folder, *program):
+    plain, launched = (
+        subprocess.run([sys.executable, *way, *program], cwd=folder, capture_output=True, text=True, timeout=600)
+        for way in ([], ON_THE_CPU)
+    )
+    assert (launched.returncode, launched.stdout, launched.stderr) == (plain.returncode, plain.stdout, plain.stderr)
+    return plain
+
+
+@pytest.mark.parametrize("program", ["job/train.py", "./link.py", "-m job.train", "-m job", "job", "train.pyc"])
+def test_the_main_module_is_as_under_python(tmp_path, program):
+    (tmp_path / "job").mkdir()
+    for name in ("train.py", "__main__.py"):
+        (tmp_path / "job" / name).write_text(textwrap.dedent(LOOKS_AT_ITSELF))
+    (tmp_path / "link.py").symlink_to("job/train.py")
+    py_compile.compile(tmp_path / "job/train.py", tmp_path / "train.pyc")
+    plain = assert_runs_as_under_python(tmp_path, *program.split(), "--", "-x")
+    assert plain.stdout.endswith("on a thread True\nat exit True\n") and "LookupError" in plain.stderr
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def broken(:",
+        "raise KeyboardInterrupt",
+        "raise SystemExit('said why')",
+        "import sys, traceback; sys.excepthook = lambda *error: traceback.print_tb(error[2]); 1 / 0",
+    ],
+)
+def test_the_program_fails_as_under_python(tmp_path, source):
+    (tmp_path / "train.py").write_text(source)
+    assert assert_runs_as_under_python(tmp_path, "train.py").returncode != 0
 
 
 def test_another_pytorch_is_refused(tmp_path):
