@@ -1,5 +1,5 @@
 remat_add_layer(distributed
-  SOURCES checkpoint.cc collectives.cc data_parallel.cc job.cc pending.cc reducer.cc sharded_state.cc
+  SOURCES checkpoint.cc collectives.cc data_parallel.cc job.cc launcher.cc pending.cc reducer.cc sharded_state.cc
   USES nn)
 
 # Both are optional. A program that needs a missing one is told so when it starts, or first uses a GPU with others.

@@ -1,6 +1,7 @@
 #include <remat/distributed/job.h>
 
 #include <remat/base/check.h>
+#include <remat/distributed/launcher.h>
 #include <remat/distributed/transport.h>
 #include <remat/ops/convolution/tuning_file.h>
 #include <remat/ops/kernel/cpu_threads.h>
@@ -18,14 +19,11 @@ using namespace internal;
 
 std::optional<Membership> joined_job;
 
-bool can_reach_launcher() {
-  const auto is_set = [](const char* name) { return std::getenv(name) != nullptr; };
-  return is_set("OMPI_COMM_WORLD_SIZE") || is_set("PMIX_RANK") || is_set("PMI_RANK");
-}
-
-int tasks_of_srun() {
-  const char* count = std::getenv("SLURM_STEP_NUM_TASKS");
-  return count == nullptr ? 1 : static_cast<int>(std::strtol(count, nullptr, 10));
+// Each of the processes would train alone as rank 0, and all would write the same files.
+[[noreturn]] void refuse_launcher(const std::string& cause) {
+  fail(launcher().variable, " says that this is one of at least ", launcher().processes, " processes, but ", cause,
+       ". Start them with the mpirun of the MPI that the program was built with, or with srun --mpi=pmix. If they are "
+       "to run apart, unset the launcher's variables");
 }
 
 // Otherwise every process would take itself for the only one, and all would write the same files.
@@ -49,18 +47,20 @@ void share_the_cores(const Membership& job) {
 
 }  // namespace
 
-bool is_launched() {
-  static const bool launched = can_reach_launcher() || tasks_of_srun() > 1;
-  return launched;
-}
+bool is_launched() { return launcher().offers_mpi || launcher().processes > 1; }
 
 int run(const std::function<int()>& body, std::chrono::seconds timeout) {
   require(timeout.count() > 0, "distributed::run: the timeout must be at least 1 s, got ", timeout.count());
   if (!is_launched()) return body();
-  require(can_reach_launcher(), "srun started ", tasks_of_srun(), " tasks with no way for MPI to join them; give it ",
-          "--mpi=pmix, or unset SLURM_STEP_NUM_TASKS for tasks that are to run apart");
+  if (!launcher().offers_mpi) refuse_launcher("their launcher gives MPI no way to join them");
   if constexpr (kWithMpi) {
-    const Membership job = joined_job.emplace(join_mpi_job(timeout));
+    const Membership job = join_mpi_job(timeout);
+    // An MPI that does not know the launcher makes a job of each process, and reports no error.
+    if (job.ranks < launcher().processes) {
+      leave_mpi_job();
+      refuse_launcher(concat(name_of_mpi(), " finds only ", job.ranks));
+    }
+    joined_job = job;
     try {
       share_the_cores(job);
       set_tuning_arbiter(first_proposal);

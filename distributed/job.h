@@ -12,10 +12,10 @@ namespace remat::distributed {
 // Joins the job, and returns body() once all ranks have ended theirs. Call it once, from main(), around all that uses
 // this namespace. If `body` throws on any rank, the whole job ends, with one message that names that rank and the
 // cause. It also ends if a rank keeps another waiting for `timeout`. In a program that was started alone, the exception
-// just passes through.
+// just passes through. It throws before `body` if MPI cannot join all the processes that a launcher has started.
 int run(const std::function<int()>& body, std::chrono::seconds timeout = std::chrono::minutes(30));
 
-// Whether mpirun or srun started the program.
+// Whether a launcher, such as mpirun or srun, started the program.
 bool is_launched();
 int rank();
 int world_size();

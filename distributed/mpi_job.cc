@@ -6,6 +6,7 @@
 // - By calling MPI, it keeps the collectives that have been started moving while the program computes.
 #include <remat/distributed/rank_watch.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <iostream>
@@ -127,6 +128,13 @@ void leave_mpi_job() {
   job.attendant = {};
   if constexpr (kWithNccl) close_nccl();
   if (job.has_started_mpi) MPI_Finalize();
+}
+
+std::string name_of_mpi() {
+  std::string text(MPI_MAX_LIBRARY_VERSION_STRING, '\0');
+  int length = 0;
+  check_mpi(MPI_Get_library_version(text.data(), &length));
+  return text.substr(0, std::min(text.find_first_of(",\n"), text.find('\0')));
 }
 
 void end_mpi_job(const std::string& cause, bool has_lost_contact) {

@@ -49,6 +49,8 @@ using Join = std::function<void()>;
 // mpi_job.cc
 Membership join_mpi_job(std::chrono::seconds timeout);
 void leave_mpi_job();
+// As in "Open MPI v4.1.4".
+std::string name_of_mpi();
 [[noreturn]] void end_mpi_job(const std::string& cause, bool has_lost_contact);
 // The first text that any rank gave for this key. No other rank need ask, and any thread may.
 std::string first_proposal(const std::string& key, const std::string& text);

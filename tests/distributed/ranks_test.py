@@ -141,6 +141,34 @@ class Ranks(ProgramTest):
     def test_tasks_of_srun_that_mpi_cannot_join_are_refused(self):
         self.assertIn("--mpi=pmix", self.run_program(GPT, status=1, env=os.environ | {"SLURM_STEP_NUM_TASKS": "2"}))
 
+    def test_processes_that_mpi_cannot_join_are_refused_and_write_nothing(self):
+        mpi = self.run_command("mpirun", "--version")
+        launchers = [({"LOCAL_RANK": "0", "WORLD_SIZE": "4"}, "WORLD_SIZE .* at least 4 processes")]
+        if "Open MPI" in mpi:  # which knows none of these
+            launchers += [
+                ({"PMI_RANK": "0", "PMI_SIZE": "3"}, "PMI_SIZE .* at least 3 processes, but Open MPI .* finds only 1"),
+                ({"PMI_RANK": "2"}, "PMI_RANK .* at least 3 processes"),
+                ({"MV2_COMM_WORLD_SIZE": "2"}, "MV2_COMM_WORLD_SIZE .* at least 2 processes"),
+                ({"PALS_RANKID": "0", "PALS_LOCAL_SIZE": "2"}, "PALS_LOCAL_SIZE .* at least 2 processes"),
+            ]
+        for variables, message in launchers:
+            with self.subTest(variables):
+                output = self.run_program(f"{GPT} --steps 1 --save weights", status=1, env=self.environment | variables)
+                self.assert_one_error(output, message)
+                self.assertFalse((self.folder / "weights").exists())
+
+    def test_a_launcher_of_one_process_is_no_fault(self):
+        line = f"{GPT} --steps 1"
+        for variables in (
+            {"PMI_RANK": "0", "PMI_SIZE": "1"},
+            {"LOCAL_RANK": "0", "WORLD_SIZE": "1"},
+            {"WORLD_SIZE": "2"},
+        ):
+            self.assertIn("Training", self.run_program(line, env=self.environment | variables))
+        # Each of srun's tasks may run an mpirun of its own.
+        self.environment["SLURM_STEP_NUM_TASKS"] = "2"
+        self.assertIn("Training", self.run_ranks(line))
+
     def signal_the_last_rank(self, number):
         """Returns what the job printed after that. It has saved at each step, and must end within 30 seconds."""
         line = f"{GPT} --batch 2 --checkpoint run --checkpoint-every 0 --shard-optimizer"
