@@ -19,7 +19,7 @@ class Filters {
     const double scale = share * static_cast<double>(size) / static_cast<double>(side);
     const double radius = std::max(scale, 1.0);
     taps_ = nearest ? 1 : std::min(static_cast<int64_t>(std::ceil(2 * radius)), size);
-    weights_.resize(static_cast<size_t>(side * taps_), 1);
+    weights_.assign(static_cast<size_t>(side * taps_), 1);
     for (int64_t position = 0; position < side; ++position) {
       const double centre = begin * static_cast<double>(size) + (static_cast<double>(position) + 0.5) * scale;
       const int64_t wanted = nearest ? static_cast<int64_t>(centre) : std::lround(centre - radius);
