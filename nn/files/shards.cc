@@ -15,12 +15,16 @@ namespace fs = std::filesystem;
 constexpr uintmax_t kLargestIndex = uintmax_t{32} << 20U;
 
 std::string weights_in_folder(const fs::path& folder) {
+  // In the order of transformers, whose saving can leave both.
+  for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
+    std::error_code absent;
+    if (fs::is_regular_file(folder / name, absent)) return folder / name;
+  }
   for (const std::string_view ending : {".safetensors.index.json", ".safetensors"}) {
     std::vector<fs::path> found;
     std::error_code error;
     for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
       const std::string name = entry.path().filename();
-      if (name == concat("model", ending)) return entry.path();
       if (name.ends_with(ending) && !name.starts_with('.')) found.push_back(entry.path());
     }
     require(!error, "cannot load ", folder.string(), ": ", error.message());

@@ -56,6 +56,24 @@ TEST(Weights, ShardsLoadFromTheirIndexOrTheirFolder) {
   EXPECT_ERROR(load_weights(folder.write("config.json", "{}")), "config.json", "weight_map");
 }
 
+TEST(Weights, AFolderWithTwoSetsGivesTheOneThatTransformersTakes) {
+  const TemporaryFolder folder;
+  const auto write = [&](const std::string& name, float value) {
+    TensorFile file;
+    file.tensors.insert("w", ones(1) * value);
+    save_safetensors(file, folder.path(name));
+  };
+  write("shard.safetensors", 1);
+  write("other.safetensors", 2);
+  folder.write("other.safetensors.index.json", R"({"weight_map":{"w":"other.safetensors"}})");
+  EXPECT_EQ(floats(load_weights(folder.path())["w"]), Floats{2});
+  folder.write("model.safetensors.index.json", R"({"weight_map":{"w":"shard.safetensors"}})");
+  EXPECT_EQ(floats(load_weights(folder.path())["w"]), Floats{1});
+  write("model.safetensors", 3);
+  EXPECT_EQ(floats(load_weights(folder.path())["w"]), Floats{3});
+  EXPECT_EQ(files_of_weights(folder.path()), std::vector{folder.path("model.safetensors")});
+}
+
 TEST(Weights, ANewHeadIsNamedOrLeftAlone) {
   NamedTensors weights;
   for (const auto& [name, tensor] : classifier(3)->state_dict())
