@@ -11,10 +11,11 @@ namespace remat::data {
 
 using internal::require;
 
-PackedDocuments::PackedDocuments(std::shared_ptr<TokenFile> file, int64_t length)
-    : file_(std::move(file)), length_(length) {
+PackedDocuments::PackedDocuments(std::shared_ptr<TokenFile> file, int64_t length, EndTarget end)
+    : file_(std::move(file)), length_(length), end_(std::move(end)) {
   require(file_ != nullptr, "PackedDocuments needs a file");
   require(length > 0, "a row's length must be at least 1, got ", length);
+  require(end_.after.empty() || file_->has_marks(), "an EndTarget needs a file from make_tokens.py");
   if (!file_->has_marks()) return;
   std::vector<Row> packed = pack(find_pieces());
   if (packed.empty()) return;
@@ -22,6 +23,10 @@ PackedDocuments::PackedDocuments(std::shared_ptr<TokenFile> file, int64_t length
   for (const int64_t index : ShuffledBatches(std::ssize(packed), std::ssize(packed), /*seed=*/0).indices(0))
     rows_.push_back(std::move(packed[static_cast<size_t>(index)]));
   has_one_document_a_row_ = std::all_of(rows_.begin(), rows_.end(), [](const Row& row) { return row.size() == 1; });
+}
+
+bool PackedDocuments::needs_end_target(int64_t token, TokenMarks marks) const {
+  return marks.is_learned && !marks.begins_document && std::ranges::count(end_.after, token) > 0;
 }
 
 std::vector<PackedDocuments::Piece> PackedDocuments::find_pieces() {
@@ -34,18 +39,24 @@ std::vector<PackedDocuments::Piece> PackedDocuments::find_pieces() {
     piece = {start, 0};
     has_target = false;
   };
+  bool follows_end = false;
+  const auto add_target = [&](bool is_learned) {
+    ++piece.length;
+    has_target = has_target || is_learned;
+  };
   // The first token begins a document, marked or not.
   for (int64_t index = 1; index < file_->size();) {
-    for (const TokenMarks marks : file_->marks(index, std::min(kTokensARead, file_->size() - index))) {
-      if (!marks.begins_document) {
-        ++piece.length;
-        has_target = has_target || marks.is_learned;
-      }
+    const int64_t count = std::min(kTokensARead, file_->size() - index);
+    const std::vector<int64_t> tokens = file_->tokens(index, count, file_->vocabulary().value_or(0));
+    const std::vector<TokenMarks> marks = file_->marks(index, count);
+    for (size_t i = 0; i < tokens.size(); ++i, ++index) {
+      if (follows_end || !marks[i].begins_document) add_target(follows_end || marks[i].is_learned);
       // A full piece's last target is the next one's first token.
-      if (marks.begins_document || piece.length == length_) start_piece_at(index);
-      ++index;
+      if (marks[i].begins_document || piece.length == length_) start_piece_at(index);
+      follows_end = needs_end_target(tokens[i], marks[i]);
     }
   }
+  if (follows_end) add_target(true);
   start_piece_at(file_->size());
   return pieces;
 }
@@ -84,6 +95,8 @@ PackedDocuments::Row PackedDocuments::row_at(int64_t index) const {
 
 PackedBatch PackedDocuments::rows(const std::vector<int64_t>& indices, int64_t vocabulary) {
   constexpr int64_t kNoTarget = -100;
+  require(end_.after.empty() || (end_.token >= 0 && end_.token < vocabulary), "the end token is ", end_.token,
+          ", but the vocabulary has ", vocabulary);
   std::vector<int64_t> tokens, targets, positions, documents;
   const auto add = [&](int64_t token, int64_t target, size_t position, size_t document) {
     tokens.push_back(token);
@@ -96,10 +109,15 @@ PackedBatch PackedDocuments::rows(const std::vector<int64_t>& indices, int64_t v
     const size_t end = tokens.size() + static_cast<size_t>(length_);
     for (size_t document = 0; document < row.size(); ++document) {
       const auto [start, length] = row[document];
-      const std::vector<int64_t> piece = file_->tokens(start, length + 1, vocabulary);
-      const std::vector<TokenMarks> marks = file_->marks(start, length + 1);
-      for (size_t i = 0; i + 1 < piece.size(); ++i)
-        add(piece[i], marks[i + 1].is_learned ? piece[i + 1] : kNoTarget, i, document);
+      // With an end target, a piece may take in the file's last token.
+      const int64_t count = std::min(length + 1, file_->size() - start);
+      const std::vector<int64_t> piece = file_->tokens(start, count, vocabulary);
+      const std::vector<TokenMarks> marks = file_->marks(start, count);
+      for (size_t i = 0; i < static_cast<size_t>(length); ++i) {
+        const bool learns_next = i + 1 < piece.size() && marks[i + 1].is_learned && !marks[i + 1].begins_document;
+        const int64_t otherwise = needs_end_target(piece[i], marks[i]) ? end_.token : kNoTarget;
+        add(piece[i], learns_next ? piece[i + 1] : otherwise, i, document);
+      }
     }
     for (size_t i = 0; tokens.size() < end; ++i) add(0, kNoTarget, i, row.size());
   }

@@ -15,12 +15,19 @@ struct PackedBatch {
   int64_t learned;   // the targets that are not -100
 };
 
+// Teaches a model to stop where the file ends its answers in tokens that the model does not stop at. Where one of
+// `after` is learned and what follows it is not, `token` is its target.
+struct EndTarget {
+  std::vector<int64_t> after;
+  int64_t token = 0;
+};
+
 // A file's documents in rows of one length. A document's last token is only a target, so length + 1 tokens fit a row.
 // A longer document is cut into pieces, which count as documents. A piece with nothing to learn is left out.
 // The rows have a fixed, shuffled order. But a file without marks is one document, whose rows follow the text.
 class PackedDocuments {
  public:
-  PackedDocuments(std::shared_ptr<TokenFile> file, int64_t length);
+  PackedDocuments(std::shared_ptr<TokenFile> file, int64_t length, EndTarget end = {});
 
   // The number of rows. It is 0 if there is nothing to learn.
   int64_t size() const;
@@ -37,12 +44,14 @@ class PackedDocuments {
   };
   using Row = std::vector<Piece>;
 
+  bool needs_end_target(int64_t token, TokenMarks marks) const;
   std::vector<Piece> find_pieces();
   std::vector<Row> pack(std::vector<Piece> pieces) const;
   Row row_at(int64_t index) const;
 
   std::shared_ptr<TokenFile> file_;
   int64_t length_;
+  EndTarget end_;
   std::vector<Row> rows_;  // empty for a file without marks
   bool has_one_document_a_row_ = true;
 };

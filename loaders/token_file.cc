@@ -137,6 +137,30 @@ std::vector<TokenMarks> TokenFile::marks(int64_t start, int64_t length) {
   return window;
 }
 
+std::vector<int64_t> TokenFile::end_tokens() {
+  if (!marked_) return {};
+  constexpr int64_t kTokensARead = 1 << 16;
+  const int64_t vocabulary = std::ssize(marked_->texts);
+  // For each token, how often it is the last one learned, less how often more follows.
+  std::vector<int64_t> votes(static_cast<size_t>(vocabulary));
+  for (int64_t start = 0; start < size_; start += kTokensARead) {
+    const int64_t length = std::min(kTokensARead, size_ - start);
+    const std::vector<int64_t> window = tokens(start, length, vocabulary);
+    const std::vector<TokenMarks> marked = marks(start, std::min(length + 1, size_ - start));
+    const auto is_target = [&](size_t i) {
+      return i < marked.size() && marked[i].is_learned && !marked[i].begins_document;
+    };
+    for (size_t i = 0; i < window.size(); ++i) {
+      if (is_target(i)) votes[static_cast<size_t>(window[i])] += is_target(i + 1) ? -1 : 1;
+    }
+  }
+  std::vector<int64_t> ends;
+  for (int64_t token = 0; token < vocabulary; ++token) {
+    if (votes[static_cast<size_t>(token)] > 0) ends.push_back(token);
+  }
+  return ends;
+}
+
 std::string TokenFile::text_of(const std::vector<int64_t>& tokens) const {
   require(has_texts(), file_.path(), " does not hold the texts of its tokens; make_tokens.py writes files that do");
   std::string text;

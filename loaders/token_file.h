@@ -38,6 +38,9 @@ class TokenFile {
   std::optional<int64_t> vocabulary() const;
   // A file without marks is one document, all to be learned.
   std::vector<TokenMarks> marks(int64_t start, int64_t length);
+  // The tokens that end answers and texts: those after which, more often than not, nothing is to be learned. It reads
+  // the whole file. A file without marks has none.
+  std::vector<int64_t> end_tokens();
   // The tokens' bytes, which need not be whole UTF-8. A token outside the file's vocabulary gives none, since models
   // pad theirs. It throws if the file has no texts.
   std::string text_of(const std::vector<int64_t>& tokens) const;

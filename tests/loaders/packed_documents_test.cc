@@ -122,6 +122,34 @@ TEST_F(Packing, LeavesOutPiecesWithNothingToLearn) {
     EXPECT_EQ(data::PackedDocuments(open(bytes), 2).size(), 0);
 }
 
+TEST_F(Packing, FindsTheTokensThatEndWhatIsLearned) {
+  // 9 ends two answers and lies within one; 3 ends one and lies within one; 8 ends a text; 7 only ends a prompt.
+  const auto file =
+      open(marked({kBegins | kPrompt | 1, kPrompt | 7, 9, 3, 9, kPrompt | 1, 3, kPrompt | 1, 2, 9, kBegins | 5, 2, 8}));
+  EXPECT_EQ(file->end_tokens(), (Numbers{8, 9}));
+  EXPECT_EQ(open("plain text")->end_tokens(), Numbers{});
+  // The end of a read is not the end of a text.
+  Stored tokens((1 << 16) + 1, 1);
+  tokens[tokens.size() - 2] = 2;
+  tokens.back() = 3;
+  EXPECT_EQ(open(marked(tokens))->end_tokens(), Numbers{3});
+}
+
+TEST_F(Packing, AddsAnEndTargetAfterEachAnswer) {
+  // The answers end within a document, at a document's end and at the file's end. A prompt's 9 gets no target.
+  const auto file = open(marked({kBegins | kPrompt | 1, kPrompt | 9, 2, 9, kPrompt | 3, 9, kBegins | 4, 9, 5, 9}));
+  data::PackedDocuments documents(file, 11, {{9}, 7});
+  EXPECT_EQ(numbers(all_rows(documents).tokens), (Numbers{1, 9, 2, 9, 3, 9, 4, 9, 5, 9, 0}));
+  EXPECT_EQ(numbers(all_rows(documents).targets), (Numbers{-100, 2, 9, 7, 9, 7, 9, 5, 9, 7, -100}));
+  for (int64_t length = 1; length < 11; ++length) {
+    data::PackedDocuments cut(file, length, {{9}, 7});
+    EXPECT_EQ(all_rows(cut).learned, 9) << length;
+    EXPECT_EQ(std::ranges::count(numbers(all_rows(cut).targets), 7), 3) << length;
+  }
+  EXPECT_ERROR(data::PackedDocuments(file, 4, {{9}, 10}).rows({0}, 10), "the end token is 10");
+  EXPECT_ERROR(data::PackedDocuments(open("plain text"), 4, {{9}, 7}), "make_tokens.py");
+}
+
 TEST_F(Packing, CutsAFileWithoutMarksInOrder) {
   const auto text = open(R"(!"#$%&'()*)");  // GPT-2's first ten tokens
   for (const auto& file : {text, open(bytes_of(std::vector<uint16_t>{0, 1, 2, 3, 4, 5, 6, 7, 8, 9}), "tokens16")}) {
