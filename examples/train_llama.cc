@@ -97,11 +97,30 @@ void check_tokens_for(const LlamaConfig& config, const std::string& folder, cons
   if (!file.doubt().empty()) std::cerr << "warning: " << file.doubt() << '\n';
 }
 
+// A base model knows only the end of a text, while a chat template may end its turns in another token. This makes the
+// model stop at the file's end tokens too. A whole model is saved with them. But transformers gives an adapter the end
+// tokens of its base model, so an adapter has to learn to write one of those next.
+EndTarget adopt_end_tokens(LlamaConfig& config, TokenFile& file) {
+  static const std::vector<int64_t> of_file = file.end_tokens();
+  const std::vector<int64_t> own = config.end_tokens;
+  std::vector<int64_t> added;
+  std::ranges::copy_if(of_file, std::back_inserter(added),
+                       [&](int64_t token) { return std::ranges::count(own, token) == 0; });
+  std::ranges::copy(added, std::back_inserter(config.end_tokens));
+  const bool teaches = GetFlag(FLAGS_lora) > 0 && !own.empty();
+  for (const int64_t token : added) {
+    std::cout << "The data ends in " << file.text_of({token}) << ", which is no eos_token_id of the model, so "
+              << (teaches ? concat("the adapter learns to write ", file.text_of({own[0]}), " after it\n")
+                          : "it is added\n");
+  }
+  return teaches ? EndTarget{added, own[0]} : EndTarget{};
+}
+
 class LlamaTask final : public Task {
  public:
   explicit LlamaTask(const Run& run) : run_(run), folder_(model_folder(run.weights)) {
     check_own_flags();
-    const LlamaConfig config = configure();
+    LlamaConfig config = configure();
     batch_size = run.batch.value_or(run_.device.is_cuda() ? 4 : 2);
     batches_per_step = GetFlag(FLAGS_accumulate);
     settings = {{"--data", "synthetic"},
@@ -114,7 +133,7 @@ class LlamaTask final : public Task {
       synthetic_ = remat::randint(config.vocabulary, {batch_size, length_ + 1});
     } else {
       check_tokens_for(config, folder_, *file_);
-      pack_and_split(run);
+      pack_and_split(run, adopt_end_tokens(config, *file_));
     }
     require(GetFlag(FLAGS_sample) == 0 || (file_ != nullptr && file_->has_texts()),
             "--sample needs --data from tools/make_tokens.py, which holds the tokens' texts");
@@ -199,8 +218,8 @@ class LlamaTask final : public Task {
     return config;
   }
 
-  void pack_and_split(const Run& run) {
-    static PackedDocuments documents(file_, length_);
+  void pack_and_split(const Run& run, const EndTarget& end) {
+    static PackedDocuments documents(file_, length_, end);
     documents_ = &documents;
     all_rows_ = documents.size();
     require(all_rows_ > 0, GetFlag(FLAGS_data), " has nothing to learn");
@@ -228,9 +247,12 @@ class LlamaTask final : public Task {
     std::vector<std::string> files;
     for (const std::string& path : {needs_own_weights ? folder_ : "", run.weights}) {
       if (path.empty()) continue;
+      if (holds_unused_shards(path))
+        std::cerr << "warning: " << path
+                  << " holds two sets of weights; like transformers, this takes model.safetensors and not the shards\n";
       load_llama(*llama_, path);
       std::cout << "Loaded " << path << '\n';
-      std::ranges::copy(remat::files_of_weights(path), std::back_inserter(files));
+      std::ranges::copy(remat::files_of_weights(weights_of_llama(path)), std::back_inserter(files));
     }
     // The checkpoint will not hold them, so it must know them again. It may be its own --weights.
     const std::string checkpoint = flag_if_any("checkpoint");

@@ -91,17 +91,16 @@ Rope read_rope(Settings& outer, int64_t context) {
   return rope;
 }
 
-// Mistral has its window in every layer, and Qwen in those that ask for it.
+// layer_types says which layers have the window. Without it, all of Mistral's do, and Qwen's from max_window_layers on.
 std::vector<std::optional<int64_t>> read_windows(Settings& settings, const std::string& family) {
   const int64_t layers = settings.count("num_hidden_layers", nullptr, 1, 4096);
+  if (family == "llama") return std::vector<std::optional<int64_t>>(static_cast<size_t>(layers));
   const bool is_qwen = family.starts_with("qwen");
-  const bool slides =
-      (is_qwen ? settings.flag("use_sliding_window") : family == "mistral") && !settings.is_null("sliding_window");
+  const bool slides = (!is_qwen || settings.flag("use_sliding_window")) && !settings.is_null("sliding_window");
   const std::optional<int64_t> window = slides ? std::optional(settings.count("sliding_window", 4096)) : std::nullopt;
   std::vector<std::optional<int64_t>> windows(static_cast<size_t>(layers), window);
-  if (!is_qwen) return windows;
   settings.ignore({"sliding_window"});
-  const int64_t first_sliding = settings.count("max_window_layers", 28, 0);
+  const int64_t first_sliding = is_qwen ? settings.count("max_window_layers", 28, 0) : 0;
   const Json types = settings.get("layer_types");
   require(types.is_null() || (types.is_array() && types.size() == windows.size()), "layer_types must name ", layers,
           " layers");
@@ -115,8 +114,10 @@ std::vector<std::optional<int64_t>> read_windows(Settings& settings, const std::
   return windows;
 }
 
-void add_end_tokens(Settings& settings, LlamaConfig& config) {
-  for (const Json& token : settings.get("eos_token_id")) {
+void read_end_tokens(Settings& settings, LlamaConfig& config) {
+  const Json tokens = settings.get("eos_token_id");
+  if (!tokens.empty()) config.end_tokens.clear();
+  for (const Json& token : tokens) {
     require(token.is_number_integer(), "eos_token_id must be a whole number or a list of them");
     config.end_tokens.push_back(token);
   }
@@ -127,8 +128,10 @@ LlamaConfig config_of(const Json& json) {
   Settings settings(json, "it");
   LlamaConfig config;
   config.json = json.dump(2);
-  const std::string& family = config.family =
-      settings.one_of("model_type", nullptr, {"llama", "mistral", "qwen2", "qwen3"});
+  config.family = settings.one_of("model_type", nullptr, {"llama", "mistral", "ministral", "qwen2", "qwen3"});
+  // That is what transformers calls a Mistral with layer_types.
+  if (config.family == "ministral") config.family = "mistral";
+  const std::string& family = config.family;
   require(settings.get("quantization_config").is_null(),
           "quantization_config is not supported; use the model's unquantized weights");
   settings.one_of("hidden_act", "silu", {"silu", "swish"});
@@ -159,9 +162,9 @@ LlamaConfig config_of(const Json& json) {
   config.rope = read_rope(settings, config.context);
   if (!settings.get("pad_token_id").is_null())
     config.padding_token = settings.count("pad_token_id", nullptr, -config.vocabulary, config.vocabulary - 1);
-  add_end_tokens(settings, config);
+  read_end_tokens(settings, config);
   settings.ignore({"architectures", "bos_token_id", "dtype", "is_llama_config", "pretraining_tp", "torch_dtype",
-                   "transformers.js_config", "transformers_version", "use_cache"});
+                   "transformers.js_config", "transformers_version", "transformers_weights", "use_cache"});
   config.unknown_settings = settings.unknown();
   return config;
 }
@@ -191,10 +194,24 @@ LlamaConfig read_llama_config(const std::string& folder) {
   if (const auto path = std::filesystem::path(folder) / "generation_config.json"; exists(path)) {
     read_json(path, [&](const Json& json) {
       Settings settings(json, "it");
-      add_end_tokens(settings, config);
+      read_end_tokens(settings, config);  // these replace the others, as in transformers
+      config.generation_json = json.dump();
     });
   }
   return config;
+}
+
+std::string stated_weights(const std::string& folder) {
+  const auto path = std::filesystem::path(folder) / "config.json";
+  if (!std::filesystem::is_regular_file(path)) return "";
+  std::string name;
+  read_json(path, [&](const Json& json) {
+    const Json value = Settings(json, "it").get("transformers_weights", "");
+    require(value.is_string() && !std::filesystem::path(value.get<std::string>()).has_parent_path(),
+            "transformers_weights must be the name of a file beside it");
+    name = value;
+  });
+  return name;
 }
 
 // Most other variants of LoRA show as tensors that the model lacks.

@@ -23,10 +23,13 @@ struct LlamaConfig {
   std::vector<int64_t> end_tokens;
   std::vector<std::string> unknown_settings;  // for a warning
   std::string json;                           // all of config.json
+  std::string generation_json;                // all of generation_config.json, or empty
 };
 
 // Throws, naming the setting, on one that would make this code compute another function than the model's.
 LlamaConfig read_llama_config(const std::string& folder);
+// The file that the folder's config.json names as transformers_weights, or empty.
+std::string stated_weights(const std::string& folder);
 // Of peft's adapter_config.json.
 LoraConfig read_lora_config(const std::string& path);
 // The shapes of llama-1b, llama-3b and llama-8b, and of llama-tiny, which a CPU can train. Nothing for other names.

@@ -6,6 +6,10 @@
 namespace examples {
 
 bool holds_adapter(const std::string& folder);
+// The path itself, unless it is a folder whose config.json names the file of weights.
+std::string weights_of_llama(const std::string& path);
+// Whether it is a folder whose model.safetensors takes precedence over shards.
+bool holds_unused_shards(const std::string& path);
 // Streams in a file, a checkpoint or a folder's weights. They must all fit, but the adapters may be absent. A folder
 // from peft gives the adapters alone.
 void load_llama(Llama& model, const std::string& path);

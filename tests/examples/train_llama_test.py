@@ -11,6 +11,7 @@ from pathlib import Path
 
 try:
     import peft
+    import tokenizers
     import torch
     import transformers
     from safetensors.torch import load_file, save_file
@@ -39,6 +40,7 @@ SMALL = {
 }
 LLAMA_3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 48}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 300, "rope_theta": 100.0}
+ALTERNATING = {"sliding_window": 5, "head_dim": 8, "layer_types": ["full_attention", "sliding_attention"]}
 # As people find them published: in the spelling of transformers 4 or 5, and with defaults left out.
 FAMILY = {
     "Llama 2": {"model_type": "llama", "rope_scaling": {"type": "linear", "factor": 2.0}, "pad_token_id": 3},
@@ -52,6 +54,8 @@ FAMILY = {
     },
     "biases": {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "num_key_value_heads": None},
     "Mistral": {"model_type": "mistral", "sliding_window": 5, "head_dim": None, "rms_norm_eps": 0.01},
+    "Mistral with layer types": {"model_type": "mistral", **ALTERNATING},
+    "Ministral": {"model_type": "ministral", **ALTERNATING},
     "Qwen 2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
     "Qwen 3": {"model_type": "qwen3", "rope_parameters": YARN, "sliding_window": 4, "max_window_layers": 0},
 }
@@ -163,6 +167,82 @@ class Family(LlamaTest):
         config = self.write_config(logit_scale=2) / "config.json"
         config.write_bytes(b"\xef\xbb\xbf" + config.read_bytes() + b"\r\n")
         self.assertRegex(self.run_program("--weights model --steps 0"), "warning: .* logit_scale")
+
+    def test_of_several_sets_of_weights_it_takes_the_one_that_transformers_takes(self):
+        sharded = self.write_model().state_dict()
+        for name, change in ("model.safetensors", 1), ("chosen.safetensors", 2):
+            weights = {key: tensor + change for key, tensor in sharded.items()}
+            save_file(weights, self.folder / "model" / name, {"format": "pt"})
+        for settings, change in ({}, 1), ({"transformers_weights": "chosen.safetensors"}, 2):
+            theirs = load_model(self.write_config(**settings)).state_dict()
+            self.assertTrue(torch.equal(theirs["lm_head.weight"], sharded["lm_head.weight"] + change))
+            output = self.run_program("--model model --steps 0 --save saved")
+            torch.testing.assert_close(load_model(self.folder / "saved").state_dict(), theirs, atol=0, rtol=0)
+            self.assertEqual("warning: model holds two sets of weights" in output, not settings)
+        self.write_config(transformers_weights="../saved/model.safetensors")
+        self.assertIn("transformers_weights must be", self.run_program("--model model", status=1))
+
+
+class Stopping(LlamaTest):
+    """A base model, whose EOS is not the token that ends the turns of its chats."""
+
+    CHAT = [{"role": "user", "content": "Sky?"}, {"role": "assistant", "content": "Blue"}]
+
+    def prepare(self, eos_of_tokenizer="<text_end>", after_turn="\n"):
+        letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        self.tokenizer = transformers.GPT2Tokenizer(
+            vocab={letter: number for number, letter in enumerate(letters)}, merges=[], eos_token=eos_of_tokenizer
+        )
+        self.tokenizer.add_special_tokens({"extra_special_tokens": ["<text_end>", "<turn_end>"]})
+        self.text_end, self.turn_end = self.tokenizer.convert_tokens_to_ids(["<text_end>", "<turn_end>"])
+        self.tokenizer.chat_template = (
+            "{% for m in messages %}{{ m.role[0] + ':' + m.content + '<turn_end>' + " + repr(after_turn) + " }}"
+            "{% endfor %}{{ 'a:' if add_generation_prompt }}"
+        )
+        self.write_model(vocab_size=len(self.tokenizer), eos_token_id=self.text_end, initializer_range=0.5)
+        self.tokenizer.save_pretrained(self.folder / "model")
+        (self.folder / "chats.json").write_text(json.dumps([{"messages": self.CHAT}] * 4))
+        tokenizer, chats, tokens = (str(self.folder / name) for name in ("model", "chats.json", "chats.tokens"))
+        with contextlib.redirect_stdout(io.StringIO()):
+            make_tokens.main(["--tokenizer", tokenizer, chats, "--output", tokens])
+
+    def answer_after_training(self, flags=""):
+        """What transformers makes of the saved folder. The program's own sample must stop too."""
+        line = f"--model model --data chats.tokens --length 20 --steps 150 --lr 1e-2 --sample 20 --save tuned {flags}"
+        output = self.run_program(line)
+        self.assertIn("The data ends in <turn_end>", output)
+        self.assertIn("the model writes:\nBlue\n\n", output)
+        prompt = self.tokenizer.apply_chat_template(self.CHAT[:1], add_generation_prompt=True, return_tensors="pt")
+        made = load_model(self.folder / "tuned").generate(**prompt, max_new_tokens=20, do_sample=False)
+        return self.tokenizer.decode(made[0, prompt["input_ids"].size(1) :])
+
+    def test_a_whole_model_is_saved_with_the_end_of_its_turns(self):
+        self.prepare()
+        generation = self.folder / "model/generation_config.json"
+        generation.write_text(json.dumps({"eos_token_id": self.text_end, "max_length": 99}))
+        self.assertEqual(self.answer_after_training(), "Blue<turn_end>")
+        ends = [self.text_end, self.turn_end]
+        self.assertEqual(json.loads(self.read("tuned/config.json"))["eos_token_id"], ends)
+        self.assertEqual(
+            json.loads(self.read("tuned/generation_config.json")), {"eos_token_id": ends, "max_length": 99}
+        )
+        self.assertNotIn("The data ends", self.run_program("--model tuned --data chats.tokens --length 20 --steps 0"))
+
+        # The earlier run's file must not outlast a source that has none.
+        generation.unlink()
+        self.run_program("--model model --steps 0 --save tuned")
+        self.assertEqual(load_model(self.folder / "tuned").generation_config.eos_token_id, self.text_end)
+
+    def test_generation_config_overrides_the_end_tokens_of_config(self):
+        self.prepare()
+        self.write_config(vocab_size=len(self.tokenizer), eos_token_id=self.turn_end)
+        self.assertEqual(self.answer_after_training("--lora 8"), "Blue<turn_end><text_end>")
+
+    def test_an_adapter_learns_to_write_the_end_token_of_its_base(self):
+        for tokenizer in ("<text_end>", "\n"), ("<turn_end>", ""):
+            with self.subTest(tokenizer):
+                self.prepare(*tokenizer)
+                self.assertEqual(self.answer_after_training("--lora 8"), "Blue<turn_end><text_end>")
 
 
 class Training(LlamaTest):
