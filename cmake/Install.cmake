@@ -6,6 +6,7 @@ if(TARGET remat-report)
   install(TARGETS remat-replay remat-report OPTIONAL)
 endif()
 install(PROGRAMS tools/make_tokens.py tools/pth_to_safetensors.py TYPE BIN)
+install(DIRECTORY tools/remat_tokens TYPE BIN PATTERN __pycache__ EXCLUDE)
 install(FILES LICENSE TYPE DOC)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/remat)
