@@ -1,5 +1,6 @@
 #include <remat/base/check.h>
 
+#include <iostream>
 #include <sstream>
 
 namespace remat::internal {
@@ -9,6 +10,8 @@ std::string joined(std::initializer_list<Printable> parts) {
   for (const Printable& part : parts) part.print(text);
   return text.str();
 }
+
+void warn(const std::string& message) { std::cerr << "remat: warning: " + message + "\n"; }
 
 void throw_error(std::initializer_list<Printable> message) { throw Error(joined(message)); }
 

@@ -27,6 +27,9 @@ class Printable {
 std::string joined(std::initializer_list<Printable> parts);
 [[noreturn, gnu::cold]] void throw_error(std::initializer_list<Printable> message);
 
+// Prints one line to the standard error.
+void warn(const std::string& message);
+
 template <class... Parts>
 std::string concat(const Parts&... parts) {
   return joined({parts...});

@@ -106,7 +106,8 @@ class Backend {
 };
 
 std::unique_ptr<Backend> make_backend(Device device);
-std::unique_ptr<Backend> make_cpu_backend();
+// It reserves addresses for at least that budget, if the process may have them.
+std::unique_ptr<Backend> make_cpu_backend(size_t first_budget = 0);
 // Stands for any device in a dry run: it has no memory and does no work.
 std::unique_ptr<Backend> make_dry_backend(Device device);
 std::unique_ptr<Backend> make_cuda_backend(int index);

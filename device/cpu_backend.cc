@@ -3,11 +3,13 @@
 #include <remat/device/page_table.h>
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cstring>
+#include <fstream>
 #include <utility>
 
 namespace remat::internal {
@@ -17,9 +19,17 @@ constexpr size_t kPageBytes = size_t{2} << 20U;
 
 size_t physical_bytes() { return static_cast<size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)); }
 
+size_t addresses_left() {
+  rlimit limit{};
+  getrlimit(RLIMIT_AS, &limit);
+  size_t used_pages = 0;
+  std::ifstream("/proc/self/statm") >> used_pages;
+  return limit.rlim_cur - std::min<size_t>(limit.rlim_cur, used_pages * static_cast<size_t>(sysconf(_SC_PAGESIZE)));
+}
+
 class CpuBackend final : public Backend {
  public:
-  CpuBackend() : pages_(reserve(), kPageBytes) {}
+  explicit CpuBackend(size_t first_budget) : pages_(reserve(first_budget), kPageBytes) {}
   CpuBackend(const CpuBackend&) = delete;
   CpuBackend& operator=(const CpuBackend&) = delete;
   ~CpuBackend() override { munmap(base_, pages_.reserved_bytes()); }
@@ -58,10 +68,10 @@ class CpuBackend final : public Backend {
  private:
   using Clock = std::chrono::steady_clock;
 
-  // As many addresses as there is memory, or as the process may have.
-  size_t reserve() {
-    for (size_t bytes = align_down(physical_bytes(), kPageBytes); bytes > 0;
-         bytes = align_down(bytes / 2, kPageBytes)) {
+  // As many addresses as there is memory. Where `ulimit -v` limits them, half are left for the rest of the process.
+  size_t reserve(size_t first_budget) {
+    const size_t wanted = std::min(physical_bytes(), std::max(addresses_left() / 2, first_budget + kPageBytes));
+    for (size_t bytes = align_down(wanted, kPageBytes); bytes > 0; bytes = align_down(bytes / 2, kPageBytes)) {
       void* range = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
       if (range == MAP_FAILED) continue;
       base_ = static_cast<std::byte*>(range);
@@ -79,6 +89,6 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_cpu_backend() { return std::make_unique<CpuBackend>(); }
+std::unique_ptr<Backend> make_cpu_backend(size_t first_budget) { return std::make_unique<CpuBackend>(first_budget); }
 
 }  // namespace remat::internal

@@ -38,6 +38,7 @@ class PageTable {
     }
   }
 
+  bool is_committed(size_t offset) const { return committed_[offset / page_bytes_] != 0; }
   size_t page_bytes() const { return page_bytes_; }
   size_t reserved_bytes() const { return committed_.size() * page_bytes_; }
   size_t committed_bytes() const { return committed_pages_ * page_bytes_; }

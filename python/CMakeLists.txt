@@ -1,18 +1,22 @@
 include(PyTorch.cmake)
 
 remat_add_layer(torch FOLDER torch USES inspect device LIBRARIES pytorch
-  SOURCES arena/allocations.cc arena/cpu_allocator.cc arena/device_arena.cc arena/device_arena_budget.cc arena/turn.cc
-          bindings/account.cc bindings/module.cc bindings/modules.cc bindings/python_kernel.cc
-          ops/aten_kernel.cc ops/dispatch.cc ops/first_run.cc ops/launch.cc ops/op_traits.cc ops/origins.cc ops/parts.cc
+  SOURCES arena/allocations.cc arena/checksum.cc arena/cpu_allocator.cc arena/device_arena.cc
+          arena/device_arena_budget.cc arena/memory_events.cc arena/turn.cc
+          bindings/account.cc bindings/generators.cc bindings/module.cc bindings/modules.cc bindings/python_kernel.cc
+          bindings/storages.cc
+          ops/aten_kernel.cc ops/custom_op.cc ops/dispatch.cc ops/first_run.cc ops/first_run_attempts.cc
+          ops/first_run_lineage.cc ops/first_use.cc ops/launch.cc ops/op_traits.cc ops/origins.cc ops/parts.cc
           replay/rerun.cc replay/switches.cc
-          storage/exposure.cc storage/managed_storage.cc)
+          storage/borrow.cc storage/exposure.cc storage/managed_storage.cc storage/shadow.cc)
 target_compile_definitions(remat_layer_torch PUBLIC REMAT_TORCH_CUDA=$<BOOL:${TORCH_CUDA_VERSION}>)
 if(TORCH_CUDA_VERSION)
   # The parts of the native back end that have no kernels.
-  foreach(part address_range arena_memory cuda_link driver gpu_hardware status)
+  foreach(part address_range arena_memory cuda_link driver gpu_hardware plain_allocation status)
     target_sources(remat_layer_torch PRIVATE ${PROJECT_SOURCE_DIR}/device/cuda/${part}.cc)
   endforeach()
-  target_sources(remat_layer_torch PRIVATE torch/arena/cuda_allocator.cc torch/arena/cuda_backend.cc)
+  target_sources(remat_layer_torch PRIVATE torch/arena/cuda_allocator.cc torch/arena/cuda_backend.cc
+                 torch/arena/cuda_checksum.cc torch/arena/cuda_history.cc)
 endif()
 
 Python_add_library(_C MODULE WITH_SOABI)

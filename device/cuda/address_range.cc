@@ -5,6 +5,7 @@
 #include <remat/device/cuda/driver.h>
 
 #include <bit>
+#include <span>
 
 namespace remat::internal {
 namespace {
@@ -25,6 +26,16 @@ const Driver& driver() {
 }
 
 CUdeviceptr device_pointer(std::byte* address) { return std::bit_cast<CUdeviceptr>(address); }
+
+CUresult open_page(std::byte* page, std::span<const int> users) {
+  std::vector<CUmemAccessDesc> all(users.size());
+  for (size_t i = 0; i < users.size(); ++i) {
+    all[i].location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    all[i].location.id = users[i];
+    all[i].flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+  }
+  return driver().set_access(device_pointer(page), ArenaMemory::kPageBytes, all.data(), all.size());
+}
 
 }  // namespace
 
@@ -47,6 +58,14 @@ void AddressRange::decommit(size_t offset, size_t bytes) {
   pages_.decommit(offset, bytes, [&](size_t page) { driver().unmap(device_pointer(base_ + page), kPageBytes); });
 }
 
+void AddressRange::share_with(int peer_index) {
+  if (std::ranges::find(users_, peer_index) != users_.end()) return;
+  users_.push_back(peer_index);
+  for (size_t page = 0; page < pages_.reserved_bytes(); page += kPageBytes) {
+    if (pages_.is_committed(page)) check_driver(open_page(base_ + page, users_), "cuMemSetAccess");
+  }
+}
+
 void AddressRange::map_page(size_t offset, size_t requested_bytes) {
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
@@ -65,8 +84,7 @@ void AddressRange::map_page(size_t offset, size_t requested_bytes) {
   const CUresult mapped = driver().map(address, kPageBytes, 0, memory, 0);
   driver().release(memory);  // the mapping keeps the memory
   check_driver(mapped, "cuMemMap");
-  const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  const CUresult opened = driver().set_access(address, kPageBytes, &access, 1);
+  const CUresult opened = open_page(base_ + offset, users_);
   if (opened != CUDA_SUCCESS) driver().unmap(address, kPageBytes);
   check_driver(opened, "cuMemSetAccess");
 }

@@ -4,6 +4,7 @@
 #include <remat/device/page_table.h>
 
 #include <cstddef>
+#include <vector>
 
 namespace remat::internal {
 
@@ -20,11 +21,15 @@ class AddressRange final : public ArenaMemory {
 
   void commit(size_t offset, size_t bytes) override;
   void decommit(size_t offset, size_t bytes) override;
+  // Lets that GPU's kernels use the range too. Peer access alone does not cover it.
+  void share_with(int peer_index);
+  size_t reserved_bytes() const { return pages_.reserved_bytes(); }
 
  private:
   void map_page(size_t offset, size_t requested_bytes);
 
   int device_index_;
+  std::vector<int> users_{device_index_};
   PageTable pages_;
   std::byte* base_ = nullptr;
 };

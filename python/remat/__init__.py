@@ -13,6 +13,7 @@ from remat._account import (
     stats,
 )
 from remat._budget import OutOfMemory, budget, clear_budget, set_budget, set_policy, set_recompute_limit
+from remat._custom_ops import allow_recompute
 from remat._recordings import Profile, profile, trace
 from remat._state_dicts import state_dict_on_cpu
 
@@ -24,6 +25,7 @@ __all__ = [
     "Phase",
     "Profile",
     "Stats",
+    "allow_recompute",
     "budget",
     "clear_budget",
     "device_info",

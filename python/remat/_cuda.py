@@ -1,4 +1,4 @@
-"""Keeps cuBLAS's workspaces and CUDA graphs out of the arena."""
+"""Keeps cuBLAS's workspaces and CUDA graphs out of the arena, and tells programs how much of it is free."""
 
 import functools
 from collections.abc import Callable
@@ -41,7 +41,21 @@ def _refusing_under_a_budget(begin_capture: Callable[..., Any]) -> Callable[...,
     return method
 
 
+def _report_the_budget_as_the_card() -> None:
+    """A budget is claimed at once, so the driver calls all of it used."""
+    ask_driver = torch.cuda.mem_get_info
+
+    @functools.wraps(ask_driver)
+    def mem_get_info(device: Any = None) -> Any:
+        of_card = ask_driver(device)
+        name = f"cuda:{torch.cuda._get_device_index(device, optional=True)}"
+        return _C.free_and_total_bytes(name) if _C.has_budget(name) else of_card
+
+    torch.cuda.mem_get_info = torch.cuda.memory.mem_get_info = mem_get_info
+
+
 def install() -> None:
+    _report_the_budget_as_the_card()
     torch.cuda.graph.__enter__ = _refusing_under_a_budget(torch.cuda.graph.__enter__)
     torch.cuda.CUDAGraph.capture_begin = _refusing_under_a_budget(torch.cuda.CUDAGraph.capture_begin)
 

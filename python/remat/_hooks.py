@@ -4,15 +4,15 @@ import functools
 
 import torch
 
-from remat import _compiled, _cuda, _modules, _pointers, _saving, _state_dicts
+from remat import _C, _compiled, _cuda, _extensions, _modules, _pointers
 
 
 @functools.cache
 def install() -> None:
     _modules.install()
     _pointers.install()
-    _saving.install()
-    _state_dicts.install()
+    _extensions.install()
+    _C.guard_generators(torch.Generator)
     _compiled.install()
     if torch.backends.cuda.is_built():
         _cuda.install()

@@ -46,14 +46,15 @@ def install() -> None:
     is_tracing = torch.compiler.is_dynamo_compiling
     note_shapes = torch.compiler.disable(_note_shapes)
 
+    # PyTorch's profiler looks in this function's frames for a variable called `self`.
     @functools.wraps(original)
     @not_a_frame_to_compile
-    def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
-            return original(module, *args, **kwargs)
-        outer = _C.enter_module(module)
+            return original(self, *args, **kwargs)
+        outer = _C.enter_module(self)
         try:
-            result = original(module, *args, **kwargs)
+            result = original(self, *args, **kwargs)
             if _running_profiles:
                 note_shapes((args, kwargs), result)
             return result
@@ -70,6 +71,17 @@ def install() -> None:
         if not is_tracing():
             _C.leave_optimizer(dict(optimizer.state))
 
+    # No hook follows a step that raises. But each runs within a range for the profiler, which always ends.
+    end_range = torch.autograd.profiler.record_function.__exit__
+
+    @functools.wraps(end_range)
+    @not_a_frame_to_compile
+    def end_range_and_step(self: Any, kind: type[BaseException] | None, *rest: Any) -> Any:
+        if kind is not None and self.name.startswith("Optimizer.step#"):
+            _C.leave_optimizer({})
+        return end_range(self, kind, *rest)
+
     torch.nn.Module.__call__ = call
+    torch.autograd.profiler.record_function.__exit__ = end_range_and_step
     register_optimizer_step_pre_hook(before_step)
     register_optimizer_step_post_hook(after_step)

@@ -33,6 +33,16 @@ def deterministic_algorithms(enabled=True):
         torch.use_deterministic_algorithms(False)
 
 
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def assert_identical(actual, expected):
     actual, expected = tree_leaves(actual), tree_leaves(expected)
     assert len(actual) == len(expected) > 0

@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from support import check_same_bits, mlp, recomputed_ops, train
+from support import check_same_bits, mlp, recomputed_ops, threads, train
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -295,12 +295,16 @@ def test_switches_that_change_before_a_recomputation(device):
 
 
 def test_an_op_that_may_not_repeat_is_never_run_twice(device):
-    with remat.budget("1GiB", device=device):
-        index = torch.randint(10, (5000,), device=device)
-        sums = torch.zeros(10, 100, device=device).index_add(0, index, torch.randn(5000, 100, device=device))
+    with remat.budget("1GiB", device=device), threads(2):
+        index, rows = torch.randint(10, (5000,), device=device), torch.randn(5000, 100, device=device)
+        last_rows = torch.zeros(10, 100, device=device).index_copy_(0, index, rows)
+        sums = torch.zeros(10, 100, device=device).index_add(0, index, rows)
+        counts = torch.zeros(1000, dtype=torch.long, device=device).index_add(0, index, index)
         remat._C.evict_all(device)
-        assert not remat._C.is_evicted(sums)
-        assert remat.stats().unevictable["results of ops that may not repeat their bits"] == 4096
+        # Only a GPU adds floats with atomics.
+        assert [remat._C.is_evicted(each) for each in (last_rows, sums, counts)] == [False, device == "cpu", True]
+        held = remat.stats().unevictable["results of ops that may not repeat their bits"]
+        assert held == (4096 if device == "cpu" else 8192)
 
 
 def test_saving_and_resuming(device):

@@ -63,6 +63,7 @@ void Labels::on_shortage(Shortage& shortage) {
   if (shortage.purpose != nullptr) shortage.purpose_name = describe(labels_[*shortage.purpose]);
   std::map<std::string, Held> by_reason;
   std::map<ModuleId, Held> by_module;
+  std::map<std::string_view, size_t> by_cause;
   size_t model_bytes = 0;  // weights, gradients and optimizer state
   for (const auto& [value, reason] : shortage.holders) {
     const Label& label = labels_[*value];
@@ -71,12 +72,19 @@ void Labels::on_shortage(Shortage& shortage) {
       ++held->tensors;
     }
     if (label.kind < MemoryKind::kActivations) model_bytes += value->bytes;
+    if (label.cause != nullptr && !value->is_evictable()) by_cause[label.cause] += value->bytes;
   }
 
   std::string& text = shortage.explanation;
   if (shortage.held_bytes > 0) text += ", held by: " + list_largest(by_reason, std::identity());
   if (by_module.size() > by_module.count(kNoModule)) {
     text += ".\nThe largest holders by module: " + list_largest(by_module, [](auto id) { return name_of(id).path; });
+  }
+  const auto cause = std::ranges::max_element(by_cause, {}, &std::pair<const std::string_view, size_t>::second);
+  if (cause != by_cause.end() && 4 * cause->second >= shortage.held_bytes) {
+    text +=
+        concat(".\n", format_bytes(cause->second), " of that stays because ", cause->first, ". Or raise the budget");
+    return;
   }
   text += 2 * model_bytes <= shortage.held_bytes
               ? ".\nRaise the budget, or use a smaller batch or smaller inputs"

@@ -64,6 +64,15 @@ Value* Engine::allocate(size_t bytes, const char* name) {
   });
 }
 
+Value* Engine::add_blank(size_t bytes, Call call) {
+  Recipe* recipe = add_recipe_for(call);
+  Value* value = lineage_.add_value(bytes, call.name);
+  recipe->outputs.push_back({value, value->bytes, value->id});
+  Lineage::adopt_outputs(recipe);
+  live_bytes_ += value->bytes;
+  return value;
+}
+
 Value* Engine::allocate_inside(size_t bytes, const char* name, size_t hint) {
   Value* value = lineage_.add_value(bytes, name);
   value->was_computed = runner_.is_recomputing();
@@ -106,6 +115,18 @@ void Engine::prepare(Call& call) {
   }
 }
 
+Recipe* Engine::add_recipe_for(Call& call) {
+  Recipe* recipe = lineage_.add_recipe(call.inputs);
+  recipe->task = std::move(call.task);
+  recipe->name = call.name;
+  recipe->signature = call.signature;
+  recipe->cost_ns = call.cost_ns;
+  recipe->workspace_bytes = call.workspace_bytes;
+  recipe->overwritten_input = call.overwritten_input;
+  recipe->allocates = call.allocates;
+  return recipe;
+}
+
 Values Engine::try_execute(Call& call) {
   prepare(call);
   residency_.host().begin_call(call);
@@ -115,14 +136,7 @@ Values Engine::try_execute(Call& call) {
     return {};
   }
 
-  Recipe* recipe = lineage_.add_recipe(call.inputs);
-  recipe->task = std::move(call.task);
-  recipe->name = call.name;
-  recipe->signature = call.signature;
-  recipe->cost_ns = call.cost_ns;
-  recipe->workspace_bytes = call.workspace_bytes;
-  recipe->overwritten_input = call.overwritten_input;
-  recipe->allocates = call.allocates;
+  Recipe* recipe = add_recipe_for(call);
   Values outputs;
   for (const size_t bytes : call.output_bytes) {
     Value* output = outputs.emplace_back(lineage_.add_value(bytes, call.name));

@@ -38,6 +38,9 @@ class Engine {
   // Stands for bytes that lie elsewhere, so that recipes can read them and make_writable() can find those recipes.
   Value* add_outsider(const char* name) { return lineage_.add_outsider(name); }
 
+  // An output of a call that reads and writes nothing. It takes no room until it is needed.
+  Value* add_blank(size_t bytes, Call call);
+
   // These two may be called while a task runs: they evict and move, but never recompute. The value has no lineage, and
   // nothing may read it until the task has ended.
   Value* allocate_inside(size_t bytes, const char* name, size_t hint);
@@ -51,6 +54,8 @@ class Engine {
 
   // The value is never recomputed from now on.
   void end_lineage(Value* value);
+  // The same for several, as far as there is room. Returns whether there was for all.
+  bool try_to_end_lineage(std::vector<Value*> values);
   // Ends the values' lineage, and sees to it that no recipe reads them, so that the caller may overwrite their bytes.
   void make_writable(std::span<Value* const> values);
   // What each part of an op on many values should use, so that several parts fit in what is fetched ahead.
@@ -93,6 +98,7 @@ class Engine {
   void place_new(Value* value, size_t hint);
   void place_or_forget(Value* value, size_t hint);
   void prepare(Call& call);
+  Recipe* add_recipe_for(Call& call);
   Values try_execute(Call& call);
   void conclude(Call& call, Recipe& recipe, Values& outputs);
   void lose_lineage(Value* value);
@@ -111,7 +117,6 @@ class Engine {
   void review_debts();
   void free_debts(size_t bytes);
   bool free_debts_after_failure(std::span<Value* const> operands);
-  bool try_to_end_lineage(std::vector<Value*> values);
   bool try_to_pay_for_copy(double ns);
   bool try_to_set_aside(Value* value);
   void trim_lineage();

@@ -119,6 +119,7 @@ void Residency::drop(Value* value) {
 }
 
 void Residency::evict(Value* value) {
+  if (value->block != nullptr && value->block->anchors > 0) return;
   if (value->live) {
     ++counters_.evictions;
     counters_.evicted_bytes += value->bytes;

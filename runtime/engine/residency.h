@@ -15,6 +15,7 @@
 #include <span>
 #include <string>
 #include <tuple>
+#include <utility>
 
 namespace remat::internal {
 
@@ -32,6 +33,7 @@ class Residency final : private Tenants {
   void mark_filled(Value* value);
   // Frees the value's block, if it has one.
   void drop(Value* value);
+  // It passes over an anchored value.
   void evict(Value* value);
   // `to` takes over the block of `from`, which becomes absent.
   void hand_over(Value* from, Value* to);
@@ -100,8 +102,8 @@ class Residency final : private Tenants {
   void touch(const Value* value) { claims_[*value].last_use_ns = now_ns_; }
   Claim& claim(const Value& value) { return claims_[value]; }
 
-  // Makes the n-th placement from now throw OutOfMemory; 0 for none.
-  void fail_placement(uint64_t n) { placements_until_failure_ = n; }
+  // Makes the n-th placement from now throw OutOfMemory; 0 for none. Returns what was left of the last such count.
+  uint64_t fail_placement(uint64_t n) { return std::exchange(placements_until_failure_, n); }
   // Whether the last attempt to make room was that one. Such a failure is never retried.
   bool failure_was_planted() const { return failure_was_planted_; }
 

@@ -104,7 +104,8 @@ void Autopilot::end_step() {
   try {
     library_.observe({recorder_.step(), recorder_.prints(), room_,
                       residency_.counters().overhead_ns - overhead_at_start_ns_, was_planned});
-  } catch (const std::exception&) {
+  } catch (const std::exception& error) {
+    library_.note_failure(error);
     set_enabled(false);  // no thread or no host memory for planning; this may be inside a tensor's destructor
   }
 }

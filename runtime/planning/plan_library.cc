@@ -1,6 +1,6 @@
 #include <remat/runtime/planning/plan_library.h>
 
-#include <remat/runtime/planning/planner.h>
+#include <remat/base/check.h>
 
 #include <algorithm>
 #include <cmath>
@@ -131,6 +131,19 @@ void PlanLibrary::observe(const Sighting& sighting) {
   start_next_search();
 }
 
+void PlanLibrary::note_failure(const std::exception& error) {
+  if (failure_) return;
+  failure_ = concat("planning failed, so steps may be slower: ", error.what());
+  warn(*failure_);
+}
+
+// Joining that thread would never end, and it may have held the future's lock. So neither is destroyed.
+void PlanLibrary::forget_search() {
+  std::construct_at(&searcher_);
+  std::construct_at(&result_);
+  searched_ = nullptr;
+}
+
 void PlanLibrary::clear() {
   searcher_ = {};
   result_ = {};
@@ -187,9 +200,9 @@ void PlanLibrary::start_next_search() {
   for (const Step::Event& event : step.events) {
     if (event.is_stage()) next->costs_ns.push_back(event.cost_ns);
   }
-  std::packaged_task search([step = std::move(step), room = next->room, effort = effort_ * next->effort,
+  std::packaged_task search([make = search_, step = std::move(step), room = next->room, effort = effort_ * next->effort,
                              relative = next->effort < 1 ? nearest_rung(*next) : nullptr](const std::stop_token& stop) {
-    return make_plan(step, room, effort, stop, relative.get());
+    return make(step, room, effort, stop, relative.get());
   });
   const std::shared_future<std::optional<Plan>> result = search.get_future();
   searcher_ = std::jthread(std::move(search));
@@ -201,8 +214,11 @@ void PlanLibrary::collect_search() {
   if (!searched_ || result_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return;
   const std::shared_ptr<Entry> entry = std::exchange(searched_, nullptr);
   const std::shared_future<std::optional<Plan>> result = std::exchange(result_, {});
-  const std::optional<Plan>& plan = result.get();
-  if (plan) entry->offered = std::make_shared<Plan>(*plan);
+  try {
+    if (const std::optional<Plan>& plan = result.get()) entry->offered = std::make_shared<Plan>(*plan);
+  } catch (const std::exception& error) {
+    note_failure(error);
+  }
   adopt_if_better(*entry, entry->overhead_to_beat_ns);
   start_next_search();
 }

@@ -10,10 +10,11 @@
 // The search for a new rung starts from the nearest one's recomputations.
 #pragma once
 
-#include <remat/runtime/planning/plan.h>
+#include <remat/runtime/planning/planner.h>
 #include <remat/runtime/planning/step_recorder.h>
 
 #include <deque>
+#include <functional>
 #include <future>
 #include <memory>
 #include <optional>
@@ -61,7 +62,16 @@ class PlanLibrary {
   // Ready once the search in progress has ended; invalid if there is none.
   std::shared_future<std::optional<Plan>> search_in_progress() const { return result_; }
   void set_effort(double effort) { effort_ = effort; }
+  // For tests, in place of make_plan().
+  using Search = std::function<std::optional<Plan>(const Step&, size_t, double, const std::stop_token&, const Plan*)>;
+  void set_search(Search search) { search_ = std::move(search); }
   void clear();
+  // For the child of a fork, where the search's thread does not exist.
+  void forget_search();
+
+  // Planning is never a reason for an op to fail. The first failure is a warning, and a note for the statistics.
+  void note_failure(const std::exception& error);
+  const std::optional<std::string>& failure() const { return failure_; }
 
  private:
   const Entry* find_exact(const std::vector<Fingerprint>& so_far, size_t room) const;
@@ -76,6 +86,8 @@ class PlanLibrary {
   std::shared_ptr<Entry> latest_;
   uint64_t sightings_ = 0;
   double effort_ = 1;
+  Search search_ = make_plan;
+  std::optional<std::string> failure_;
 
   std::shared_ptr<Entry> searched_;
   std::shared_future<std::optional<Plan>> result_;

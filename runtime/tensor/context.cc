@@ -102,6 +102,7 @@ Stats Context::stats() {
   stats.reserved_bytes = backend_->committed_bytes();
   stats.graphed_launches = backend_->graphed_launches() - graphed_before_reset_;
   stats.notes = notes_;
+  if (const auto& failure = policy_.plans().failure()) stats.notes.push_back(*failure);
   return stats;
 }
 

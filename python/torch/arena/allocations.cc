@@ -65,7 +65,13 @@ size_t Allocations::hint_for(size_t bytes) {
   return start;
 }
 
+bool Allocations::fits_without_evicting(size_t bytes) const {
+  const Arena& arena = arena_.engine().arena();
+  return arena.best_hole_outside(bytes, 0, 0) != nullptr || arena.joinable_bytes() >= bytes;
+}
+
 void* Allocations::allocate(size_t bytes) {
+  peak_bytes_ = std::max(peak_bytes_, held_bytes_ + block_bytes(bytes));
   auto count = std::find_if(counts_by_size_.begin(), counts_by_size_.end(),
                             [&](const auto& entry) { return entry.first == bytes; });
   if (count == counts_by_size_.end()) count = counts_by_size_.insert(count, {bytes, 0});
@@ -74,6 +80,8 @@ void* Allocations::allocate(size_t bytes) {
   ++count->second;
   if (!request.is_output) {
     try {
+      found_no_hole_ = when_full == WhenFull::kFail && !fits_without_evicting(block_bytes(bytes));
+      if (found_no_hole_) throw OutOfMemory("no hole is large enough", bytes, arena_.engine().arena().capacity(), 0);
       request.value = arena_.engine().allocate_inside(bytes, name_, hint_for(bytes));
     } catch (const OutOfMemory&) {
       failure_ = std::current_exception();
@@ -83,6 +91,7 @@ void* Allocations::allocate(size_t bytes) {
     }
     arena_.engine().residency().anchor(request.value);
   }
+  held_bytes_ += block_bytes(bytes);
   request.address = arena_.address_of(*request.value);
   return requests_.emplace_back(request).address;
 }
@@ -98,6 +107,7 @@ bool Allocations::free(const void* address) {
   Request* request = find(address);
   if (request == nullptr) return false;
   request->freed_before = static_cast<uint32_t>(requests_.size());
+  held_bytes_ -= block_bytes(request->bytes);
   Value* const value = std::exchange(request->value, nullptr);
   if (request->is_output) return true;
   arena_.labels()[*value].kind = MemoryKind::kWorkspace;

@@ -33,6 +33,13 @@ struct Pattern {
   size_t workspace_bytes = 0;
 };
 
+// What a request does if it finds no free room.
+enum class WhenFull : uint8_t {
+  kFail,   // while the program fits. The kernel starts again, in a hole that the engine opens without evicting
+  kEvict,  // and if that is not enough, it throws what no library catches, so none changes its algorithm
+  kLetLibraryChoose,
+};
+
 // Each call needs the books. There is at most one at a time, in the thread that has the turn.
 class Allocations {
  public:
@@ -73,14 +80,22 @@ class Allocations {
 
   // The hole that all requests but the results would need.
   size_t workspace_bytes() const;
+  // Whether there was any request.
+  bool has_requests() const { return !requests_.empty(); }
+  // The most that was held at once, a request that failed included.
+  size_t peak_bytes() const { return peak_bytes_; }
   // The request that failed last, if any did.
   const std::exception_ptr& failure() const { return failure_; }
+  // It failed only because of WhenFull::kFail.
+  bool found_no_hole() const { return found_no_hole_; }
   // A library has tried out kernels, so this run says little of the next.
   bool is_unusual = false;
+  WhenFull when_full = WhenFull::kEvict;
 
  private:
   Value* foreseen_output(size_t bytes, uint32_t twins_before) const;
   size_t hint_for(size_t bytes);
+  bool fits_without_evicting(size_t bytes) const;
 
   DeviceArena& arena_;
   const char* name_;
@@ -91,6 +106,9 @@ class Allocations {
   absl::InlinedVector<std::pair<size_t, uint32_t>, 6> counts_by_size_;
   absl::InlinedVector<uint32_t, 6> in_workspace_;  // a stack of requests
   std::exception_ptr failure_;
+  bool found_no_hole_ = false;
+  size_t held_bytes_ = 0;
+  size_t peak_bytes_ = 0;
 };
 
 }  // namespace remat::internal

@@ -1,6 +1,7 @@
 // PyTorch's allocator for GPUs: the arena on one that has a budget, and its own otherwise.
 #include <remat/python/torch/arena/device_arena.h>
 
+#include <remat/python/torch/arena/cuda_history.h>
 #include <remat/python/torch/arena/turn.h>
 
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -15,14 +16,6 @@ DeviceArena* active_arena(c10::DeviceIndex index) {
   return arena != nullptr && arena->is_active() ? arena : nullptr;
 }
 
-// PyTorch's calls may come from within a kernel, or from another thread while one runs.
-template <class Action>
-auto with_books(Action action) {
-  std::optional<Books> books;
-  if (!this_thread().has_books) books.emplace();
-  return action();
-}
-
 class CudaAllocator final : public caching::CUDAAllocator {
  public:
   CudaAllocator() : original_(*caching::get()) {
@@ -31,6 +24,7 @@ class CudaAllocator final : public caching::CUDAAllocator {
   }
 
   CUDAAllocator& original() { return original_; }
+  CudaHistory& history() { return history_; }
 
   c10::DataPtr allocate(size_t bytes) override {
     DeviceArena* arena = active_arena(c10::cuda::current_device());
@@ -63,7 +57,7 @@ class CudaAllocator final : public caching::CUDAAllocator {
     DeviceArena* arena = DeviceArena::find({c10::kCUDA, c10::cuda::current_device()});
     if (arena != nullptr && this_thread().has_turn) {
       // cuDNN's callers do this after they have timed its kernels.
-      return with_books([&] {
+      return only_with_books([&] {
         if (Allocations* running = Allocations::of_this_thread(*arena)) running->is_unusual = true;
       });
     }
@@ -71,18 +65,26 @@ class CudaAllocator final : public caching::CUDAAllocator {
     if (arena != nullptr) arena->with_turn([&] { arena->release_unclaimed_pages(); });
   }
 
-  // The most workspace that cuDNN's kernels are tried with. The fastest will ask for its own at every step.
+  // cudnn.benchmark asks this for the most workspace to try its kernels with. The fastest will ask for its own at every
+  // step, so it should not take much that must be evicted. The trials make do with what they get.
   void cacheInfo(c10::DeviceIndex index, size_t* largest) override {
     DeviceArena* arena = active_arena(index);
     if (arena == nullptr) return original_.cacheInfo(index, largest);
-    *largest = with_books([&] { return arena->engine().residency().room() / 8; });
+    only_with_books([&] {
+      Residency& residency = arena->engine().residency();
+      *largest = std::max(residency.room() / 8, residency.is_short() ? 0 : residency.arena().joinable_bytes() / 2);
+      if (Allocations* running = Allocations::of_this_thread(*arena)) {
+        running->when_full = WhenFull::kLetLibraryChoose;
+        running->is_unusual = true;
+      }
+    });
   }
 
   caching::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
     caching::DeviceStats stats = original_.getDeviceStats(index);
     DeviceArena* arena = active_arena(index);
     if (arena == nullptr) return stats;
-    return with_books([&] {
+    return only_with_books([&] {
       const auto set = [](c10::CachingAllocator::StatArray& by_pool, size_t now, size_t peak) {
         auto& all = by_pool[static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE)];
         all.current = static_cast<int64_t>(now);
@@ -114,10 +116,40 @@ class CudaAllocator final : public caching::CUDAAllocator {
     return original_.shareIpcHandle(address);
   }
   void enablePeerAccess(c10::DeviceIndex index, c10::DeviceIndex peer) override {
-    TORCH_CHECK(active_arena(index) == nullptr && active_arena(peer) == nullptr,
-                "remat: a GPU with a budget cannot exchange tensors directly with another. Copy through the CPU, or "
-                "use one process for each GPU.");
     original_.enablePeerAccess(index, peer);
+    if (DeviceArena* arena = DeviceArena::find({c10::kCUDA, peer}))
+      only_with_books([&] { share_with_cuda_peer(arena->backend(), index); });
+  }
+  // CUDA's plain copy between GPUs knows only the memory of cudaMalloc.
+  cudaError_t memcpyAsync(void* to, int to_index, const void* from, int from_index, size_t bytes, cudaStream_t stream,
+                          bool has_peer_access) override {
+    if (to_index != from_index && (DeviceArena::containing(to) != nullptr || DeviceArena::containing(from) != nullptr))
+      return cudaMemcpyPeerAsync(to, to_index, from, from_index, bytes, stream);
+    return original_.memcpyAsync(to, to_index, from, from_index, bytes, stream, has_peer_access);
+  }
+
+  void setMemoryFraction(double share, c10::DeviceIndex index) override {
+    original_.setMemoryFraction(share, index);
+    if (DeviceArena* arena = active_arena(index)) arena->with_turn([&] { arena->refit(); });
+  }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
+    DeviceArena* arena = active_arena(index);
+    return arena == nullptr ? original_.getMemoryInfo(index)
+                            : only_with_books([&] { return arena->free_and_total_bytes(); });
+  }
+  caching::SnapshotInfo snapshot(c10::MempoolId_t pool, bool with_traces) override {
+    caching::SnapshotInfo snapshot = original_.snapshot(pool, with_traces);
+    if (pool == c10::MempoolId_t{0, 0}) only_with_books([&] { history_.add_to(snapshot, with_traces); });
+    return snapshot;
+  }
+  void recordHistory(bool is_enabled, caching::CreateContextFn recorder, size_t most_entries,
+                     caching::RecordContext when, bool clears, const std::vector<std::string>& skipped) override {
+    original_.recordHistory(is_enabled, recorder, most_entries, when, clears, skipped);
+    only_with_books([&] {
+      if (clears) history_.clear();
+      is_enabled ? history_.start(when == caching::RecordContext::NEVER ? nullptr : recorder, most_entries)
+                 : history_.stop();
+    });
   }
   void* getBaseAllocation(void* address, size_t* bytes) override {
     TORCH_CHECK(DeviceArena::containing(address) == nullptr, "remat: memory under a budget has no base allocation");
@@ -129,16 +161,12 @@ class CudaAllocator final : public caching::CUDAAllocator {
   bool initialized() override { return original_.initialized(); }
   std::string name() override { return original_.name(); }
   double getMemoryFraction(c10::DeviceIndex index) override { return original_.getMemoryFraction(index); }
-  void setMemoryFraction(double share, c10::DeviceIndex index) override { original_.setMemoryFraction(share, index); }
   std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(c10::DeviceIndex index) override {
     return original_.getExpandableSegmentSizes(index);
   }
   void enable(bool is_enabled) override { original_.enable(is_enabled); }
   bool isEnabled() const override { return original_.isEnabled(); }
   void resetAccumulatedStats(c10::DeviceIndex index) override { original_.resetAccumulatedStats(index); }
-  caching::SnapshotInfo snapshot(c10::MempoolId_t pool, bool with_traces) override {
-    return original_.snapshot(pool, with_traces);
-  }
   void endAllocateToPool(c10::DeviceIndex index, c10::MempoolId_t pool) override {
     original_.endAllocateToPool(index, pool);
   }
@@ -160,19 +188,11 @@ class CudaAllocator final : public caching::CUDAAllocator {
   }
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override { return original_.getIpcDevPtr(std::move(handle)); }
   bool isHistoryEnabled() override { return original_.isHistoryEnabled(); }
-  void recordHistory(bool is_enabled, caching::CreateContextFn recorder, size_t most_entries,
-                     caching::RecordContext when, bool clears, const std::vector<std::string>& skipped) override {
-    original_.recordHistory(is_enabled, recorder, most_entries, when, clears, skipped);
-  }
   void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override {
     original_.attachOutOfMemoryObserver(std::move(observer));
   }
   void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override {
     original_.attachAllocatorTraceTracker(std::move(tracker));
-  }
-  cudaError_t memcpyAsync(void* to, int to_index, const void* from, int from_index, size_t bytes, cudaStream_t stream,
-                          bool has_peer_access) override {
-    return original_.memcpyAsync(to, to_index, from, from_index, bytes, stream, has_peer_access);
   }
   std::shared_ptr<caching::AllocatorState> getCheckpointState(c10::DeviceIndex index, c10::MempoolId_t pool) override {
     return original_.getCheckpointState(index, pool);
@@ -193,6 +213,7 @@ class CudaAllocator final : public caching::CUDAAllocator {
 
  private:
   CUDAAllocator& original_;
+  CudaHistory history_;
 };
 
 CudaAllocator& installed_cuda_allocator() {
@@ -209,6 +230,15 @@ size_t foreign_cuda_bytes(c10::DeviceIndex index, bool reserved) {
   const auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
   return static_cast<size_t>((reserved ? stats.reserved_bytes : stats.allocated_bytes)[all].current);
 }
+
+std::optional<size_t> cuda_memory_cap(c10::DeviceIndex index) {
+  const double share = installed_cuda_allocator().original().getMemoryFraction(index);
+  if (share >= 1) return std::nullopt;
+  return static_cast<size_t>(share *
+                             static_cast<double>(installed_cuda_allocator().original().getMemoryInfo(index).second));
+}
+
+void add_to_cuda_snapshots(DeviceArena& arena) { installed_cuda_allocator().history().follow(arena); }
 
 void empty_foreign_cuda_cache() { installed_cuda_allocator().original().emptyCache(); }
 

@@ -1,8 +1,11 @@
 // A GPU's arena under PyTorch. Unlike the native back end it has no kernels of its own, so it builds without nvcc.
 #include <remat/python/torch/arena/device_arena.h>
 
+#include <remat/base/bytes.h>
 #include <remat/base/check.h>
+#include <remat/device/card.h>
 #include <remat/device/cuda/address_range.h>
+#include <remat/device/cuda/plain_allocation.h>
 #include <remat/device/cuda/status.h>
 
 #include <c10/cuda/CUDAGuard.h>
@@ -24,8 +27,16 @@ class TorchCudaBackend final : public Backend {
   explicit TorchCudaBackend(c10::DeviceIndex index)
       : stream_(c10::cuda::getCurrentCUDAStream(index)),
         properties_(properties_of(index)),
-        memory_(index, properties_.totalGlobalMem) {
+        range_(card_at(index).has_virtual_memory ? new AddressRange(index, properties_.totalGlobalMem) : nullptr),
+        memory_(range_ != nullptr ? *range_ : static_cast<ArenaMemory&>(*new PlainAllocation(index))) {
     const auto guard = on_card();
+    // PyTorch enables each peer's access once, and may have done so already.
+    for (c10::DeviceIndex peer = 0; peer < c10::cuda::device_count(); ++peer) {
+      int has_access = 0;
+      if (peer != index && c10::cuda::hasPrimaryContext(peer))
+        check(cudaDeviceCanAccessPeer(&has_access, peer, index), "cudaDeviceCanAccessPeer");
+      if (has_access != 0) share_with(peer);
+    }
     check(cudaMalloc(&bounce_, kBounceBytes), "cudaMalloc");
   }
 
@@ -35,19 +46,34 @@ class TorchCudaBackend final : public Backend {
   std::byte* base() const override { return memory_.base(); }
   size_t default_capacity() const override {
     const auto guard = on_card();
-    return memory_.default_capacity();
+    return is_fixed() ? memory_.committed_bytes() : memory_.default_capacity();
   }
   size_t capacity_for(size_t budget) const override {
     const auto guard = on_card();
+    if (is_fixed() && budget > memory_.committed_bytes()) {
+      warn(concat(stream_.device(), " has no virtual memory management, so while it holds tensors they stay within ",
+                  format_bytes(memory_.committed_bytes()), ". Set the largest budget first"));
+      return memory_.committed_bytes();
+    }
     memory_.require_room_for(budget, concat(stream_.device(), " (", name(), ")"));
     return budget;
   }
-  void commit(size_t offset, size_t bytes) override { memory_.commit(offset, bytes); }
+  void set_capacity(size_t bytes) override { memory_.set_capacity(bytes); }
+  void commit(size_t offset, size_t bytes) override {
+    std::optional<c10::cuda::CUDAGuard> guard;
+    if (memory_.must_move_to_reach(offset + bytes)) guard.emplace(stream_.device_index());
+    memory_.commit(offset, bytes);
+  }
   void decommit(size_t offset, size_t bytes) override {
     wait();
     memory_.decommit(offset, bytes);
   }
   size_t committed_bytes() const override { return memory_.committed_bytes(); }
+
+  size_t address_count() const { return range_ != nullptr ? range_->reserved_bytes() : memory_.committed_bytes(); }
+  void share_with(c10::DeviceIndex peer) {
+    if (range_ != nullptr) range_->share_with(peer);
+  }
 
   // CUDA's copies may not overlap. So a slide goes in pieces, front first, and a short one through a buffer.
   void move(std::byte* to, const std::byte* from, size_t bytes) override {
@@ -108,6 +134,8 @@ class TorchCudaBackend final : public Backend {
     uint64_t tag = 0;
   };
 
+  // A plain allocation could grow only by moving, and PyTorch holds pointers into it.
+  bool is_fixed() const { return range_ == nullptr && memory_.committed_bytes() > 0; }
   c10::cuda::CUDAGuard on_card() const { return c10::cuda::CUDAGuard(stream_.device_index()); }
   void copy(void* to, const void* from, size_t bytes) {
     const auto guard = on_card();
@@ -116,7 +144,8 @@ class TorchCudaBackend final : public Backend {
 
   c10::cuda::CUDAStream stream_;
   cudaDeviceProp properties_;
-  AddressRange memory_;
+  AddressRange* range_;  // null on a card with no virtual memory management
+  ArenaMemory& memory_;
   void* bounce_ = nullptr;
   FaultReport no_fault_;
   std::vector<Timer> idle_timers_;  // the last one is the running one
@@ -125,7 +154,11 @@ class TorchCudaBackend final : public Backend {
 
 }  // namespace
 
-size_t total_cuda_bytes(c10::DeviceIndex index) { return properties_of(index).totalGlobalMem; }
+size_t cuda_address_count(Backend& backend) { return static_cast<TorchCudaBackend&>(backend).address_count(); }
+
+void share_with_cuda_peer(Backend& backend, c10::DeviceIndex peer) {
+  static_cast<TorchCudaBackend&>(backend).share_with(peer);
+}
 
 std::unique_ptr<Backend> make_torch_cuda_backend(c10::DeviceIndex index) {
   return std::make_unique<TorchCudaBackend>(index);

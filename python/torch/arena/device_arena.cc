@@ -2,6 +2,7 @@
 
 #include <remat/base/check.h>
 #include <remat/python/torch/arena/turn.h>
+#include <remat/python/torch/ops/custom_op.h>
 #include <remat/python/torch/ops/origins.h>
 #include <remat/python/torch/storage/managed_storage.h>
 
@@ -23,15 +24,10 @@ c10::Stream stream_on(c10::Device device) {
   return c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
 }
 
-std::unique_ptr<Backend> backend_for(c10::Device device) {
-  if (device.is_cpu()) return make_cpu_backend();
+std::unique_ptr<Backend> backend_for(c10::Device device, size_t first_budget) {
+  if (device.is_cpu()) return make_cpu_backend(first_budget);
   if constexpr (REMAT_TORCH_CUDA) return make_torch_cuda_backend(device.index());
   fail("this PyTorch has no CUDA; give device=\"cpu\"");
-}
-
-size_t cuda_address_count([[maybe_unused]] c10::Device device) {
-  if constexpr (REMAT_TORCH_CUDA) return total_cuda_bytes(device.index());
-  return 0;
 }
 
 void make_wait(c10::Stream waiting, c10::Stream awaited) {
@@ -58,15 +54,28 @@ Outsider::Outsider(DeviceArena& home, c10::Storage bytes)
   arena.labels()[*value].kind = MemoryKind::kWeights;
 }
 
-Outsider::~Outsider() { arena.release(value); }
+Outsider::~Outsider() {
+  with_books([&](bool has_turn) { arena.release(value, has_turn); });
+}
 
-DeviceArena::DeviceArena(c10::Device device)
-    : device_(device),
-      main_stream_(stream_on(device)),
-      backend_(backend_for(device)),
-      base_(backend_->base()),
-      address_count_(device.is_cpu() ? backend_->default_capacity() : cuda_address_count(device)),
-      engine_(*this, 0) {}
+DeviceArena::DeviceArena(c10::Device device, size_t first_budget)
+    : device_(device), main_stream_(stream_on(device)), backend_(backend_for(device, first_budget)), engine_(*this, 0) {
+  note_addresses();
+}
+
+void DeviceArena::note_addresses() {
+  base_ = backend_->base();
+  if constexpr (REMAT_TORCH_CUDA) {
+    if (device_.is_cuda()) return address_count_.store(cuda_address_count(*backend_));
+  }
+  address_count_ = backend_->default_capacity();
+}
+
+// A card with no virtual memory management gets its addresses with its memory.
+void DeviceArena::commit(size_t offset, size_t bytes) {
+  backend_->commit(offset, bytes);
+  if (base_.load(std::memory_order_relaxed) == nullptr) note_addresses();
+}
 
 DeviceArena* DeviceArena::find(c10::Device device) {
   if (!device.is_cpu() && !device.is_cuda()) return nullptr;
@@ -74,12 +83,12 @@ DeviceArena* DeviceArena::find(c10::Device device) {
   return position < kMostArenas ? arenas[position].load(std::memory_order_acquire) : nullptr;
 }
 
-DeviceArena& DeviceArena::of(c10::Device device) {
+DeviceArena& DeviceArena::of(c10::Device device, size_t first_budget) {
   if (DeviceArena* known = find(device)) return *known;
   const size_t position = position_of(device);
   require((device.is_cpu() || (device.is_cuda() && device.has_index())) && position < kMostArenas,
           "remat works on cpu and cuda, not on ", device);
-  auto* arena = new DeviceArena(device.is_cpu() ? c10::Device(c10::kCPU) : device);
+  auto* arena = new DeviceArena(device.is_cpu() ? c10::Device(c10::kCPU) : device, first_budget);
   if (arenas_end == 0) {
     take_turns_around_fork([] {
       for (DeviceArena* each : arenas) {
@@ -90,6 +99,9 @@ DeviceArena& DeviceArena::of(c10::Device device) {
   arenas[position] = arena;
   arenas_end = std::max(arenas_end.load(), position + 1);
   allocator_for(device);
+  if constexpr (REMAT_TORCH_CUDA) {
+    if (device.is_cuda()) add_to_cuda_snapshots(*arena);
+  }
   return *arena;
 }
 
@@ -97,31 +109,37 @@ DeviceArena* DeviceArena::containing(const void* address) {
   for (size_t position = 0; position < arenas_end.load(std::memory_order_acquire); ++position) {
     DeviceArena* arena = arenas[position].load(std::memory_order_acquire);
     if (arena == nullptr) continue;
-    if (reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(arena->base_) < arena->address_count_)
-      return arena;
+    const uintptr_t offset = reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(arena->address(0));
+    if (offset < arena->address_count_.load(std::memory_order_relaxed)) return arena;
   }
   return nullptr;
 }
 
 void* DeviceArena::allocate(size_t bytes, std::optional<c10::Stream> stream) {
   if (!stream) stream = current_stream();
+  const bool is_outside_kernels = !is_within_remat();
+  bool is_for_pytorch = true;
   try {
-    if (const Turn turn(std::try_to_lock); turn) return place_loose(bytes, true, *stream);
-    const Books books;
-    Allocations* own = Allocations::of_this_thread(*this);
-    return own != nullptr && *stream == main_stream_ ? own->allocate(bytes) : place_loose(bytes, false, *stream);
+    return with_books([&](bool has_turn) {
+      Allocations* own = has_turn ? nullptr : Allocations::of_this_thread(*this);
+      if (own == nullptr || *stream != main_stream_) return place_loose(bytes, has_turn, *stream, is_outside_kernels);
+      is_for_pytorch = own->when_full == WhenFull::kLetLibraryChoose;
+      return own->allocate(bytes);
+    });
   } catch (const OutOfMemory& error) {
+    if (!is_for_pytorch) throw;
     throw_for_pytorch(error);
   }
 }
 
-void* DeviceArena::place_loose(size_t bytes, bool has_turn, c10::Stream stream) {
+void* DeviceArena::place_loose(size_t bytes, bool has_turn, c10::Stream stream, bool is_outside_kernels) {
   if (has_turn) current_origin() = origin_of_next_op();
   if (has_turn && bytes > engine_.residency().room()) take_over_freed_memory();
   Value* value = has_turn ? engine_.allocate(bytes, kAllocatedDirectly)
                           : engine_.allocate_inside(bytes, kAllocatedDirectly, PlacementHint::kWithLasting);
   LooseBlock& block = make_loose(value);
   block.is_unread = !has_turn;
+  if (is_outside_kernels) block.context = this_thread().context;
   if (stream != main_stream_) {
     catch_up(stream);  // the block's last owner may still be at work
     block.side_streams.push_back(stream);
@@ -130,20 +148,17 @@ void* DeviceArena::place_loose(size_t bytes, bool has_turn, c10::Stream stream) 
 }
 
 void DeviceArena::free(void* address) {
-  const auto free_with_books = [&] {
+  with_books([&](bool has_turn) {
     Allocations* running = Allocations::of_any_thread(*this);
-    if (running == nullptr || !running->free(address)) free_loose(address, false);
-  };
-  if (this_thread().has_books) return free_with_books();
-  if (const Turn turn(std::try_to_lock); turn) return free_loose(address, true);
-  const Books books;
-  free_with_books();
+    if (running == nullptr || !running->free(address)) free_loose(address, has_turn);
+  });
 }
 
 void DeviceArena::free_loose(void* address, bool has_turn) {
   const auto entry = loose_.extract(address);
   if (entry.empty()) return;
   const LooseBlock& block = entry.mapped();
+  if (block.shadow != nullptr) block.shadow->give_back();
   for (const c10::Stream stream : block.side_streams) {
     try {
       make_wait(main_stream_, stream);
@@ -156,27 +171,21 @@ void DeviceArena::free_loose(void* address, bool has_turn) {
   }
   if (block.is_unread && KernelPhase::is_on_any_thread()) return engine_.release_inside(block.value);
   engine_.residency().unanchor(block.value);  // recipes may still read it
-  has_turn ? engine_.release(block.value) : release_later(*this, block.value);
+  release(block.value, has_turn);
 }
 
-void DeviceArena::release(Value* value) {
-  const auto later = [&] {
-    labels_[*value].holder = nullptr;
-    release_later(*this, value);
-  };
-  if (this_thread().has_books) return later();
-  if (const Turn turn(std::try_to_lock); turn) return engine_.release(value);
-  const Books books;
-  later();
+void DeviceArena::release(Value* value, bool has_turn) {
+  has_turn ? engine_.release(value) : release_later(*this, value);
 }
 
 void DeviceArena::note_stream(const void* address, c10::Stream stream) {
-  std::optional<Books> books;
-  if (!this_thread().has_books) books.emplace();
-  LooseBlock* block = find_loose(address);
-  if (block == nullptr || stream == main_stream_) return;
-  std::vector<c10::Stream>& streams = block->side_streams;
-  if (std::find(streams.begin(), streams.end(), stream) == streams.end()) streams.push_back(stream);
+  if (stream == main_stream_) return;
+  only_with_books([&] {
+    LooseBlock* block = find_loose(address);
+    if (block == nullptr) return note_stream_in_custom_op(address, stream);
+    std::vector<c10::Stream>& streams = block->side_streams;
+    if (std::find(streams.begin(), streams.end(), stream) == streams.end()) streams.push_back(stream);
+  });
 }
 
 LooseBlock& DeviceArena::make_loose(Value* value) {
@@ -188,6 +197,13 @@ LooseBlock& DeviceArena::make_loose(Value* value) {
 LooseBlock* DeviceArena::find_loose(const void* address) {
   const auto found = loose_.find(address);
   return found == loose_.end() ? nullptr : &found->second;
+}
+
+Value* DeviceArena::take_loose(const void* address) {
+  const auto entry = loose_.extract(address);
+  if (entry.mapped().shadow != nullptr) entry.mapped().shadow->give_back();
+  engine_.residency().unanchor(entry.mapped().value);
+  return entry.mapped().value;
 }
 
 Value* DeviceArena::unmanaged_value(c10::StorageImpl& storage) {
@@ -218,6 +234,19 @@ std::shared_ptr<Outsider> DeviceArena::outsider_for(const c10::Storage& foreign)
   std::shared_ptr<Outsider> outsider = found->second.outsider.lock();
   if (!outsider) found->second.outsider = outsider = std::make_shared<Outsider>(*this, foreign);
   return outsider;
+}
+
+void DeviceArena::end_checked_lineage() {
+  if (!has_checked_lineage) return;
+  std::vector<Value*> weights;
+  for (const auto& [address, block] : loose_) {
+    if (block.value != nullptr && block.value->readers != nullptr) weights.push_back(block.value);
+  }
+  for (const auto& [storage, foreign] : foreign_weights_) {
+    if (const std::shared_ptr<Outsider> outsider = foreign.outsider.lock()) weights.push_back(outsider->value);
+  }
+  const auto dependents = engine_.lineage().nearest_live_dependents(weights, engine_.arena().capacity() / 4);
+  has_checked_lineage = !dependents || !engine_.try_to_end_lineage(*dependents);
 }
 
 c10::Stream DeviceArena::current_stream() const { return device_.is_cpu() ? main_stream_ : stream_on(device_); }

@@ -1,16 +1,23 @@
 // One PyTorch device's engine, and the memory in it. A storage on the device is one of three things:
 //
-//     managed    made by an op that remat saw. It can be moved, and evicted if it has lineage (managed_storage.h)
+//     managed    remat sees every use of it (storage/managed_storage.h)
 //     loose      in the arena, but a raw pointer to it is out. Its block is anchored until PyTorch frees that pointer
 //     foreign    outside the arena: made before the budget was set, or owned by NumPy, a mapped file or another process
 //
-// Loose and foreign bytes may change with no op, so nothing is recomputed from them, unless they are known as weights.
+// Three questions are kept apart:
+//
+//                may it move, or wait on the host?    may it be recomputed?    may others be recomputed from it?
+//     managed    yes, unless it is borrowed           if it has lineage        yes
+//     loose      no                                   no                       only from weights, and under a checksum
+//     foreign    no                                   no                       the same
 #pragma once
 
 #include <remat/base/error.h>
 #include <remat/device/backend.h>
 #include <remat/python/torch/arena/habits.h>
+#include <remat/python/torch/arena/memory_events.h>
 #include <remat/python/torch/arena/turn.h>
+#include <remat/python/torch/storage/shadow.h>
 #include <remat/runtime/account/labels.h>
 #include <remat/runtime/account/op_ledger.h>
 #include <remat/runtime/inspect/peak_watch.h>
@@ -29,12 +36,15 @@ namespace remat::internal {
 inline constexpr const char* kBehindPointer = "tensors whose raw pointer was taken";
 inline constexpr const char* kGradients = "gradients";
 inline constexpr const char* kAllocatedDirectly = "memory that libraries and unknown ops allocated";
+inline constexpr const char* kMadeFromData = "tensors that were loaded, or made from Python's data";
 
 struct LooseBlock {
   Value* value;  // null while it is stranded above a smaller budget
   size_t bytes;
   bool is_weights = false;
   bool is_unread = false;                   // no op has seen it, so it may be freed in the middle of one
+  uint64_t context = kPointerIsOut;         // that allocated it
+  Shadow* shadow = nullptr;                 // from when it was managed
   std::vector<c10::Stream> side_streams{};  // that have used it
 };
 
@@ -55,7 +65,7 @@ class DeviceArena final : private Memory, private Observer {
  public:
   // Null until the device has had a budget. It needs no lock.
   static DeviceArena* find(c10::Device device);
-  static DeviceArena& of(c10::Device device);
+  static DeviceArena& of(c10::Device device, size_t first_budget);
   // Whose addresses include this one, or null. It needs no lock.
   static DeviceArena* containing(const void* address);
 
@@ -66,7 +76,8 @@ class DeviceArena final : private Memory, private Observer {
   Labels& labels() { return labels_; }
   OpLedger& ledger() { return ledger_; }
   Habits& habits() { return habits_; }
-  std::byte* address(size_t offset) const { return base_ + offset; }
+  MemoryEvents& events() { return events_; }
+  std::byte* address(size_t offset) const { return base_.load(std::memory_order_relaxed) + offset; }
   std::byte* address_of(const Value& value) const { return value.block ? address(value.block->offset) : nullptr; }
 
   // Takes a Turn for the action, and reports a lack of memory as PyTorch would.
@@ -95,6 +106,10 @@ class DeviceArena final : private Memory, private Observer {
   void note_pass(Pass pass);
   // Grows the arena by what has been freed outside it, and returns whether it grew. Call between steps, or when short.
   bool take_over_freed_memory();
+  // Applies a new memory fraction of PyTorch's.
+  void refit() { fit_to(budget_); }
+  // What can still be allocated, and all that there is, as if the budget and the host budget together were the card.
+  std::pair<size_t, size_t> free_and_total_bytes();
   // Hands back the free pages, unless a budget has claimed them.
   void release_unclaimed_pages();
   // These include the bytes that count against the budget but lie outside the arena.
@@ -105,19 +120,21 @@ class DeviceArena final : private Memory, private Observer {
   Stats stats();
   void reset_stats();
   void add_note(std::string note);
-  // As Python's remat.OutOfMemory, or within a kernel as c10's error, which cuDNN's callers catch.
+  // As Python's remat.OutOfMemory, or within a kernel as c10's error, on which cuDNN's callers try another algorithm.
   [[noreturn]] void throw_for_pytorch(const OutOfMemory& error) const;
 
   // PyTorch's allocator calls these, on any thread and with no lock. It must not free what allocate() did not give.
   void* allocate(size_t bytes, std::optional<c10::Stream> stream = std::nullopt);
   void free(void* address);
   void note_stream(const void* address, c10::Stream stream);
-  // The same.
-  void release(Value* value);
+  // It needs only the books.
+  void release(Value* value, bool has_turn);
 
   // The value has no lineage, and PyTorch now owns its address.
   LooseBlock& make_loose(Value* value);
   LooseBlock* find_loose(const void* address);
+  // The caller answers for the value from now on.
+  Value* take_loose(const void* address);
 
   // Of a loose or foreign storage. Null if the engine has none for it.
   Value* unmanaged_value(c10::StorageImpl& storage);
@@ -126,6 +143,11 @@ class DeviceArena final : private Memory, private Observer {
   bool is_weights(const c10::StorageImpl& foreign) const { return foreign_weights_.contains(&foreign); }
   // Null unless it is marked.
   std::shared_ptr<Outsider> outsider_for(const c10::Storage& foreign);
+
+  // Weights that are loose or foreign are most likely to be written between steps. So when a backward pass ends, the
+  // tensors that are left lose the lineage that leads to those, unless they are many and so another pass is to come.
+  void end_checked_lineage();
+  bool has_checked_lineage = false;
 
   // All of the engine's work goes on the stream that was current when the budget was first set.
   c10::Stream main_stream() const { return main_stream_; }
@@ -138,6 +160,7 @@ class DeviceArena final : private Memory, private Observer {
 
   // For tests: evicts all after each op, and fills freed blocks with NaN.
   bool is_stressed = false;
+  size_t loans = 0;  // of managed storages
 
  private:
   struct ForeignWeights {
@@ -149,8 +172,9 @@ class DeviceArena final : private Memory, private Observer {
     size_t reserved = 0;
   };
 
-  explicit DeviceArena(c10::Device device);
-  void* place_loose(size_t bytes, bool has_turn, c10::Stream stream);
+  DeviceArena(c10::Device device, size_t first_budget);
+  void note_addresses();
+  void* place_loose(size_t bytes, bool has_turn, c10::Stream stream, bool is_outside_kernels);
   void free_loose(void* address, bool has_turn);
   void fit_to(std::optional<size_t> budget);
   void resize(size_t bytes);
@@ -159,7 +183,7 @@ class DeviceArena final : private Memory, private Observer {
   void stop_in_child();
   size_t outside_bytes() const { return foreign_.reserved + stranded_bytes_; }
 
-  void commit(size_t offset, size_t bytes) override { backend_->commit(offset, bytes); }
+  void commit(size_t offset, size_t bytes) override;
   void copy(size_t to, size_t from, size_t bytes) override { backend_->move(address(to), address(from), bytes); }
   void discard(size_t offset, size_t bytes) override;
   void download(std::byte* host, size_t from, size_t bytes) override { backend_->download(host, address(from), bytes); }
@@ -178,14 +202,15 @@ class DeviceArena final : private Memory, private Observer {
   c10::Stream main_stream_;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Link> link_;  // made when first needed
-  std::byte* base_;
-  size_t address_count_;
+  std::atomic<std::byte*> base_;
+  std::atomic<size_t> address_count_;
   Engine engine_;
   Policy policy_{engine_};
   Labels labels_{engine_};
   OpLedger ledger_{engine_};
   Subscription subscription_{engine_.observers(), *this};
   Habits habits_{ledger_};
+  MemoryEvents events_{*this, engine_};
   std::optional<PeakWatch> peak_{std::in_place, engine_};
 
   std::atomic<bool> is_active_ = false;
@@ -215,11 +240,17 @@ c10::DataPtr owning_pointer(void* address, c10::Device device);
 // What PyTorch's own allocator holds on the GPU.
 size_t foreign_cuda_bytes(c10::DeviceIndex index, bool reserved);
 void empty_foreign_cuda_cache();
-size_t total_cuda_bytes(c10::DeviceIndex index);
+void add_to_cuda_snapshots(DeviceArena& arena);
+// What torch.cuda.set_per_process_memory_fraction allows, if that is less than the card.
+std::optional<size_t> cuda_memory_cap(c10::DeviceIndex index);
+// The addresses that the back end has reserved.
+size_t cuda_address_count(Backend& backend);
+// Lets the other GPU's kernels use them.
+void share_with_cuda_peer(Backend& backend, c10::DeviceIndex peer);
 // It works on the current stream of that GPU.
 std::unique_ptr<Backend> make_torch_cuda_backend(c10::DeviceIndex index);
 
-// bindings.cc
+// bindings/module.cc
 [[noreturn]] void throw_python_out_of_memory(const std::string& message);
 
 }  // namespace remat::internal

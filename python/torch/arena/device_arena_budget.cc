@@ -37,8 +37,10 @@ void DeviceArena::note_capacities() { part_bytes_ = host_budget_ == 0 ? 0 : engi
 
 void DeviceArena::fit_to(std::optional<size_t> budget) {
   ForeignBytes foreign;
+  std::optional<size_t> cap;
   if constexpr (REMAT_TORCH_CUDA) {
     if (device_.is_cuda()) {
+      cap = cuda_memory_cap(device_.index());
       empty_foreign_cuda_cache();
       foreign = {foreign_cuda_bytes(device_.index(), false), foreign_cuda_bytes(device_.index(), true)};
     }
@@ -48,12 +50,15 @@ void DeviceArena::fit_to(std::optional<size_t> budget) {
                              format_bytes(foreign.reserved), " that cuBLAS and the tensors made before it take"),
                       foreign.reserved, *budget, foreign.reserved);
   }
-  resize(budget ? backend_->capacity_for(*budget - foreign.reserved) : backend_->default_capacity());
+  if (engine_.arena().used_bytes() == 0) release_free_pages();
+  size_t capacity = budget ? backend_->capacity_for(*budget - foreign.reserved) : backend_->default_capacity();
+  if (cap) capacity = std::min(capacity, *cap - std::min(*cap, foreign.reserved));
+  resize(capacity);
   foreign_ = foreign;
   budget_ = budget;
   release_free_pages();
   // A GPU's budget is claimed now, so that another process cannot take it in the middle of a run.
-  if (budget && device_.is_cuda()) backend_->commit(0, engine_.arena().capacity());
+  if (budget && device_.is_cuda()) commit(0, engine_.arena().capacity());
 }
 
 void DeviceArena::clear_budget() {
@@ -71,8 +76,9 @@ void DeviceArena::clear_budget() {
 // A loose block cannot move, so one above the new end is *stranded*: it leaves the arena but keeps its pages, and
 // counts against the budget from outside. It comes back if the arena grows over it again.
 void DeviceArena::resize(size_t bytes) {
+  require(loans == 0 || bytes >= engine_.arena().capacity(), "a budget cannot shrink while a custom op is running");
   std::map<size_t, LooseBlock*, std::greater<>> from_the_top;
-  for (auto& [pointer, block] : loose_) from_the_top[static_cast<const std::byte*>(pointer) - base_] = &block;
+  for (auto& [pointer, block] : loose_) from_the_top[static_cast<const std::byte*>(pointer) - address(0)] = &block;
   size_t capacity = align_down(bytes);
   std::vector<Value*> leaving;
   for (const auto& [offset, block] : from_the_top) {
@@ -86,6 +92,7 @@ void DeviceArena::resize(size_t bytes) {
   }
   engine_.make_writable(leaving);
   engine_.set_capacity(capacity);
+  backend_->set_capacity(capacity);
   note_capacities();
 
   stranded_bytes_ = 0;
@@ -104,12 +111,13 @@ void DeviceArena::resize(size_t bytes) {
 void DeviceArena::release_free_pages() {
   std::map<size_t, size_t> in_use{{SIZE_MAX, 0}};
   for (const Value* value : engine_.residency().placed_values()) in_use[value->block->offset] = value->bytes;
-  for (const auto& [pointer, block] : loose_) in_use[static_cast<const std::byte*>(pointer) - base_] = block.bytes;
+  for (const auto& [pointer, block] : loose_) in_use[static_cast<const std::byte*>(pointer) - address(0)] = block.bytes;
   size_t free_from = 0;
   for (const auto& [offset, bytes] : in_use) {
     if (offset > free_from) backend_->decommit(free_from, offset - free_from);
     free_from = offset + bytes;
   }
+  note_addresses();
 }
 
 void DeviceArena::release_unclaimed_pages() {
@@ -129,12 +137,18 @@ bool DeviceArena::take_over_freed_memory() {
     if (device_.is_cuda() && foreign_cuda_bytes(device_.index(), false) != foreign_.allocated)
       has_stale_capacity_ = true;
   }
-  if (!has_stale_capacity_) return false;
+  if (!has_stale_capacity_ || loans > 0) return false;
   const size_t peak = engine_.counters().peak_bytes;
   const size_t capacity = engine_.arena().capacity();
   fit_to(budget_);
   engine_.residency().counters().peak_bytes = std::min(peak, engine_.arena().capacity());
   return engine_.arena().capacity() > capacity;
+}
+
+std::pair<size_t, size_t> DeviceArena::free_and_total_bytes() {
+  const size_t capacity = engine_.arena().capacity();
+  return {capacity - engine_.residency().unevictable_bytes() + engine_.residency().host().room(),
+          capacity + outside_bytes() + host_budget_};
 }
 
 Stats DeviceArena::stats() {
@@ -153,6 +167,7 @@ Stats DeviceArena::stats() {
   stats.host_budget_bytes = host_budget_;
   stats.reserved_bytes = reserved_bytes();
   stats.notes = notes_;
+  if (const auto& failure = policy_.plans().failure()) stats.notes.push_back(*failure);
   return stats;
 }
 
@@ -176,10 +191,10 @@ void DeviceArena::throw_for_pytorch(const OutOfMemory& error) const {
   throw_python_out_of_memory(message);
 }
 
-// The planner's thread does not exist here, and a worker's own tensors are no part of the budget.
+// A worker's own tensors are no part of the budget.
 void DeviceArena::stop_in_child() {
   is_active_ = false;
-  engine_.set_advisor(nullptr);
+  policy_.plans().forget_search();
   leave_thread_count_alone();
 }
 

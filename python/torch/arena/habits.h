@@ -8,6 +8,7 @@
 #include <remat/runtime/account/op_ledger.h>
 
 #include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
 #include <absl/container/node_hash_map.h>
 
 #include <optional>
@@ -19,6 +20,7 @@ struct Family {
   double measured_per_modelled = 1;  // of its time
   std::shared_ptr<OpRecord> probe;   // the member whose timing comes next
   double probe_modelled_ns = 0;
+  bool may_allocate = true;  // as the latest member did
 };
 
 struct Habit {
@@ -51,6 +53,9 @@ class Habits {
     }
     return habits_[signature] = {std::move(record), &family};
   }
+
+  // Kernels whose library found no room for its usual algorithm. It remembers the other one, but only on that thread.
+  absl::flat_hash_set<uint64_t> with_another_algorithm;
 
  private:
   OpLedger& ledger_;

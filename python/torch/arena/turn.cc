@@ -29,10 +29,7 @@ Locks& locks() {
 }
 
 void lock_without_python(std::mutex& mutex) {
-  if (mutex.try_lock()) return;
-  PyThreadState* python = Py_IsInitialized() != 0 && PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr;
-  mutex.lock();
-  if (python != nullptr) PyEval_RestoreThread(python);
+  if (!mutex.try_lock()) without_python([&] { mutex.lock(); });
 }
 
 void take_books() {
@@ -69,6 +66,12 @@ void end_turn() {
 }
 
 }  // namespace
+
+void without_python(absl::FunctionRef<void()> wait) {
+  PyThreadState* python = Py_IsInitialized() != 0 && PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr;
+  wait();
+  if (python != nullptr) PyEval_RestoreThread(python);
+}
 
 ThreadState& this_thread() {
   thread_local ThreadState state;

@@ -12,8 +12,13 @@ namespace remat::internal {
 DeviceArena& arena_named(const std::string& device);
 
 void bind_account(py::module_& module);
+void bind_generators(py::module_& module);
 void bind_modules(py::module_& module);
 void bind_python_kernels(py::module_& module);
+void bind_storages(py::module_& module);
+
+// Of a tensor or a storage, as storage_near_arena() has it. Null for any other object.
+c10::StorageImpl* storage_of(py::handle object);
 
 // Tells the running profiles of a module's call.
 void note_call(Origin origin, const std::vector<at::Tensor>& inputs, const std::vector<at::Tensor>& outputs);

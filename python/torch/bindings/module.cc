@@ -2,12 +2,12 @@
 
 #include <remat/base/bytes.h>
 #include <remat/base/check.h>
+#include <remat/device/card.h>
+#include <remat/python/torch/ops/custom_op.h>
 #include <remat/python/torch/ops/dispatch.h>
-#include <remat/python/torch/storage/exposure.h>
-#include <remat/python/torch/storage/managed_storage.h>
+#include <remat/python/torch/ops/first_use.h>
 
 #include <torch/csrc/Exceptions.h>
-#include <torch/csrc/Storage.h>
 
 namespace remat::internal {
 namespace {
@@ -33,8 +33,9 @@ void bind_budgets(py::module_& module) {
     DeviceArena* arena = nullptr;
     {
       const Turn turn;
-      arena = &DeviceArena::of(c10::Device(device));
+      arena = &DeviceArena::of(c10::Device(device), budget.value_or(0));
     }
+    if (arena->device().is_cpu()) Shadow::handle_faults();
     watch_ops();
     arena->with_turn([&] {
       // The host's grows first and shrinks last, so that tensors always have the most room.
@@ -56,6 +57,7 @@ void bind_budgets(py::module_& module) {
   });
   module.def("budget_bytes", on_arena(+[](DeviceArena& arena) { return arena.budget(); }));
   module.def("host_budget_bytes", on_arena(+[](DeviceArena& arena) { return arena.host_budget(); }));
+  module.def("free_and_total_bytes", on_arena(+[](DeviceArena& arena) { return arena.free_and_total_bytes(); }));
   module.def("set_policy", on_arena(+[](DeviceArena& arena, const std::string& name) { arena.policy().set(name); }));
   module.def("set_recompute_limit",
              on_arena(+[](DeviceArena& arena, uint64_t limit) { arena.engine().set_recompute_limit(limit); }));
@@ -67,29 +69,29 @@ void bind_budgets(py::module_& module) {
   });
 }
 
-const ManagedStorage* managed_storage_of(const at::Tensor& tensor) {
-  c10::StorageImpl* storage = storage_near_arena(*tensor.unsafeGetTensorImpl());
-  return storage == nullptr ? nullptr : ManagedStorage::of(storage);
+void bind_ops(py::module_& module) {
+  module.def("allow_recompute", [](const std::string& name) {
+    watch_ops();
+    return CustomOp::allow_recompute(name);
+  });
+  module.def("set_coalescing", [](bool is_coalescing) { is_coalescing_collectives() = is_coalescing; });
+  module.def("on_first_gpu_use", [](const std::optional<py::function>& callback) {
+    if (!callback) return on_first_gpu_use({});
+    watch_ops();
+    // It is never freed, so that the action can be dropped without Python's lock.
+    on_first_gpu_use([function = py::handle(*callback).inc_ref()](c10::Device device) {
+      const py::gil_scoped_acquire with_python;
+      function(device.str());
+    });
+  });
 }
 
-void bind_tensors(py::module_& module) {
-  module.def("expose", [](py::handle object, bool to_stranger) {
-    const Taker taker = to_stranger ? Taker::kStranger : Taker::kKernel;
-    if (THPVariable_Check(object.ptr())) {
-      expose(*THPVariable_Unpack(object.ptr()).unsafeGetTensorImpl(), taker, kBehindPointer);
-    } else if (THPStorage_Check(object.ptr())) {
-      expose(*THPStorage_Unpack(object.ptr()).unsafeGetStorageImpl(), taker, kBehindPointer);
-    }
-  });
-  module.def("is_evicted", [](const at::Tensor& tensor) {
-    const Turn turn;
-    const ManagedStorage* managed = managed_storage_of(tensor);
-    return managed != nullptr && !managed->value()->resident;
-  });
-  module.def("may_wait_on_host", [](const at::Tensor& tensor) {
-    const Turn turn;
-    const ManagedStorage* managed = managed_storage_of(tensor);
-    return managed != nullptr && managed->arena().engine().residency().host().is_on();
+void bind_testing(py::module_& module) {
+  module.def("plant_failure", on_arena(+[](DeviceArena& arena, uint64_t placements) {
+               return arena.engine().residency().fail_placement(placements);
+             }));
+  module.def("pretend_no_virtual_memory", []([[maybe_unused]] int index) {
+    if constexpr (REMAT_TORCH_CUDA) card_at(index).has_virtual_memory = false;
   });
   module.def("evict_all", on_arena(+[](DeviceArena& arena) { arena.engine().evict_all(); }));
   module.def("set_stressed", on_arena(+[](DeviceArena& arena, bool is_stressed) { arena.is_stressed = is_stressed; }));
@@ -121,7 +123,10 @@ PYBIND11_MODULE(_C, module) {
     }
   });
   bind_budgets(module);
-  bind_tensors(module);
+  bind_ops(module);
+  bind_testing(module);
+  bind_storages(module);
+  bind_generators(module);
   bind_account(module);
   bind_modules(module);
   bind_python_kernels(module);

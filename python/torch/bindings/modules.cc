@@ -123,6 +123,7 @@ ModuleId enter_module(py::handle module) {
   if (outer == kNoModule) {
     watch_ops();
     mark_all(Modules::instance().survey(module));
+    begin_top_level_call(Modules::instance().id_of(module));
   }
   // One that was made for this call alone is part of its caller.
   if (const ModuleId id = Modules::instance().id_of(module); id != kNoModule) set_current_module(id);

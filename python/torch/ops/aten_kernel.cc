@@ -1,25 +1,21 @@
 #include <remat/python/torch/ops/aten_kernel.h>
 
+#include <remat/base/check.h>
 #include <remat/base/hash.h>
 #include <remat/python/torch/arena/turn.h>
+#include <remat/python/torch/ops/custom_op.h>
+#include <remat/python/torch/replay/rerun.h>
 
 #include <ATen/Context.h>
+#include <ATen/Parallel.h>
 #include <absl/cleanup/cleanup.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include <bit>
 
 namespace remat::internal {
 namespace {
-
-template <class Visit>
-void visit_tensors_in(const c10::IValue& value, const Visit& visit) {
-  if (value.isTensor()) return visit(value.toTensor());
-  if (!value.isList()) return;
-  for (const c10::IValue& item : value.toListRef()) {
-    if (item.isTensor()) visit(item.toTensor());
-  }
-}
 
 Tensors tensors_in(const torch::jit::Stack& stack) {
   Tensors tensors;
@@ -47,17 +43,32 @@ void set_state(at::Generator& generator, const at::Tensor& state) {
   generator.set_state(state);
 }
 
-// A generator's state is a tensor, which must not come from the arena.
+// A generator's state is a tensor, which must not come from the arena. Python's calls of a generator take a turn first
+// (bindings/generators.cc), so none holds its mutex while it waits for the books.
 at::Tensor state_of(const at::Generator& generator) {
   const Books books;
   return generator.get_state();
 }
 
+void call_watching_for_hidden_tensors(const Onward& onward, torch::jit::Stack& stack, const CustomOp* custom) {
+  if (custom == nullptr) return onward.call(stack);
+  ThreadState& thread = this_thread();
+  thread.runs_custom_kernel = true;
+  thread.has_met_hidden_tensor = false;
+  const absl::Cleanup leave = [&] { thread.runs_custom_kernel = false; };
+  try {
+    onward.call(stack);
+  } catch (...) {
+    if (!thread.has_met_hidden_tensor) throw;
+  }
+  if (thread.has_met_hidden_tensor) throw HiddenTensor(*custom);
+}
+
 class AtenReplay final : public Replay {
  public:
   AtenReplay(const Onward& onward, std::span<const c10::IValue> arguments, at::Generator generator,
-             at::Generator before)
-      : onward_(onward), generator_(std::move(generator)), generator_before_(std::move(before)) {
+             at::Generator before, const CustomOp* custom)
+      : onward_(onward), custom_(custom), generator_(std::move(generator)), generator_before_(std::move(before)) {
     arguments_.reserve(arguments.size());
     const auto is_operand = [](const c10::IValue& value) { return value.isTensor() && value.toTensor().defined(); };
     for (uint32_t slot = 0; slot < arguments.size(); ++slot) {
@@ -90,7 +101,7 @@ class AtenReplay final : public Replay {
     const absl::Cleanup go_on_from_now = [&] {
       if (now.defined()) set_state(generator_, now);
     };
-    onward_.call(stack);
+    call_watching_for_hidden_tensors(onward_, stack, custom_);
     return tensors_in(stack);
   }
 
@@ -102,6 +113,7 @@ class AtenReplay final : public Replay {
   };
 
   Onward onward_;
+  const CustomOp* custom_;
   torch::jit::Stack arguments_;  // without their tensors
   absl::InlinedVector<Place, 4> places_;
   at::Generator generator_;
@@ -120,10 +132,13 @@ AtenKernel::AtenKernel(const Onward& onward, const OpTraits& traits, std::span<c
     : onward_(onward), traits_(traits), arguments_(arguments) {
   name = traits.name;
   why_opaque = traits.why_opaque;
+  custom = traits.custom;
+  is_collective = traits.is_collective;
   for (size_t slot = 0; slot < arguments.size(); ++slot) {
     Access access = slot < traits.access.size() ? traits.access[slot] : Access::kUpdate;
     if (access == Access::kStatistics && is_false(arguments, traits.training)) access = Access::kRead;
-    visit_tensors_in(arguments[slot], [&](const at::Tensor& tensor) { add_operand(tensor, access); });
+    if (custom != nullptr && custom->writes_unsaid(slot)) access = Access::kUpdate;
+    visit_tensors_in(arguments[slot], [&](const at::Tensor& tensor) { add_operand(tensor, access, slot); });
     settings = mix_setting(settings, arguments[slot]);
   }
   if (why_opaque != nullptr) return;
@@ -133,6 +148,8 @@ AtenKernel::AtenKernel(const Onward& onward, const OpTraits& traits, std::span<c
   choose_device();
   arithmetic = traits.arithmetic;
   repeats_its_bits = repeats();
+  cause = traits.cause;
+  uses_cudnn_convolution = traits.is_convolution && device.is_cuda();
   has_results = traits.has_results;
   has_foreseeable_results = traits.has_foreseeable_results;
   const at::Context& context = at::globalContext();
@@ -140,17 +157,19 @@ AtenKernel::AtenKernel(const Onward& onward, const OpTraits& traits, std::span<c
                          !(context.deterministicAlgorithms() && context.deterministicFillUninitializedMemory());
 }
 
-void AtenKernel::add_operand(const at::Tensor& tensor, Access access) {
+void AtenKernel::add_operand(const at::Tensor& tensor, Access access, size_t slot) {
   if (!tensor.defined()) return;
-  operands.push_back({tensor.unsafeGetTensorImpl(), access});
-  if (why_opaque == nullptr && !is_plain(*tensor.unsafeGetTensorImpl())) why_opaque = kInOtherLayout;
+  const bool is_out = slot < traits_.is_out.size() && traits_.is_out[slot];
+  operands.push_back({tensor.unsafeGetTensorImpl(), access, is_out, static_cast<uint16_t>(slot)});
+  if (is_plain(*tensor.unsafeGetTensorImpl())) return;
+  why_opaque = kInOtherLayout;
+  is_collective = false;
 }
 
 void AtenKernel::choose_device() {
-  for (const auto& [tensor, access] : operands) {
-    const c10::Device own = tensor->unsafe_storage().device();
-    if (writes(access) || device.is_cpu()) device = own;
-    if (writes(access)) return;
+  for (const Operand& operand : operands) {
+    if (writes(operand.access) || device.is_cpu()) device = operand.tensor->unsafe_storage().device();
+    if (writes(operand.access)) return;
   }
   if (traits_.device < 0 || !arguments_[traits_.device].isDevice()) return;
   device = arguments_[traits_.device].toDevice();
@@ -165,8 +184,35 @@ bool AtenKernel::repeats() const {
   if (device.is_cuda() && traits_.transposed >= 0 && !is_false(arguments_, traits_.transposed) && !is_deterministic &&
       !context.deterministicCuDNN())
     return false;
-  return traits_.repeats == OpTraits::Repeats::kAlways ||
-         (traits_.repeats == OpTraits::Repeats::kIfDeterministic && is_deterministic);
+  const auto is_exact = [](const Operand& operand) {
+    return c10::isIntegralType(operand.tensor->dtype().toScalarType(), true);
+  };
+  switch (traits_.repeats) {
+    case OpTraits::Repeats::kAlways:
+      return true;
+    case OpTraits::Repeats::kUnlessSummedOnGpu:
+      return is_deterministic || device.is_cpu() || (std::ranges::all_of(operands, is_exact) && !has_float_dtype());
+    case OpTraits::Repeats::kOnCpu:
+      return is_deterministic || device.is_cpu();
+    case OpTraits::Repeats::kUnlessInParallel:
+      return is_deterministic || (device.is_cpu() && at::get_num_threads() == 1) || cannot_race();
+    case OpTraits::Repeats::kNever:
+      break;
+  }
+  return false;
+}
+
+bool AtenKernel::has_float_dtype() const {
+  const std::optional<int> slot = onward_.op.schema().argumentIndexWithName("dtype");
+  return slot && !arguments_[*slot].isNone() && !c10::isIntegralType(arguments_[*slot].toScalarType(), true);
+}
+
+// The operands of index_put are the target, the indices and the values.
+bool AtenKernel::cannot_race() const {
+  if (std::string_view(name).find("index_put") == std::string_view::npos || operands.size() < 3) return false;
+  if (operands.size() == 3 && operands[1].tensor->dtype() == c10::kBool) return true;  // a mask names no element twice
+  // A GPU sorts the indices before it adds.
+  return is_false(arguments_, traits_.accumulate) ? arguments_[2].toTensor().numel() == 1 : device.is_cuda();
 }
 
 void AtenKernel::save_generator() {
@@ -179,16 +225,34 @@ void AtenKernel::save_generator() {
 
 std::unique_ptr<Replay> AtenKernel::record() {
   save_generator();
-  return std::make_unique<AtenReplay>(onward_, arguments_, generator_, generator_before_);
+  return std::make_unique<AtenReplay>(onward_, arguments_, generator_, generator_before_, custom);
 }
 
 Tensors AtenKernel::run() {
   if (std::exchange(has_run_, true) && generator_.defined()) set_state(generator_, state_of(generator_before_));
   if (may_run_twice) save_generator();
   torch::jit::Stack stack(arguments_.begin(), arguments_.end());
-  onward_.call(stack);
+  call_watching_for_hidden_tensors(onward_, stack, this_thread().has_turn ? custom : nullptr);
   returned = std::move(stack);
   return tensors_in(returned);
+}
+
+at::Tensor AtenKernel::result_without_bytes() {
+  if (!operands.empty() || traits_.device < 0 || onward_.backend_selector == nullptr) return {};
+  torch::jit::Stack stack(arguments_.begin(), arguments_.end());
+  stack[traits_.device] = c10::Device(c10::kMeta);
+  onward_.call(stack);
+  const at::Tensor& layout = stack.back().toTensor();
+  if (!is_plain(*layout.unsafeGetTensorImpl())) return {};
+  returned = {Binding(*layout.unsafeGetTensorImpl(), Binding::Source::kNothing, 0).view_of({nullptr, device})};
+  return returned[0].toTensor();
+}
+
+void AtenKernel::wait_for_work() {
+  if (returned.empty() || !returned.back().isObject()) return;
+  // A collective that ran on the current stream has none.
+  const c10::intrusive_ptr<torch::CustomClassHolder> work = returned.back().toObjectRef().getSlot(0).toCapsule();
+  if (work) without_python([&] { static_cast<c10d::Work&>(*work).wait(); });
 }
 
 }  // namespace remat::internal

@@ -7,13 +7,26 @@
 
 namespace remat::internal {
 
+// Lists may nest.
+template <class Visit>
+void visit_tensors_in(const c10::IValue& value, const Visit& visit) {  // NOLINT(misc-no-recursion)
+  if (value.isTensor()) return visit(value.toTensor());
+  if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) visit_tensors_in(item, visit);
+  } else if (value.isTuple()) {
+    for (const c10::IValue& item : value.toTupleRef().elements()) visit_tensors_in(item, visit);
+  } else if (value.isGenericDict()) {
+    for (const auto& entry : value.toGenericDict()) visit_tensors_in(entry.value(), visit);
+  }
+}
+
 // The rest of an op's way through the dispatcher.
 struct Onward {
   void call(torch::jit::Stack& stack) const;
 
   c10::OperatorHandle op;
   c10::DispatchKeySet keys;
-  const c10::SafeKernelFunction* backend_selector;  // PyTorch's own, or null
+  const c10::SafeKernelFunction* backend_selector;  // the kernel that remat's took the place of, or null
 };
 
 class AtenKernel final : public Kernel {
@@ -21,15 +34,20 @@ class AtenKernel final : public Kernel {
   AtenKernel(const Onward& onward, const OpTraits& traits, std::span<const c10::IValue> arguments);
 
   Tensors run() override;
+  void forget_results() override { returned.clear(); }
   std::unique_ptr<Replay> record() override;
+  at::Tensor result_without_bytes() override;
+  void wait_for_work() override;
 
   // What the op returned.
   torch::jit::Stack returned;
 
  private:
-  void add_operand(const at::Tensor& tensor, Access access);
+  void add_operand(const at::Tensor& tensor, Access access, size_t slot);
   void choose_device();
   bool repeats() const;
+  bool has_float_dtype() const;
+  bool cannot_race() const;
   void save_generator();
 
   Onward onward_;

@@ -5,8 +5,9 @@
 #include <remat/python/torch/ops/origins.h>
 #include <remat/python/torch/ops/parts.h>
 #include <remat/python/torch/storage/exposure.h>
+#include <remat/python/torch/storage/managed_storage.h>
 
-#include <absl/container/flat_hash_set.h>
+#include <absl/container/flat_hash_map.h>
 
 #include <atomic>
 #include <mutex>
@@ -18,48 +19,82 @@ constexpr c10::DispatchKey kWatchedKey = c10::DispatchKey::BackendSelect;
 
 std::atomic<bool> has_new_ops = false;
 
+// An op that touches no bytes, but tells remat something of a tensor.
+enum class Sign : uint8_t { kNone, kDetach, kLiftFresh, kSetStorage };
+
+Sign sign_of(const c10::FunctionSchema& schema) {
+  if (schema.name() == "aten::detach") return Sign::kDetach;
+  if (schema.name() == "aten::lift_fresh") return Sign::kLiftFresh;
+  const bool takes_storage = schema.name() == "aten::set_" && schema.overload_name().starts_with("source_Storage");
+  return takes_storage ? Sign::kSetStorage : Sign::kNone;
+}
+
+void read_sign(Sign sign, std::span<const c10::IValue> arguments) {
+  const c10::TensorImpl& tensor = *arguments[0].toTensor().unsafeGetTensorImpl();
+  if (sign == Sign::kLiftFresh) return adopt_filled(tensor);
+  if (sign == Sign::kSetStorage) {  // as torch.load and deepcopy do
+    c10::StorageImpl* storage = storage_near_arena(arguments[1].toStorage().unsafeGetStorageImpl());
+    if (storage == nullptr || ManagedStorage::of(storage) != nullptr || this_thread().context != kOutsideOps) return;
+    const Turn turn;
+    adopt_loose(*storage, nullptr, kMadeFromData);
+  } else if (is_accumulating_gradient() && storage_near_arena(tensor) != nullptr) {  // autograd stores it by detaching
+    DeviceArena::find(tensor.unsafe_storage().device())->with_turn([&] {
+      mark_lasting(tensor, MemoryKind::kGradients, kGradients, kNoModule);
+    });
+  }
+}
+
+void require_open_operands(std::span<const c10::IValue> arguments) {
+  for (const c10::IValue& argument : arguments) {
+    visit_tensors_in(argument, [](const at::Tensor& tensor) {
+      if (c10::StorageImpl* storage = storage_near_arena(*tensor.unsafeGetTensorImpl())) require_open(*storage);
+    });
+  }
+}
+
 class Watcher final : public c10::OperatorKernel {
  public:
-  explicit Watcher(const c10::OperatorHandle& op)
-      : traits_(op), is_detach_(op.schema().name() == "aten::detach"), goes_in_parts_(can_go_in_parts(op.schema())) {
-    if (op.hasKernelForDispatchKey(kWatchedKey) && !op.isKernelFallthroughKernel(kWatchedKey)) {
-      backend_selector_ = op.getComputedKernelForDispatchKey(kWatchedKey);
+  Watcher(const c10::OperatorHandle& op, c10::DispatchKey key)
+      : traits_(new OpTraits(op)), sign_(sign_of(op.schema())), goes_in_parts_(can_go_in_parts(op.schema())) {
+    if (key != kWatchedKey) {
+      replaced_ = op.getComputedKernelForDispatchKey(c10::DispatchKey::CPU);
+    } else if (op.hasKernelForDispatchKey(key) && !op.isKernelFallthroughKernel(key)) {
+      replaced_ = op.getComputedKernelForDispatchKey(key);
     }
   }
 
+  // A custom op may be defined again, with another schema. The old traits stay, for any call that is under way.
+  void redefine(const c10::OperatorHandle& op) { traits_ = new OpTraits(op); }
+
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-    const Onward onward{op, keys, backend_selector_ ? &*backend_selector_ : nullptr};
-    if (is_within_remat() || keys.has_backend(c10::BackendComponent::MetaBit)) return onward.call(*stack);
-    if (is_detach_) {
-      if (is_accumulating_gradient()) mark_gradient(*stack->back().toTensor().unsafeGetTensorImpl());
+    const Onward onward{op, keys, replaced_ ? &*replaced_ : nullptr};
+    const size_t count = op.schema().arguments().size();
+    const std::span<const c10::IValue> arguments = std::span(*stack).last(count);
+    if (is_within_remat()) {
+      if (this_thread().runs_custom_kernel) require_open_operands(arguments);
+      return onward.call(*stack);
+    }
+    if (keys.has_backend(c10::BackendComponent::MetaBit)) return onward.call(*stack);
+    if (sign_ != Sign::kNone) {
+      read_sign(sign_, arguments);
       return onward.call(*stack);
     }
     if (has_new_ops.load(std::memory_order_relaxed)) watch_ops();
-    const size_t count = op.schema().arguments().size();
-    const auto run = [&](std::span<const c10::IValue> arguments) {
-      AtenKernel kernel(onward, traits_, arguments);
+    const auto run = [&](std::span<const c10::IValue> part) {
+      AtenKernel kernel(onward, *traits_.load(std::memory_order_acquire), part);
       launch(kernel);
       return std::move(kernel.returned);
     };
-    const std::span<const c10::IValue> arguments = std::span(*stack).last(count);
     torch::jit::Stack returned = goes_in_parts_ ? run_in_parts(op.schema(), arguments, run) : run(arguments);
     torch::jit::drop(*stack, count);
     for (c10::IValue& result : returned) stack->push_back(std::move(result));
   }
 
  private:
-  static void mark_gradient(const c10::TensorImpl& gradient) {
-    const c10::StorageImpl* storage = storage_near_arena(gradient);
-    if (storage == nullptr) return;
-    DeviceArena::find(storage->device())->with_turn([&] {
-      mark_lasting(gradient, MemoryKind::kGradients, kGradients, kNoModule);
-    });
-  }
-
-  OpTraits traits_;
-  bool is_detach_;
+  std::atomic<const OpTraits*> traits_;
+  Sign sign_;
   bool goes_in_parts_;
-  std::optional<c10::SafeKernelFunction> backend_selector_;
+  std::optional<c10::SafeKernelFunction> replaced_;
 };
 
 // The dispatcher is locked while it tells of a new op, so that op's kernel has to wait.
@@ -97,7 +132,7 @@ struct Registrations {
 
   std::mutex mutex;
   NewOps* new_ops;
-  absl::flat_hash_set<c10::OperatorName, std::hash<c10::OperatorName>> watched;
+  absl::flat_hash_map<c10::OperatorName, Watcher*, std::hash<c10::OperatorName>> watchers;
   std::vector<c10::RegistrationHandleRAII> handles;
 };
 
@@ -111,11 +146,18 @@ void watch_ops() {
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : registrations->new_ops->take()) {
     const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
-    if (!op || !needs_watching(*op) || !registrations->watched.insert(name).second) continue;
-    auto kernel =
-        c10::KernelFunction::makeFromBoxedKernel(c10::BoxedKernel::makeFromFunctor(std::make_unique<Watcher>(*op)));
+    if (!op || (!needs_watching(*op) && sign_of(op->schema()) == Sign::kNone)) continue;
+    Watcher*& watcher = registrations->watchers[name];
+    if (watcher != nullptr) {
+      watcher->redefine(*op);
+      continue;
+    }
+    const c10::DispatchKey key = is_catch_all(*op) ? c10::DispatchKey::CompositeImplicitAutograd : kWatchedKey;
+    auto made = std::make_unique<Watcher>(*op, key);
+    watcher = made.get();
+    auto kernel = c10::KernelFunction::makeFromBoxedKernel(c10::BoxedKernel::makeFromFunctor(std::move(made)));
     registrations->handles.push_back(
-        dispatcher.registerImpl(name, kWatchedKey, std::move(kernel), std::nullopt, nullptr, "remat"));
+        dispatcher.registerImpl(name, key, std::move(kernel), std::nullopt, nullptr, "remat"));
   }
 }
 

@@ -1,59 +1,24 @@
 #include <remat/python/torch/ops/first_run.h>
 
 #include <remat/base/check.h>
-#include <remat/base/hash.h>
+#include <remat/python/torch/ops/custom_op.h>
 #include <remat/python/torch/ops/origins.h>
+#include <remat/python/torch/storage/exposure.h>
 
 #include <algorithm>
 
 namespace remat::internal {
 namespace {
 
-constexpr uint32_t kNoBuffer = UINT32_MAX;
-constexpr size_t kLargestCopiedOperand = 4096;
-constexpr size_t kMostOperandsSearched = 16;
-constexpr int kMostAttempts = 8;
+// The recipe of a tensor that nothing has written.
+class NoWork final : public Task {
+ public:
+  explicit NoWork(std::shared_ptr<OpRecord> record) : record_(std::move(record)) {}
+  void run(const Placement& /*placement*/) override {}
 
-Access together(Access a, Access b) {
-  if (a == b && a != Access::kOverwrite) return a;
-  if (std::min(a, b) == Access::kShape) return std::max(a, b);
-  return Access::kUpdate;
-}
-
-bool covers_its_storage(const c10::TensorImpl& tensor) {
-  return tensor.is_non_overlapping_and_dense() &&
-         static_cast<size_t>(tensor.numel()) * tensor.itemsize() == tensor.unsafe_storage().nbytes();
-}
-
-bool is_parameter(c10::TensorImpl& tensor) {
-  if (!tensor.requires_grad()) return false;
-  const at::Tensor handle(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(&tensor));
-  return handle.is_view() ? handle._base().requires_grad() && handle._base().is_leaf() : handle.is_leaf();
-}
-
-double count_flops(const Kernel& kernel) {
-  const auto& operands = kernel.operands;
-  if (kernel.arithmetic == Arithmetic::kSlight || operands.size() < 2) return 0;
-  size_t first = 0;
-  if (kernel.arithmetic == Arithmetic::kProduct)
-    first = operands.size() - (writes(operands.back().access) && operands.size() > 2 ? 3 : 2);
-  const c10::TensorImpl& a = *operands[first].tensor;
-  const c10::TensorImpl& b = *operands[first + 1].tensor;
-  if (a.dim() < 2 || b.dim() < 2 || a.numel() == 0) return 0;
-  const auto elements = static_cast<double>(a.numel());
-  if (kernel.arithmetic == Arithmetic::kProduct) return 2 * elements * static_cast<double>(b.size(-1));
-  if (kernel.arithmetic == Arithmetic::kAttention) return 4 * elements * static_cast<double>(b.size(-2));
-  return 2 * elements * static_cast<double>(b.numel()) / static_cast<double>(a.size(1));
-}
-
-double modelled_ns(const Kernel& kernel, const Throughput& rates) {
-  double bytes = 0;
-  for (const Operand& operand : kernel.operands)
-    bytes += static_cast<double>(operand.tensor->numel()) * static_cast<double>(operand.tensor->itemsize());
-  constexpr double kWithResults = 1.5;
-  return rates.launch_ns +
-         std::max(kWithResults * bytes / rates.bytes_per_ns, count_flops(kernel) / rates.flops_per_ns);
-}
+ private:
+  std::shared_ptr<OpRecord> record_;  // the ledger counts its evictions there
+};
 
 }  // namespace
 
@@ -77,179 +42,26 @@ Tensors FirstRun::execute() {
   kernel_.may_run_twice = true;
   gather_buffers();
   habit_ = &find_habit();
-  is_forecast_ = habit_->pattern.has_value();
-  forecast_ = habit_->pattern.value_or(habit_->family->pattern);
-  const Values outputs = execute_with_retries();
+  Values outputs;
+  try {
+    outputs = execute_with_retries();
+  } catch (const OutOfMemory&) {
+    if (!make_blank_result()) throw;
+    return std::move(results_);
+  }
 
+  const char* cause = why_no_lineage_ == nullptr ? inherited_cause() : nullptr;
   for (size_t i = 0; i < written_.size(); ++i) written_[i]->hold(outputs[i]);
-  for (const Adoption& adoption : adoptions_) adopt(adoption);
   for (const Buffer& buffer : buffers_) {
-    if (buffer.managed != nullptr && writes(buffer.access)) buffer.managed->is_blank = false;
+    if (buffer.managed == nullptr || !writes(buffer.access)) continue;
+    buffer.managed->is_blank = false;
+    buffer.managed->loop_mark.note_replaced();
+    buffer.managed->loop_mark.stamp();
+    if (buffer.had_lineage) label(*buffer.managed->value(), cause);
   }
   close_buffers();
+  for (const Adoption& adoption : adoptions_) adopt(adoption, cause);
   return std::move(results_);
-}
-
-void FirstRun::gather_buffers() {
-  absl::flat_hash_map<const c10::StorageImpl*, uint32_t> index;
-  for (size_t i = 0; i < storages_.size(); ++i) {
-    const Operand& operand = kernel_.operands[i];
-    c10::StorageImpl* storage = storages_[i].unsafeGetStorageImpl();
-    uint32_t& position = buffer_of_operand_.emplace_back(kNoBuffer);
-    if (storage == nullptr) continue;
-    if (storages_.size() > kMostOperandsSearched) {
-      position = index.try_emplace(storage, buffers_.size()).first->second;
-    } else {
-      const auto is_same = [&](const Buffer& buffer) { return buffer.storage->is_alias_of(storages_[i]); };
-      position = static_cast<uint32_t>(std::find_if(buffers_.begin(), buffers_.end(), is_same) - buffers_.begin());
-    }
-    const bool is_partial = operand.access == Access::kOverwrite && !covers_its_storage(*operand.tensor);
-    const Access access = is_partial ? Access::kWrite : operand.access;
-    if (position < buffers_.size()) {
-      buffers_[position].access = together(buffers_[position].access, access);
-      continue;
-    }
-    ManagedStorage* managed = ManagedStorage::of(storage);
-    buffers_.push_back({&storages_[i], operand.tensor, access,
-                        managed != nullptr && &managed->arena() == &arena_ ? managed : nullptr});
-  }
-  for (Buffer& buffer : buffers_) {
-    if (buffer.managed == nullptr || !buffer.managed->is_blank) continue;
-    if (buffer.access == Access::kWrite) buffer.access = Access::kOverwrite;
-    // Whatever it holds, it must hold the same each time that it is read.
-    if (buffer.access == Access::kRead) arena_.engine().end_lineage(buffer.managed->value());
-  }
-}
-
-const char* FirstRun::find_why_no_lineage() {
-  const Pass pass = current_origin().pass;
-  if (pass == Pass::kUpdate) return "results of the optimizer's step";
-  // A gradient is used once, and soon. A checkpoint's second forward pass has grad mode on.
-  if (pass == Pass::kBackward && !c10::GradMode::is_enabled()) return "results of the backward pass";
-  if (!kernel_.repeats_its_bits) return "results of ops that may not repeat their bits";
-  for (size_t i = 0; i < storages_.size(); ++i) {
-    if (buffer_of_operand_[i] == kNoBuffer && writes(kernel_.operands[i].access))
-      return "results of ops that resize a tensor";
-  }
-  for (const Buffer& buffer : buffers_) {
-    if (const char* reason = why_untrusted(buffer)) return reason;
-  }
-  return nullptr;
-}
-
-const char* FirstRun::why_untrusted(const Buffer& buffer) {
-  if (buffer.access == Access::kStatistics) return nullptr;
-  if (writes(buffer.access)) {
-    const bool has_versions =
-        buffer.managed != nullptr && buffer.managed->value()->has_lineage && !is_parameter(*buffer.tensor);
-    return has_versions ? nullptr : "results of ops that also write a lasting tensor";
-  }
-  if (buffer.managed != nullptr) return nullptr;
-  const c10::Storage& storage = *buffer.storage;
-  constexpr const char* kUnwatched = "results computed from memory that remat cannot watch";
-  if (storage.data() == nullptr) return kUnwatched;
-  if (storage.device() != arena_.device()) {
-    const bool is_scalar =
-        storage.device().is_cpu() && buffer.tensor->dim() == 0 && storage.nbytes() <= kLargestCopiedOperand;
-    return is_scalar ? nullptr : "tensors copied from another device";
-  }
-  if (storage.device().is_cpu() && storage.nbytes() <= kLargestCopiedOperand) return nullptr;
-  LooseBlock* block = arena_.find_loose(storage.data());
-  if (block != nullptr ? block->is_weights : arena_.is_weights(*storage.unsafeGetStorageImpl())) return nullptr;
-  if (!is_parameter(*buffer.tensor)) return kUnwatched;
-  block != nullptr ? void(block->is_weights = true) : arena_.mark_as_weights(storage);
-  return nullptr;
-}
-
-Habit& FirstRun::find_habit() {
-  auto family = reinterpret_cast<uintptr_t>(kernel_.name);
-  uint64_t sizes = kernel_.settings;
-  for (const Operand& operand : kernel_.operands) {
-    const c10::TensorImpl& tensor = *operand.tensor;
-    family = mix(mix(family, tensor.dtype().toScalarType()), tensor.dim());
-    for (const int64_t size : tensor.sizes()) sizes = mix(sizes, size);
-    for (const int64_t stride : tensor.strides()) sizes = mix(sizes, stride);
-  }
-  const uint64_t signature = mix(family, sizes);
-  if (Habit* known = arena_.habits().find(signature)) return *known;
-  return arena_.habits().add(kernel_.name, signature, family, modelled_ns(kernel_, arena_.backend().throughput()));
-}
-
-void FirstRun::arrange_without_lineage() {
-  for (const Buffer& buffer : buffers_) {
-    const bool is_written = writes(buffer.access);
-    writes_for_good_ = writes_for_good_ || is_written;
-    if (buffer.storage->device() != arena_.device()) continue;
-    Value* value = buffer.managed != nullptr ? buffer.managed->value()
-                                             : arena_.unmanaged_value(*buffer.storage->unsafeGetStorageImpl());
-    if (value != nullptr) is_written ? state_.push_back(value) : inputs_.push_back(value);
-  }
-}
-
-void FirstRun::arrange_with_lineage(Rerun& rerun) {
-  const auto is_update = [](const Buffer& buffer) {
-    return buffer.access == Access::kWrite || buffer.access == Access::kUpdate;
-  };
-  const auto add_output = [&](Buffer& buffer) {
-    buffer.source = Binding::Source::kOutput;
-    buffer.index = written_.size();
-    written_.push_back(buffer.managed);
-  };
-  for (Buffer& buffer : buffers_) {
-    if (!is_update(buffer)) continue;
-    const auto input = static_cast<uint32_t>(inputs_.size());
-    if (written_.empty()) overwritten_input_ = static_cast<int>(input);
-    if (!written_.empty())
-      rerun.carried_over.push_back({input, static_cast<uint32_t>(written_.size()), buffer.storage->nbytes()});
-    inputs_.push_back(buffer.managed->value());
-    add_output(buffer);
-  }
-  for (Buffer& buffer : buffers_) {
-    if (buffer.access == Access::kRead) {
-      arrange_read(buffer, rerun);
-    } else if (buffer.access == Access::kOverwrite) {
-      add_output(buffer);
-      // The new version takes the old one's room, as it would without remat.
-      Residency& residency = arena_.engine().residency();
-      Value* old = buffer.managed->value();
-      if (old->readers == nullptr || !residency.is_short()) residency.drop(old);
-    } else if (buffer.access == Access::kStatistics) {
-      buffer.source = Binding::Source::kScratch;
-      writes_for_good_ = true;
-      Value* value = buffer.managed != nullptr ? buffer.managed->value()
-                                               : arena_.unmanaged_value(*buffer.storage->unsafeGetStorageImpl());
-      if (value != nullptr) state_.push_back(value);
-    }
-  }
-  for (size_t i = 0; i < storages_.size(); ++i) {
-    const Buffer* buffer = buffer_of_operand_[i] == kNoBuffer ? nullptr : &buffers_[buffer_of_operand_[i]];
-    rerun.bindings.emplace_back(*kernel_.operands[i].tensor,
-                                buffer != nullptr ? buffer->source : Binding::Source::kNothing,
-                                buffer != nullptr ? buffer->index : 0);
-  }
-  rerun.written_count = written_.size();
-  rerun.record = habit_->record;
-}
-
-void FirstRun::arrange_read(Buffer& buffer, Rerun& rerun) {
-  const c10::Storage& storage = *buffer.storage;
-  if (buffer.managed == nullptr && storage.device().is_cpu() && storage.nbytes() <= kLargestCopiedOperand) {
-    buffer.source = Binding::Source::kCopy;
-    buffer.index = rerun.copies.size();
-    rerun.copies.emplace_back(static_cast<const char*>(storage.data()), storage.nbytes());
-    return;
-  }
-  Value* value =
-      buffer.managed != nullptr ? buffer.managed->value() : arena_.unmanaged_value(*storage.unsafeGetStorageImpl());
-  buffer.source = Binding::Source::kInput;
-  buffer.index = inputs_.size();
-  if (value == nullptr || value->is_outsider()) {
-    arena_.mark_as_weights(storage);  // a stranded block is like a foreign one
-    buffer.source = Binding::Source::kOutsider;
-    buffer.index = rerun.outsiders.size();
-    value = rerun.outsiders.emplace_back(arena_.outsider_for(storage))->value;
-  }
-  inputs_.push_back(value);
 }
 
 Values FirstRun::try_execute() {
@@ -257,6 +69,7 @@ Values FirstRun::try_execute() {
   state_.clear();
   written_.clear();
   overwritten_input_ = -1;
+  has_lost_buffer_ = false;
   auto task = std::make_unique<KernelTask>(*this);
   why_no_lineage_ = find_why_no_lineage();
   rerun_ = why_no_lineage_ == nullptr ? &task->rerun.emplace(arena_, kernel_) : nullptr;
@@ -280,73 +93,83 @@ Values FirstRun::try_execute() {
                                   .only_writes = !kernel_.has_results && written_.empty()});
 }
 
-// A kernel's operands cannot move while it runs, and may leave no hole for what it asks. Told of that beforehand, the
-// engine can make one. A forecast may also ask for too much, since results and temporaries need not all exist at once.
-Values FirstRun::execute_with_retries() {
-  bool may_drop_forecast = is_forecast_;
-  for (int attempt = 1;; ++attempt) {
-    try {
-      return try_execute();
-    } catch (const OutOfMemory&) {
-      if (attempt == kMostAttempts || (has_begun_ && writes_for_good_)) throw;
-      const size_t wanted = std::exchange(bytes_until_failure_, 0);
-      if (arena_.take_over_freed_memory()) continue;
-      if (wanted == 0 && !may_drop_forecast) throw;
-      may_drop_forecast = false;
-      is_forecast_ = wanted > 0;
-      forecast_.results.clear();
-      forecast_.workspace_bytes = wanted;
-    }
-  }
-}
-
 void FirstRun::run(const Placement& placement) {
-  if (std::exchange(has_begun_, true) && writes_for_good_) std::rethrow_exception(failure_);
+  if (std::exchange(has_begun_, true) && (updates_for_good_ || has_lost_buffer_)) std::rethrow_exception(failure_);
   if (rerun_ != nullptr) carry_over(arena_, rerun_->carried_over, placement);
-  for (const Buffer& buffer : buffers_) {
+  for (Buffer& buffer : buffers_) {
     if (buffer.managed == nullptr) continue;
     const bool is_output = rerun_ != nullptr && buffer.source == Binding::Source::kOutput;
     buffer.managed->open(is_output ? arena_.address(placement.outputs[buffer.index])
                                    : arena_.address_of(*buffer.managed->value()));
+    buffer.is_open = true;
   }
+  for (size_t i = 0; rerun_ != nullptr && i < rerun_->checked.size(); ++i) {
+    const c10::Storage& storage = storages_[rerun_->checked[i].binding];
+    rerun_->checked[i].checksum = std::make_unique<Checksum>(arena_, storage.data(), storage.nbytes());
+    arena_.has_checked_lineage = true;
+  }
+  // A kernel gives a tensor its new sizes before it allocates for them. Should that fail, they must not stay.
+  absl::InlinedVector<Layout, 1> layouts;
+  for (const Operand& operand : kernel_.operands) {
+    c10::TensorImpl& tensor = *operand.tensor;
+    if (writes(operand.access))
+      layouts.push_back(
+          {&tensor, c10::DimVector(tensor.sizes()), c10::DimVector(tensor.strides()), tensor.storage_offset()});
+  }
+
   Allocations allocations(arena_, kernel_.name, forecast_, placement, written_.size());
+  allocations.when_full = when_full_;
   try {
-    results_ = run_counted(arena_, *habit_->record, true, allocations, [&] { return kernel_.run(); });
+    results_ = run_counted(arena_, *habit_->record, true, allocations, [&] {
+      Tensors results = kernel_.run();
+      // A kernel in Python may catch anything, and go another way.
+      if (allocations.failure() && allocations.when_full != WhenFull::kLetLibraryChoose && !updates_for_good_) {
+        kernel_.forget_results();
+        std::rethrow_exception(allocations.failure());
+      }
+      return results;
+    });
   } catch (...) {
     failure_ = std::current_exception();
-    bytes_until_failure_ = allocations.workspace_bytes();
-    if (close_buffers()) writes_for_good_ = true;
+    hole_until_failure_ = allocations.workspace_bytes();
+    peak_until_failure_ = allocations.peak_bytes();
+    for (const auto& [tensor, sizes, strides, offset] : layouts) {
+      if (tensor->sizes() != c10::IntArrayRef(sizes)) tensor->set_sizes_and_strides(sizes, strides, offset);
+    }
+    close_buffers();
+    if (allocations.found_no_hole()) throw NoHole();
     throw;
   }
-  if (allocations.failure()) {
-    arena_.add_note(
-        concat(kernel_.name, " found no room for a workspace and chose another kernel, which may give other bits"));
-    why_no_lineage_ = "results of ops that may not repeat their bits";
+  if (allocations.failure() && !allocations.is_unusual) {
+    const std::string note =
+        concat(kernel_.name, " found no room for a workspace and chose another kernel, which may give other bits");
+    if (arena_.habits().with_another_algorithm.insert(habit_->record->signature()).second) warn(note);
+    arena_.add_note(note);
+    why_no_lineage_ = kMayNotRepeat;
   }
   take_results(allocations);
 }
 
 void FirstRun::take_results(Allocations& allocations) {
+  bool has_resized = false;
   for (uint32_t position = 0; position < results_.size(); ++position) {
-    const at::Tensor& result = results_[position];
-    if (!is_plain(*result.unsafeGetTensorImpl())) continue;
-    const c10::Storage& storage = result.storage();
+    c10::TensorImpl* result = results_[position].unsafeGetTensorImpl();
+    if (!is_plain(*result)) continue;
+    c10::StorageImpl& storage = *result->unsafe_storage().unsafeGetStorageImpl();
     Allocations::Request* request = allocations.find(storage.data());
-    if (request == nullptr || request->bytes != storage.nbytes()) continue;
-    // Anyone else who shares the storage would keep the old one.
-    size_t sharers = 0;
-    for (auto other = results_.begin() + position; other != results_.end() && sharers < storage.use_count(); ++other) {
-      const auto is_same = [&](const at::Tensor& earlier) { return earlier.is_same(*other); };
-      if (other->unsafeGetTensorImpl()->unsafe_storage().is_alias_of(storage) &&
-          std::none_of(results_.begin() + position, other, is_same))
-        ++sharers;
-    }
-    if (sharers != storage.use_count()) continue;
+    if (request == nullptr || request->bytes != storage.nbytes() || !ManagedStorage::can_adopt(storage)) continue;
+    const bool is_resized = std::ranges::find(kernel_.operands, result, &Operand::tensor) != kernel_.operands.end();
+    // Anyone else who has the storage may have its pointer too.
+    if (!is_resized && count_holders(storage) > count_holders_among(storage, results_)) continue;
+    has_resized = has_resized || is_resized;
     adoptions_.push_back({request->value, position});
     pattern_.results.push_back(allocations.take_result(*request, position));
   }
+  if (has_resized && why_no_lineage_ == nullptr) why_no_lineage_ = kResized;
+  habit_->family->may_allocate = allocations.has_requests() || std::ranges::any_of(kernel_.operands, &Operand::is_out);
   if (allocations.is_unusual || kernel_.tunes_itself) return;
   pattern_.workspace_bytes = allocations.workspace_bytes();
+  if (has_resized) return;
   habit_->family->pattern.results = pattern_.results;
   if (kernel_.has_foreseeable_results) habit_->pattern = pattern_;
 }
@@ -355,46 +178,55 @@ void FirstRun::conclude(Call& call, Values& outputs) {
   outputs.resize(written_.size());
   for (const Adoption& adoption : adoptions_) outputs.push_back(adoption.value);
   const auto was_replaced = [](const ManagedStorage* storage) { return storage->was_replaced(); };
-  if (std::any_of(written_.begin(), written_.end(), was_replaced))
-    why_no_lineage_ = "results of ops that resize a tensor";
+  if (std::any_of(written_.begin(), written_.end(), was_replaced)) why_no_lineage_ = kResized;
   call.replayable = why_no_lineage_ == nullptr;
   call.workspace_bytes = pattern_.workspace_bytes;
   call.cost_ns = habit_->record->cost_ns();
   if (call.replayable) rerun_->pattern = pattern_;
 }
 
-void FirstRun::adopt(const Adoption& adoption) {
-  const c10::Storage old = results_[adoption.position].storage();
-  auto managed =
-      c10::make_intrusive<ManagedStorage>(arena_, adoption.value, *results_[adoption.position].unsafeGetTensorImpl());
-  managed->is_blank = kernel_.leaves_results_blank;
-  const c10::Storage storage(c10::intrusive_ptr<c10::StorageImpl>(std::move(managed)));
-  old.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().release_context();
-  for (size_t i = adoption.position; i < results_.size() && old.use_count() > 1; ++i) {
-    c10::TensorImpl& tensor = *results_[i].unsafeGetTensorImpl();
-    if (tensor.unsafe_storage().is_alias_of(old)) tensor.set_storage_keep_dtype(storage);
-  }
+void FirstRun::adopt(const Adoption& adoption, const char* cause) {
+  const c10::TensorImpl& result = *results_[adoption.position].unsafeGetTensorImpl();
+  c10::StorageImpl& storage = *result.unsafe_storage().unsafeGetStorageImpl();
+  ManagedStorage& managed = ManagedStorage::adopt(arena_, adoption.value, storage, &result);
+  managed.is_blank = kernel_.leaves_results_blank;
+  managed.loop_mark.stamp();
+  label(*adoption.value, cause);
   if (why_no_lineage_ == nullptr) return;
   Label& label = arena_.labels()[*adoption.value];
-  label.name = why_no_lineage_;
   if (label.origin.pass == Pass::kUpdate)
     label.kind = MemoryKind::kWorkspace;  // until the optimizer is seen to keep it
   if (label.origin.pass == Pass::kBackward && is_accumulating_gradient()) {
     label.name = kGradients;
     label.kind = MemoryKind::kGradients;
   }
+  lend_to_running_custom_op(storage);
 }
 
-bool FirstRun::close_buffers() {
-  bool has_lost_one = false;
+// Loaders allocate a whole model's bytes at once, only to warm PyTorch's cache. With a host budget that model may be
+// larger than the device, so an `empty` that does not fit takes its room when it is first used.
+bool FirstRun::make_blank_result() {
+  Residency& residency = arena_.engine().residency();
+  if (!kernel_.leaves_results_blank || !residency.host().is_on() || residency.failure_was_planted()) return false;
+  if (running_custom_op() != nullptr) return false;
+  const at::Tensor result = kernel_.result_without_bytes();
+  if (!result.defined() || result.storage().nbytes() > arena_.engine().arena().capacity() + residency.host().capacity())
+    return false;
+  Value* value = arena_.engine().add_blank(result.storage().nbytes(), {.task = std::make_unique<NoWork>(habit_->record),
+                                                                       .name = kernel_.name,
+                                                                       .signature = habit_->record->signature()});
+  ManagedStorage::adopt(arena_, value, *result.storage().unsafeGetStorageImpl(), result.unsafeGetTensorImpl())
+      .is_blank = true;
+  results_ = {result};
+  return true;
+}
+
+void FirstRun::close_buffers() {
   for (Buffer& buffer : buffers_) {
-    if (buffer.managed == nullptr) continue;
-    buffer.managed->close();
-    if (buffer.managed->value() != nullptr) continue;
+    if (!std::exchange(buffer.is_open, false) || buffer.managed->close()) continue;
     buffer.managed = nullptr;
-    has_lost_one = true;
+    has_lost_buffer_ = true;
   }
-  return has_lost_one;
 }
 
 }  // namespace remat::internal

@@ -12,6 +12,9 @@
 
 namespace remat::internal {
 
+inline constexpr const char* kResized = "results of ops that resize a tensor";
+inline constexpr const char* kMayNotRepeat = "results of ops that may not repeat their bits";
+
 // It lives within one Turn.
 class FirstRun {
  public:
@@ -31,30 +34,54 @@ class FirstRun {
     const c10::Storage* storage;
     c10::TensorImpl* tensor;  // one of them
     Access access;
+    bool is_out;                        // all of them are
     ManagedStorage* managed = nullptr;  // in this arena
+    bool is_open = false;
     Binding::Source source = Binding::Source::kNothing;
     size_t index = 0;
+    bool is_checked = false;  // it is weights that may change unseen
+    bool had_lineage = false;
   };
+  struct Layout {
+    c10::TensorImpl* tensor;
+    c10::DimVector sizes;
+    c10::DimVector strides;
+    int64_t offset;
+  };
+  // A request found no free room while the program fits.
+  struct NoHole {};
   struct Adoption {
     Value* value;
     uint32_t position;  // among the results
   };
 
+  // first_run_lineage.cc
   void gather_buffers();
   const char* find_why_no_lineage();
-  const char* why_untrusted(const Buffer& buffer);
-  Habit& find_habit();
+  const char* why_untrusted(Buffer& buffer);
   void arrange_without_lineage();
   void arrange_with_lineage(Rerun& rerun);
   void arrange_read(Buffer& buffer, Rerun& rerun);
-  Values try_execute();
+  Value* value_of(const Buffer& buffer) const;
+  void label(const Value& value, const char* inherited_cause);
+  const char* inherited_cause() const;
+
+  // first_run_attempts.cc
+  Habit& find_habit();
   Values execute_with_retries();
+  void prepare_first_attempt();
+  void prepare_larger_hole();
+  bool prepare_after_shortage();
+  void ask_for_hole(size_t bytes);
+  size_t spare_bytes(size_t needed) const;
+
+  Values try_execute();
   void run(const Placement& placement);
   void take_results(Allocations& allocations);
   void conclude(Call& call, Values& outputs);
-  void adopt(const Adoption& adoption);
-  // Returns whether any has ceased to be managed.
-  bool close_buffers();
+  void adopt(const Adoption& adoption, const char* cause);
+  bool make_blank_result();
+  void close_buffers();
 
   DeviceArena& arena_;
   Kernel& kernel_;
@@ -62,20 +89,26 @@ class FirstRun {
   absl::InlinedVector<Buffer, 6> buffers_;
   absl::InlinedVector<uint32_t, 6> buffer_of_operand_;
   const char* why_no_lineage_ = nullptr;
+  const char* cause_ = nullptr;  // of that, with a remedy
   Habit* habit_ = nullptr;
 
   absl::InlinedVector<Value*, 6> inputs_;
   absl::InlinedVector<Value*, 2> state_;
   absl::InlinedVector<ManagedStorage*, 2> written_;  // by output
   int overwritten_input_ = -1;
-  bool writes_for_good_ = false;  // so it cannot start again once it has begun
   Rerun* rerun_ = nullptr;
 
   Pattern forecast_;
   bool is_forecast_ = false;  // and not just a relative's pattern
+  bool may_drop_forecast_ = false;
+  WhenFull when_full_ = WhenFull::kEvict;
+  bool updates_for_good_ = false;  // so it cannot start again once it has begun
   bool has_begun_ = false;
+  bool has_lost_buffer_ = false;  // a kernel has resized it, so the call must be put together again
   std::exception_ptr failure_;
-  size_t bytes_until_failure_ = 0;
+  // Of the requests up to the one that failed: the hole that they would need, and the most that they held at once.
+  size_t hole_until_failure_ = 0;
+  size_t peak_until_failure_ = 0;
 
   Tensors results_;
   absl::InlinedVector<Adoption, 2> adoptions_;

@@ -29,6 +29,8 @@ inline bool is_plain(const c10::TensorImpl& tensor) {
 struct Operand {
   c10::TensorImpl* tensor;
   Access access;
+  bool is_out = false;  // as in out=. The kernel may resize it, and does not read it
+  uint16_t argument = 0;
 };
 
 using Tensors = absl::InlinedVector<at::Tensor, 4>;
@@ -45,13 +47,21 @@ class Replay {
   virtual Tensors run(std::span<const at::Tensor> operands) = 0;
 };
 
+struct CustomOp;
+
 class Kernel {
  public:
   virtual ~Kernel() = default;
   // Returns its results, defined or not.
   virtual Tensors run() = 0;
+  // Lets go of what run() made.
+  virtual void forget_results() {}
   // Call before run().
   virtual std::unique_ptr<Replay> record() = 0;
+  // For one that leaves its result blank: the result with no bytes behind it, or nothing if that cannot be told.
+  virtual at::Tensor result_without_bytes() { return {}; }
+  // For a collective that has run: makes the current stream, or on the CPU this thread, wait for it.
+  virtual void wait_for_work() {}
 
   const char* name = "";           // outlives the engine
   c10::Device device = c10::kCPU;  // of its results
@@ -60,11 +70,15 @@ class Kernel {
   Arithmetic arithmetic = Arithmetic::kSlight;
   // If remat cannot see what it does, why not. Its operands are then exposed, and all that it allocates is loose.
   const char* why_opaque = nullptr;
+  CustomOp* custom = nullptr;
+  bool is_collective = false;  // it is opaque, unless it is waited for
   bool repeats_its_bits = true;
+  const char* cause = nullptr;  // for a Label, if it does not
   bool has_results = true;
   bool has_foreseeable_results = true;  // their sizes follow from the operands' sizes
   bool leaves_results_blank = false;
   bool tunes_itself = false;  // its temporaries come only once
+  bool uses_cudnn_convolution = false;
 
   // Set by the caller, if it may call run() again after a lack of memory.
   bool may_run_twice = false;

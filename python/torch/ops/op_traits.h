@@ -9,21 +9,37 @@ namespace remat::internal {
 
 // False if the op never touches a tensor's bytes, or is made of other ops.
 bool needs_watching(const c10::OperatorHandle& op);
+// An extension's C++ function that was registered with no device. It runs in autograd's place, as if it were made of
+// other ops, though it may launch kernels.
+bool is_catch_all(const c10::OperatorHandle& op);
 
 struct OpTraits {
-  enum class Repeats : uint8_t { kAlways, kIfDeterministic, kNever };
+  // All but the last do with torch.use_deterministic_algorithms. PyTorch's manual for that lists the rest.
+  enum class Repeats : uint8_t {
+    kAlways,
+    kUnlessSummedOnGpu,  // it adds floats with atomics there
+    kOnCpu,              // on a GPU, threads race for an element or a tie
+    kUnlessInParallel,   // they race on the CPU too
+    kNever,
+  };
 
   explicit OpTraits(const c10::OperatorHandle& op);
 
   const char* name;
   std::vector<Access> access;  // by argument
+  std::vector<bool> is_out;
   // The positions of some arguments, or -1.
   int device = -1;
   int generator = -1;
   int training = -1;    // without it, statistics are only read
   int transposed = -1;  // a convolution's
+  int accumulate = -1;
 
   const char* why_opaque = nullptr;
+  CustomOp* custom = nullptr;
+  const char* cause = nullptr;
+  bool is_collective = false;
+  bool is_convolution = false;
   Repeats repeats = Repeats::kAlways;
   Arithmetic arithmetic = Arithmetic::kSlight;
   bool is_random = false;

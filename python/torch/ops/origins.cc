@@ -3,10 +3,14 @@
 #include <remat/python/torch/ops/origins.h>
 
 #include <ATen/SequenceNumber.h>
+#include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
+#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
+#include <atomic>
 #include <deque>
 #include <mutex>
 
@@ -18,6 +22,12 @@ constexpr size_t kMostModuleChanges = 1 << 18;
 struct ThreadOrigin {
   ModuleId module = kNoModule;
   bool is_in_optimizer = false;
+  // The latest top-level call.
+  ModuleId top_module = kNoModule;
+  uint32_t call = 0;  // if it has no gradients
+  bool is_loop = false;
+
+  uint32_t call_without_gradients() const { return module == kNoModule ? 0 : call; }
 };
 thread_local ThreadOrigin thread_origin;
 
@@ -47,6 +57,12 @@ ModuleLog& module_log() {
   return *instance;
 }
 
+// Those that have replaced a tensor which they carried.
+absl::flat_hash_set<ModuleId>& looping_modules() {
+  static auto* const modules = new absl::flat_hash_set<ModuleId>;
+  return *modules;
+}
+
 bool is_in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
 
 }  // namespace
@@ -70,6 +86,49 @@ bool is_accumulating_gradient() {
   if (!is_in_backward()) return false;
   const auto node = torch::autograd::get_current_node();
   return node && node->sequence_nr() == UINT64_MAX;
+}
+
+void when_backward_ends(const void* key, std::function<void()> action) {
+  static auto* const latest_passes = new absl::flat_hash_map<const void*, int>;
+  const int pass = torch::autograd::get_current_graph_task_id() + 1;
+  if (std::exchange((*latest_passes)[key], pass) != pass)
+    torch::autograd::Engine::get_default_engine().queue_callback(std::move(action));
+}
+
+void begin_top_level_call(ModuleId module) {
+  static std::atomic<uint32_t> calls = 0;
+  thread_origin.top_module = module;
+  thread_origin.call = c10::GradMode::is_enabled() ? 0 : ++calls;
+  thread_origin.is_loop = false;
+}
+
+bool gradients_may_follow() {
+  return c10::GradMode::is_enabled() || (thread_origin.module != kNoModule && thread_origin.call == 0);
+}
+
+void LoopMark::stamp() {
+  const ThreadOrigin& thread = thread_origin;
+  *this = {};
+  call_ = thread.call_without_gradients();
+  module_ = thread.top_module;
+}
+
+void LoopMark::note_use() {
+  if (call_ == 0) return;
+  ThreadOrigin& thread = thread_origin;
+  const uint32_t call = thread.call_without_gradients();
+  if (call == 0 || call == call_ || thread.top_module != module_) return;
+  is_carried_ = true;
+  thread.is_loop = thread.is_loop || looping_modules().contains(module_);
+}
+
+void LoopMark::note_replaced() const {
+  if (is_carried_) looping_modules().insert(module_);
+}
+
+bool LoopMark::is_in_loop() {
+  const ThreadOrigin& thread = thread_origin;
+  return thread.is_loop && thread.module != kNoModule && !c10::GradMode::is_enabled();
 }
 
 ModuleId current_module() { return thread_origin.module; }

@@ -1,6 +1,8 @@
 #include <remat/python/torch/ops/parts.h>
 
 #include <remat/python/torch/arena/device_arena.h>
+#include <remat/python/torch/storage/exposure.h>
+#include <remat/python/torch/storage/managed_storage.h>
 
 #include <ATen/core/Tensor.h>
 
@@ -34,6 +36,43 @@ c10::IValue part_of(const c10::IValue& argument, bool is_table, size_t count, si
   return part;
 }
 
+// An op that writes must change all of its tensors or none. So it goes whole unless each part is sure to find room.
+bool cannot_stop_halfway(DeviceArena& arena, const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments,
+                         size_t count) {
+  std::vector<Value*> read;
+  std::vector<Value*> written;
+  absl::flat_hash_set<const Value*> seen;
+  size_t largest_item = 0;
+  for (size_t position = 0; position < count; ++position) {
+    size_t item_bytes = 0;
+    for (size_t slot = 0; slot < arguments.size(); ++slot) {
+      const c10::IValue& each =
+          has_positions(arguments[slot], count) ? arguments[slot].toListRef()[position] : arguments[slot];
+      c10::StorageImpl* storage = each.isTensor() && each.toTensor().defined()
+                                      ? storage_near_arena(*each.toTensor().unsafeGetTensorImpl())
+                                      : nullptr;
+      if (storage == nullptr || storage->device() != arena.device()) continue;
+      const ManagedStorage* managed = ManagedStorage::of(storage);
+      Value* value = managed != nullptr ? managed->value() : arena.unmanaged_value(*storage);
+      if (managed != nullptr) item_bytes += value->bytes;
+      const c10::AliasInfo* alias = schema.arguments()[slot].alias_info();
+      const bool is_written = alias != nullptr && alias->isWrite();
+      if (value == nullptr || (is_written && !seen.insert(value).second)) continue;
+      (is_written ? written : read).push_back(value);
+    }
+    largest_item = std::max(largest_item, item_bytes);
+  }
+  const Arena& blocks = arena.engine().arena();
+  size_t longest_stretch = blocks.has_anchors() ? 0 : blocks.capacity();
+  if (blocks.has_anchors()) {
+    for (const Stretch& stretch : blocks.stretches())
+      longest_stretch = std::max(longest_stretch, stretch.end - stretch.lowest->offset);
+  }
+  // What lies outside the longest stretch counts as taken.
+  const size_t part_bytes = std::max(largest_item, arena.part_bytes()) + blocks.capacity() - longest_stretch;
+  return arena.engine().prepare_parts(read, written, part_bytes) != SIZE_MAX;
+}
+
 }  // namespace
 
 bool can_go_in_parts(const c10::FunctionSchema& schema) {
@@ -48,7 +87,7 @@ bool can_go_in_parts(const c10::FunctionSchema& schema) {
 torch::jit::Stack run_in_parts(const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments, RunOp run) {
   const c10::ArrayRef<c10::IValue> tensors = arguments[0].toListRef();
   const size_t count = tensors.size();
-  const DeviceArena* arena =
+  DeviceArena* arena =
       count > 1 && tensors[0].toTensor().defined() ? DeviceArena::find(tensors[0].toTensor().device()) : nullptr;
   const size_t most_bytes = arena == nullptr ? 0 : arena->part_bytes();
   // PyTorch has the words for lists of unequal lengths.
@@ -56,6 +95,8 @@ torch::jit::Stack run_in_parts(const c10::FunctionSchema& schema, std::span<cons
     return each.isList() && !each.toListRef().empty() && !has_positions(each, count);
   };
   if (most_bytes == 0 || std::ranges::any_of(arguments, is_uneven)) return run(arguments);
+  if (schema.is_mutable() && !arena->with_turn([&] { return cannot_stop_halfway(*arena, schema, arguments, count); }))
+    return run(arguments);
 
   torch::jit::Stack whole;
   for (size_t first = 0, end = 0; first < count; first = end) {

@@ -3,7 +3,6 @@
 #include <remat/base/check.h>
 #include <remat/python/torch/storage/managed_storage.h>
 
-#include <absl/cleanup/cleanup.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/StreamGuard.h>
 
@@ -58,12 +57,19 @@ c10::DataPtr bytes_for(const Binding& binding, const Rerun& rerun, const Placeme
 
 Tensors run_as_recorded(Rerun& rerun, const Placement& placement, Scratch& scratch, const Allocations& allocations) {
   const c10::StreamGuard on_main_stream(rerun.arena.main_stream());
-  const Switches before(rerun.switches.device);
-  const absl::Cleanup switch_back = [&] { before.apply(); };
-  rerun.switches.apply();
+  require(
+      rerun.only_thread.value_or(std::this_thread::get_id()) == std::this_thread::get_id(),
+      "remat: this thread needs an evicted result of a convolution that another ran under cudnn.benchmark. It would ",
+      "time the algorithms again, and might give other bits. Turn torch.backends.cudnn.benchmark off");
+  const SwitchesScope as_first_run(rerun.switches);
   Tensors operands;
   for (const Binding& binding : rerun.bindings)
     operands.push_back(binding.view_of(bytes_for(binding, rerun, placement, scratch)));
+  for (const auto& [binding, checksum] : rerun.checked) {
+    require(checksum->still_holds_for(operands[binding].storage().data()), "remat: an evicted result of ", rerun.name,
+            " cannot be recomputed, because a weight that it read has been changed through a raw pointer, a NumPy or ",
+            "DLPack view, or another process. Write weights with PyTorch's ops, or after the backward pass has ended");
+  }
   return run_counted(rerun.arena, *rerun.record, false, allocations,
                      [&] { return rerun.replay->run(std::exchange(operands, {})); });
 }
@@ -84,8 +90,9 @@ Binding::Binding(c10::TensorImpl& tensor, Source from, size_t position)
       strides(tensor.strides()) {}
 
 at::Tensor Binding::view_of(c10::DataPtr bytes) const {
-  c10::Storage storage({}, storage_bytes, std::move(bytes), c10::GetAllocator(device.type()), true);
-  const c10::DispatchKey backend = device.is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA;
+  const c10::Device place = bytes.device();
+  c10::Storage storage({}, storage_bytes, std::move(bytes), c10::GetAllocator(place.type()), true);
+  const c10::DispatchKey backend = place.is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA;
   auto tensor = c10::make_intrusive<c10::TensorImpl>(std::move(storage), keys.add(backend), dtype);
   tensor->set_sizes_and_strides(sizes, strides, offset);
   if (is_number) tensor->set_wrapped_number(true);
@@ -108,6 +115,7 @@ void Rerun::run(const Placement& placement) {
   Scratch scratch(arena, name);
   Allocations allocations(arena, name, pattern, placement, written_count);
   Tensors results = run_as_recorded(*this, placement, scratch, allocations);
+  if (allocations.failure() && !allocations.is_unusual) std::rethrow_exception(allocations.failure());  // it was caught
 
   // A result that missed its output may lie in another's, so all such go by way of scratch blocks.
   const std::span<Value* const> outputs = placement.output_values.subspan(written_count);
@@ -125,7 +133,10 @@ void Rerun::run(const Placement& placement) {
       arena.backend().move(misplaced.emplace_back(i, scratch.add(expected.bytes)).second, bytes, expected.bytes);
     }
   }
-  results.clear();
+  {
+    const KernelPhase may_need_python;
+    results.clear();
+  }
   allocations.give_up_kept_outputs();
   for (const auto& [i, bytes] : misplaced) {
     if (outputs[i]->block == nullptr) {

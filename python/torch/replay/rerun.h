@@ -1,12 +1,15 @@
 // All that it takes to run a kernel again.
 #pragma once
 
+#include <remat/python/torch/arena/checksum.h>
 #include <remat/python/torch/arena/device_arena.h>
 #include <remat/python/torch/ops/kernel.h>
 #include <remat/python/torch/replay/switches.h>
 
 #include <absl/functional/function_ref.h>
 #include <c10/util/DimVector.h>
+
+#include <thread>
 
 namespace remat::internal {
 
@@ -44,6 +47,12 @@ struct CarriedOver {
   size_t bytes;
 };
 
+// Weights that may change unseen, as the first run found them.
+struct CheckedOperand {
+  uint32_t binding;
+  std::unique_ptr<Checksum> checksum{};
+};
+
 struct Rerun {
   Rerun(DeviceArena& home, Kernel& kernel);
   Rerun(const Rerun&) = delete;
@@ -61,7 +70,9 @@ struct Rerun {
   absl::InlinedVector<std::shared_ptr<Outsider>, 2> outsiders;
   absl::InlinedVector<std::string, 1> copies;
   std::vector<CarriedOver> carried_over;
-  size_t written_count = 0;  // the outputs that are new versions of operands; the results follow them
+  std::vector<CheckedOperand> checked;
+  std::optional<std::thread::id> only_thread;  // whose cuDNN has the algorithm that it timed
+  size_t written_count = 0;                    // the outputs that are new versions of operands; the results follow them
   Pattern pattern;
 };
 

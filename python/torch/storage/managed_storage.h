@@ -1,9 +1,16 @@
-// A storage whose bytes are a value of the engine's.
+// Ties one of PyTorch's storages to a value of the engine's.
 //
-// While an op runs on it, it is *open*: an ordinary storage. At all other times it is a trap. Whoever asks PyTorch for
-// a pointer that can be written through gets the right bytes, and the storage is loose from then on.
+// While a kernel runs on it, the storage is *open*: it points to the value's block. At all other times it is *closed*,
+// and whoever wants its bytes sets off a trap:
+//
+//     a pointer to write through    PyTorch's copy-on-write hook. The storage is loose from then on (exposure.h)
+//     a const pointer, on the CPU   a page fault, which is served with a copy (shadow.h)
+//
+// A const pointer on a GPU sets off nothing. It is the block's address, or an invalid one if the value is absent.
 #pragma once
 
+#include <remat/python/torch/ops/origins.h>
+#include <remat/python/torch/storage/shadow.h>
 #include <remat/runtime/account/shaped.h>
 #include <remat/runtime/engine/value.h>
 
@@ -17,61 +24,76 @@ class DeviceArena;
 // As in "float32[1, 100]".
 std::string shape_text(c10::ScalarType dtype, c10::IntArrayRef sizes);
 
-// Each call needs a Turn.
-class ManagedStorage final : public c10::StorageImpl, public Shaped {
+// It stands in the storage as its allocator, which both resizing and copy-on-write call. Each call needs a Turn.
+class ManagedStorage final : public c10::Allocator, public Shaped {
  public:
-  // To take the place of that tensor's storage.
-  ManagedStorage(DeviceArena& arena, Value* value, const c10::TensorImpl& tensor);
-  ManagedStorage(const ManagedStorage&) = delete;
-  ManagedStorage& operator=(const ManagedStorage&) = delete;
-  ~ManagedStorage() override { ManagedStorage::release_resources(); }
-
-  // Null for any other storage, and for one that has become loose. With no turn, only null can be relied on.
+  // Whether adopt() can take it: PyTorch's own kind of storage, with no trap in it.
+  static bool can_adopt(const c10::StorageImpl& storage);
+  // The storage gives up its pointer without freeing it. Messages show the tensor's shape, if there is one.
+  static ManagedStorage& adopt(DeviceArena& arena, Value* value, c10::StorageImpl& storage,
+                               const c10::TensorImpl* tensor);
+  // Null for any other storage. With no turn, only null can be relied on.
   static ManagedStorage* of(c10::StorageImpl* storage) {
-    auto* managed = typeid(*storage) == typeid(ManagedStorage) ? static_cast<ManagedStorage*>(storage) : nullptr;
-    return managed != nullptr && managed->value_ != nullptr ? managed : nullptr;
+    c10::Allocator* allocator = storage->allocator();
+    const bool is_ours = allocator != nullptr && &typeid(*allocator) == &typeid(ManagedStorage);
+    return is_ours ? static_cast<ManagedStorage*>(allocator) : nullptr;
   }
   // An aligned address with nothing behind it. With null, PyTorch would refuse before it sprang the trap.
   static std::byte* nowhere();
 
-  DeviceArena& arena() const { return arena_; }
+  DeviceArena& arena() const { return *arena_; }
   Value* value() const { return value_; }
+  size_t nbytes() const { return storage_->nbytes(); }
   // Releases the value that it had.
   void hold(Value* next);
   // The value has moved, or with null, has left.
   void follow(std::byte* address);
+  // Made when first needed. Null if the process has no addresses left.
+  Shadow* shadow();
 
+  // These nest.
   void open(std::byte* address);
-  bool is_open() const { return is_open_; }
-  // Whether a kernel has given it other memory since, as resize_ does. It then ceases to be managed when it is closed.
-  bool was_replaced() const { return data_ptr().get_context() != nullptr; }
-  void close();
-  // PyTorch owns the block from now on. The value is resident and has no lineage.
+  // If the storage was replaced it ceases to be managed, this must not be used again, and the result is false.
+  bool close();
+  bool is_open() const { return opened_ > 0; }
+  // Whether a kernel has given the open storage other memory, as resize_ does.
+  bool was_replaced() const;
+
+  // Opens it and anchors the resident value, for code that runs outside the engine's calls.
+  void lend(bool for_writing);
+  // It closes it.
+  void take_back(bool for_writing);
+  bool is_lent() const { return loans_ > 0; }
+  bool is_lent_for_writing() const { return writing_loans_ > 0; }
+
+  // PyTorch owns the block from now on, and this must not be used again. The value is resident and has no lineage.
   void let_loose();
 
   std::string shape() const override { return shape_text(dtype_, sizes_); }
-  void release_resources() override;
+  c10::DataPtr allocate(size_t bytes) override;
+  void copy_data(void* /*to*/, const void* /*from*/, size_t /*bytes*/) const override {}
 
   // Nothing has written it, so its bytes do not matter.
   bool is_blank = false;
+  LoopMark loop_mark;
 
  private:
-  // Resizing calls a storage's allocator, and so does copy-on-write.
-  struct Trap final : c10::Allocator {
-    explicit Trap(ManagedStorage& owner) : storage(owner) {}
-    c10::DataPtr allocate(size_t bytes) override;
-    void copy_data(void* /*to*/, const void* /*from*/, size_t /*bytes*/) const override {}
+  class Tracked;
 
-    ManagedStorage& storage;
-  };
+  void set_trap(std::byte* address);
+  void clear_trap();
+  // Returns the value.
+  Value* detach();
 
-  void point_to(c10::DataPtr pointer);
-
-  DeviceArena& arena_;
-  Value* value_;
-  Trap trap_{*this};
-  bool is_open_ = false;
-  c10::ScalarType dtype_;
+  DeviceArena* arena_ = nullptr;
+  c10::StorageImpl* storage_ = nullptr;
+  Value* value_ = nullptr;
+  Shadow* shadow_ = nullptr;
+  std::byte* open_at_ = nullptr;
+  uint32_t opened_ = 0;
+  uint32_t loans_ = 0;
+  uint32_t writing_loans_ = 0;
+  c10::ScalarType dtype_ = c10::kByte;
   c10::DimVector sizes_;
 };
 

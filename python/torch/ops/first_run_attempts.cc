@@ -1,0 +1,133 @@
+// How much room a kernel is given before it starts, and what is tried when that was too little.
+//
+// Its operands cannot move while it runs, and may leave no hole for what it asks. Told of that beforehand, the engine
+// can make one. A forecast may also ask for too much, since results and temporaries need not all exist at once.
+//
+// While the program fits the budget, nothing may be evicted. So a kernel that finds no hole then starts again in a
+// larger one, and a kernel that cannot start again gets a hole on a guess.
+#include <remat/python/torch/ops/first_run.h>
+
+#include <remat/base/hash.h>
+
+#include <algorithm>
+
+namespace remat::internal {
+namespace {
+
+constexpr int kMostAttempts = 24;
+
+double count_flops(const Kernel& kernel) {
+  const auto& operands = kernel.operands;
+  if (kernel.arithmetic == Arithmetic::kSlight || operands.size() < 2) return 0;
+  size_t first = 0;
+  if (kernel.arithmetic == Arithmetic::kProduct)
+    first = operands.size() - (writes(operands.back().access) && operands.size() > 2 ? 3 : 2);
+  const c10::TensorImpl& a = *operands[first].tensor;
+  const c10::TensorImpl& b = *operands[first + 1].tensor;
+  if (a.dim() < 2 || b.dim() < 2 || a.numel() == 0) return 0;
+  const auto elements = static_cast<double>(a.numel());
+  if (kernel.arithmetic == Arithmetic::kProduct) return 2 * elements * static_cast<double>(b.size(-1));
+  if (kernel.arithmetic == Arithmetic::kAttention) return 4 * elements * static_cast<double>(b.size(-2));
+  return 2 * elements * static_cast<double>(b.numel()) / static_cast<double>(a.size(1));
+}
+
+double modelled_ns(const Kernel& kernel, const Throughput& rates) {
+  double bytes = 0;
+  for (const Operand& operand : kernel.operands)
+    bytes += static_cast<double>(operand.tensor->numel()) * static_cast<double>(operand.tensor->itemsize());
+  constexpr double kWithResults = 1.5;
+  return rates.launch_ns +
+         std::max(kWithResults * bytes / rates.bytes_per_ns, count_flops(kernel) / rates.flops_per_ns);
+}
+
+}  // namespace
+
+Habit& FirstRun::find_habit() {
+  auto family = reinterpret_cast<uintptr_t>(kernel_.name);
+  uint64_t sizes = kernel_.settings;
+  for (const Operand& operand : kernel_.operands) {
+    const c10::TensorImpl& tensor = *operand.tensor;
+    family = mix(mix(family, tensor.dtype().toScalarType()), tensor.dim());
+    for (const int64_t size : tensor.sizes()) sizes = mix(sizes, size);
+    for (const int64_t stride : tensor.strides()) sizes = mix(sizes, stride);
+  }
+  const uint64_t signature = mix(family, sizes);
+  if (Habit* known = arena_.habits().find(signature)) return *known;
+  return arena_.habits().add(kernel_.name, signature, family, modelled_ns(kernel_, arena_.backend().throughput()));
+}
+
+Values FirstRun::execute_with_retries() {
+  prepare_first_attempt();
+  for (int attempt = 1;; ++attempt) {
+    try {
+      return try_execute();
+    } catch (const NoHole&) {
+      prepare_larger_hole();
+    } catch (const OutOfMemory&) {
+      const bool is_final = attempt >= kMostAttempts || (has_begun_ && updates_for_good_) ||
+                            arena_.engine().residency().failure_was_planted();
+      if (is_final || !prepare_after_shortage()) throw;
+    }
+  }
+}
+
+void FirstRun::prepare_first_attempt() {
+  may_drop_forecast_ = is_forecast_ = habit_->pattern.has_value();
+  forecast_ = is_forecast_ ? *habit_->pattern : habit_->family->pattern;
+  if (arena_.engine().residency().is_short()) return;
+  const Engine& engine = arena_.engine();
+  // An update that has lineage could start again, but only by recomputing what it has spoilt.
+  if (std::ranges::none_of(buffers_, writes, &Buffer::access)) {
+    when_full_ = WhenFull::kFail;
+    size_t bytes = align_up(forecast_.workspace_bytes);
+    for (const Pattern::Result& result : forecast_.results) bytes += block_bytes(result.bytes);
+    if (engine.live_bytes() + bytes > engine.arena().capacity()) may_drop_forecast_ = is_forecast_ = false;
+  } else if (!is_forecast_ && habit_->family->may_allocate) {
+    constexpr size_t kTimesItsOperands = 8;
+    size_t bytes = 0;
+    for (const Operand& operand : kernel_.operands)
+      bytes += block_bytes(static_cast<size_t>(operand.tensor->numel()) * operand.tensor->itemsize());
+    ask_for_hole(std::min(kTimesItsOperands * bytes, spare_bytes(0)));
+    may_drop_forecast_ = true;
+  }
+}
+
+void FirstRun::prepare_larger_hole() {
+  const size_t spare = spare_bytes(peak_until_failure_);
+  const size_t tried = is_forecast_ && forecast_.results.empty() ? forecast_.workspace_bytes : 0;
+  const size_t wanted = std::min(2 * std::max(std::exchange(hole_until_failure_, 0), tried), spare);
+  if (wanted < peak_until_failure_ || wanted <= tried) when_full_ = WhenFull::kEvict;
+  ask_for_hole(std::max(wanted, peak_until_failure_));
+  may_drop_forecast_ = true;
+}
+
+bool FirstRun::prepare_after_shortage() {
+  const size_t wanted = std::exchange(hole_until_failure_, 0);
+  if (arena_.take_over_freed_memory()) return true;
+  if (when_full_ == WhenFull::kLetLibraryChoose) return false;
+  when_full_ = WhenFull::kEvict;
+  const size_t tried = is_forecast_ && forecast_.results.empty() ? forecast_.workspace_bytes : 0;
+  if (wanted <= tried && !std::exchange(may_drop_forecast_, false)) {
+    if (!kernel_.uses_cudnn_convolution) return false;
+    when_full_ = WhenFull::kLetLibraryChoose;
+  }
+  ask_for_hole(wanted > tried ? wanted : 0);
+  return true;
+}
+
+void FirstRun::ask_for_hole(size_t bytes) {
+  is_forecast_ = bytes > 0;
+  forecast_.results.clear();
+  forecast_.workspace_bytes = bytes;
+}
+
+// The largest hole that the engine can open with nothing evicted. Between anchors that is not known, so it is taken
+// to be enough for `needed`.
+size_t FirstRun::spare_bytes(size_t needed) const {
+  const Engine& engine = arena_.engine();
+  const Arena& blocks = engine.arena();
+  const size_t spare = blocks.capacity() - std::min(engine.live_bytes(), blocks.capacity());
+  return blocks.has_anchors() ? std::min(spare, std::max(blocks.joinable_bytes(), needed)) : spare;
+}
+
+}  // namespace remat::internal
