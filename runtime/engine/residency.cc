@@ -57,7 +57,7 @@ bool Residency::evict_at_least(size_t bytes) {
     if (total - (*victim)->bytes >= bytes) total -= std::exchange(*victim, nullptr)->bytes;
   }
   for (Value* victim : victims) {
-    if (victim != nullptr) evict(victim);
+    if (victim != nullptr) is_worth_sending(victim) ? offload(victim) : evict(victim);
   }
   return true;
 }

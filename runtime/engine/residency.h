@@ -45,7 +45,7 @@ class Residency final : private Tenants {
   // Call just before the value ceases to exist.
   void on_destroy(Value* value);
 
-  // residency_host.cc. Until the engine starts to use the host, only a plan's trips go there, and those have lineage.
+  // residency_host.cc. Until the engine starts to use the host, only values with lineage go there.
   bool uses_host() const { return uses_host_; }
   bool may_be_copying() const { return uses_host_ || host_.used_bytes() > 0; }
   // False if it has no budget, or is in use already.
@@ -156,6 +156,7 @@ class Residency final : private Tenants {
   void offload(Value* value);
   Spill price_of_spilling(Value* value) const;
   bool is_kept_for_a_rebuild(const Value& value) const;
+  bool is_worth_sending(Value* value);
   Spill price_of_evicting(Value* value);
   std::vector<Spill> spills() const;
   bool free_with_host(size_t bytes, bool is_ahead);

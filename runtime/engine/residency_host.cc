@@ -150,6 +150,15 @@ bool Residency::is_kept_for_a_rebuild(const Value& value) const {
   return uses_host_ && claims_[value].urgency > 0 && host_.can_take(value);
 }
 
+// Before the host is in use, it takes only what would cost far more to rebuild, such as a prompt's keys and values. A
+// step that repeats soon gets a plan, which hides its copies.
+bool Residency::is_worth_sending(Value* value) {
+  constexpr double kLeastGain = 4;
+  if (!host_.is_on() || on_plan_ || !value->live || !host_.can_take(*value)) return false;
+  const double worth_ns = kLeastGain * (host_.leaving_ns(*value) + host_.return_ns(value->bytes));
+  return lineage_.neighbourhood_cost(*value, arena_.capacity(), worth_ns) >= worth_ns;
+}
+
 // The cheaper of the two ways out for a value with lineage.
 Residency::Spill Residency::price_of_evicting(Value* value) {
   const Claim& claim = claims_[*value];

@@ -11,6 +11,32 @@ namespace {
 
 Allocations* running = nullptr;
 
+// A request that is held from just after its own number until before request `end`.
+struct Interval {
+  Pattern::Temporary place;
+  uint32_t end;
+};
+
+// Gives each the lowest offset that is free for all its life, in the order given. Returns the height.
+size_t first_fit(std::vector<Interval>& intervals) {
+  size_t height = 0;
+  std::vector<std::pair<size_t, size_t>> taken;
+  for (auto next = intervals.begin(); next != intervals.end(); ++next) {
+    taken.clear();
+    for (const Interval& earlier : std::span(intervals.begin(), next)) {
+      if (earlier.place.ordinal < next->end && next->place.ordinal < earlier.end)
+        taken.emplace_back(earlier.place.offset, earlier.place.offset + block_bytes(earlier.place.bytes));
+    }
+    std::ranges::sort(taken);
+    size_t& offset = next->place.offset = 0;
+    for (const auto& [begin, end] : taken) {
+      if (offset + block_bytes(next->place.bytes) > begin) offset = std::max(offset, end);
+    }
+    height = std::max(height, offset + block_bytes(next->place.bytes));
+  }
+  return height;
+}
+
 }  // namespace
 
 Allocations::Allocations(DeviceArena& arena, const char* name, const Pattern& pattern, const Placement& placement,
@@ -59,6 +85,13 @@ size_t Allocations::hint_for(size_t bytes) {
   if (!is_forecast || pattern_.workspace_bytes == 0) start = hints.empty() ? PlacementHint::kAnywhere : hints.back();
   if (start >= PlacementHint::kInPlace) return arena_.engine().residency().usual_place(bytes);
 
+  if (is_forecast && !pattern_.temporaries.empty()) {
+    const auto known =
+        std::ranges::lower_bound(pattern_.temporaries, requests_.size(), {}, &Pattern::Temporary::ordinal);
+    const bool is_known =
+        known != pattern_.temporaries.end() && known->ordinal == requests_.size() && known->bytes == bytes;
+    return is_known ? start + known->offset : PlacementHint::kAnywhere;
+  }
   while (!in_workspace_.empty() && requests_[in_workspace_.back()].value == nullptr) in_workspace_.pop_back();
   if (!in_workspace_.empty()) start = requests_[in_workspace_.back()].value->block->end();
   in_workspace_.push_back(static_cast<uint32_t>(requests_.size()));
@@ -71,7 +104,6 @@ bool Allocations::fits_without_evicting(size_t bytes) const {
 }
 
 void* Allocations::allocate(size_t bytes) {
-  peak_bytes_ = std::max(peak_bytes_, held_bytes_ + block_bytes(bytes));
   auto count = std::find_if(counts_by_size_.begin(), counts_by_size_.end(),
                             [&](const auto& entry) { return entry.first == bytes; });
   if (count == counts_by_size_.end()) count = counts_by_size_.insert(count, {bytes, 0});
@@ -91,7 +123,6 @@ void* Allocations::allocate(size_t bytes) {
     }
     arena_.engine().residency().anchor(request.value);
   }
-  held_bytes_ += block_bytes(bytes);
   request.address = arena_.address_of(*request.value);
   return requests_.emplace_back(request).address;
 }
@@ -107,7 +138,6 @@ bool Allocations::free(const void* address) {
   Request* request = find(address);
   if (request == nullptr) return false;
   request->freed_before = static_cast<uint32_t>(requests_.size());
-  held_bytes_ -= block_bytes(request->bytes);
   Value* const value = std::exchange(request->value, nullptr);
   if (request->is_output) return true;
   arena_.labels()[*value].kind = MemoryKind::kWorkspace;
@@ -136,18 +166,41 @@ void Allocations::give_up_kept_outputs() {
   }
 }
 
-size_t Allocations::workspace_bytes() const {
-  absl::InlinedVector<std::pair<uint32_t, size_t>, 6> stack;  // when each was freed, and where it ends
-  size_t highest = 0;
+void Allocations::lay_out_workspace(Pattern& pattern) const {
+  constexpr size_t kMostPacked = 256;  // packing takes the square of their number
+  const auto is_temporary = [](const Request& request) {
+    return !request.is_result && request.freed_before != kStillHeld;
+  };
+  pattern.workspace_bytes = 0;
+  pattern.temporaries.clear();
+  absl::InlinedVector<std::pair<uint32_t, size_t>, 6> stack;  // when each is freed, and where it ends
+  bool has_gaps = false;
   for (uint32_t next = 0; next < requests_.size(); ++next) {
-    const Request& request = requests_[next];
-    if (request.is_result || request.freed_before == kStillHeld) continue;
+    if (!is_temporary(requests_[next])) continue;
     while (!stack.empty() && stack.back().first <= next) stack.pop_back();
-    const size_t end = (stack.empty() ? 0 : stack.back().second) + block_bytes(request.bytes);
-    stack.emplace_back(request.freed_before, end);
-    highest = std::max(highest, end);
+    has_gaps = has_gaps || (!stack.empty() && stack.back().first < requests_[next].freed_before);
+    const size_t end = (stack.empty() ? 0 : stack.back().second) + block_bytes(requests_[next].bytes);
+    stack.emplace_back(requests_[next].freed_before, end);
+    pattern.workspace_bytes = std::max(pattern.workspace_bytes, end);
   }
-  return highest;
+  if (!has_gaps || static_cast<size_t>(std::ranges::count_if(requests_, is_temporary)) > kMostPacked) return;
+
+  std::vector<Interval> intervals;
+  for (uint32_t next = 0; next < requests_.size(); ++next) {
+    if (is_temporary(requests_[next]))
+      intervals.push_back({{next, requests_[next].bytes, 0}, requests_[next].freed_before});
+  }
+  const auto try_order = [&](auto key) {
+    std::ranges::stable_sort(intervals, std::greater(), key);
+    const size_t height = first_fit(intervals);
+    if (height >= pattern.workspace_bytes) return;
+    pattern.workspace_bytes = height;
+    pattern.temporaries.clear();
+    for (const Interval& interval : intervals) pattern.temporaries.push_back(interval.place);
+    std::ranges::sort(pattern.temporaries, {}, &Pattern::Temporary::ordinal);
+  };
+  try_order([](const Interval& interval) { return interval.place.bytes; });
+  try_order([](const Interval& interval) { return interval.end; });
 }
 
 }  // namespace remat::internal

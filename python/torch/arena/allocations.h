@@ -16,6 +16,7 @@
 #include <absl/container/inlined_vector.h>
 
 #include <exception>
+#include <vector>
 
 namespace remat::internal {
 
@@ -29,8 +30,16 @@ struct Pattern {
     uint32_t position;      // among the tensors that the kernel returns
   };
 
+  struct Temporary {
+    uint32_t ordinal;
+    size_t bytes;
+    size_t offset;  // in the workspace
+  };
+
   absl::InlinedVector<Result, 2> results;
   size_t workspace_bytes = 0;
+  // In order. If there are none, each lies on top of those that are still held, as on a stack.
+  std::vector<Temporary> temporaries;
 };
 
 // What a request does if it finds no free room.
@@ -78,12 +87,10 @@ class Allocations {
   // A library may keep a block that the pattern took for a result. It becomes loose, and leaves that output unplaced.
   void give_up_kept_outputs();
 
-  // The hole that all requests but the results would need.
-  size_t workspace_bytes() const;
-  // Whether there was any request.
-  bool has_requests() const { return !requests_.empty(); }
-  // The most that was held at once, a request that failed included.
-  size_t peak_bytes() const { return peak_bytes_; }
+  // Fits all requests but the results into one hole, and sets the pattern's workspace and temporaries.
+  void lay_out_workspace(Pattern& pattern) const;
+  // One that failed included.
+  size_t request_count() const { return requests_.size(); }
   // The request that failed last, if any did.
   const std::exception_ptr& failure() const { return failure_; }
   // It failed only because of WhenFull::kFail.
@@ -107,8 +114,6 @@ class Allocations {
   absl::InlinedVector<uint32_t, 6> in_workspace_;  // a stack of requests
   std::exception_ptr failure_;
   bool found_no_hole_ = false;
-  size_t held_bytes_ = 0;
-  size_t peak_bytes_ = 0;
 };
 
 }  // namespace remat::internal

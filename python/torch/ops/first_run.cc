@@ -131,8 +131,11 @@ void FirstRun::run(const Placement& placement) {
     });
   } catch (...) {
     failure_ = std::current_exception();
-    hole_until_failure_ = allocations.workspace_bytes();
-    peak_until_failure_ = allocations.peak_bytes();
+    if (allocations.request_count() > known_requests_) {
+      known_requests_ = allocations.request_count();
+      allocations.lay_out_workspace(until_failure_);
+      got_further_ = true;
+    }
     for (const auto& [tensor, sizes, strides, offset] : layouts) {
       if (tensor->sizes() != c10::IntArrayRef(sizes)) tensor->set_sizes_and_strides(sizes, strides, offset);
     }
@@ -166,9 +169,10 @@ void FirstRun::take_results(Allocations& allocations) {
     pattern_.results.push_back(allocations.take_result(*request, position));
   }
   if (has_resized && why_no_lineage_ == nullptr) why_no_lineage_ = kResized;
-  habit_->family->may_allocate = allocations.has_requests() || std::ranges::any_of(kernel_.operands, &Operand::is_out);
+  habit_->family->may_allocate =
+      allocations.request_count() > 0 || std::ranges::any_of(kernel_.operands, &Operand::is_out);
   if (allocations.is_unusual || kernel_.tunes_itself) return;
-  pattern_.workspace_bytes = allocations.workspace_bytes();
+  allocations.lay_out_workspace(pattern_);
   if (has_resized) return;
   habit_->family->pattern.results = pattern_.results;
   if (kernel_.has_foreseeable_results) habit_->pattern = pattern_;

@@ -72,6 +72,7 @@ class FirstRun {
   void prepare_first_attempt();
   void prepare_larger_hole();
   bool prepare_after_shortage();
+  // For the requests that are known, and then some.
   void ask_for_hole(size_t bytes);
   size_t spare_bytes(size_t needed) const;
 
@@ -106,9 +107,10 @@ class FirstRun {
   bool has_begun_ = false;
   bool has_lost_buffer_ = false;  // a kernel has resized it, so the call must be put together again
   std::exception_ptr failure_;
-  // Of the requests up to the one that failed: the hole that they would need, and the most that they held at once.
-  size_t hole_until_failure_ = 0;
-  size_t peak_until_failure_ = 0;
+  // The requests up to the one that failed, in the attempt that got furthest.
+  Pattern until_failure_;
+  size_t known_requests_ = 0;
+  bool got_further_ = false;  // the last attempt did
 
   Tensors results_;
   absl::InlinedVector<Adoption, 2> adoptions_;

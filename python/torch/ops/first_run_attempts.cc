@@ -14,7 +14,7 @@
 namespace remat::internal {
 namespace {
 
-constexpr int kMostAttempts = 24;
+constexpr int kMostAttempts = 64;
 
 double count_flops(const Kernel& kernel) {
   const auto& operands = kernel.operands;
@@ -92,32 +92,36 @@ void FirstRun::prepare_first_attempt() {
   }
 }
 
+// Each such hole is twice as large as what is known, so that a kernel with many requests starts few times.
 void FirstRun::prepare_larger_hole() {
-  const size_t spare = spare_bytes(peak_until_failure_);
-  const size_t tried = is_forecast_ && forecast_.results.empty() ? forecast_.workspace_bytes : 0;
-  const size_t wanted = std::min(2 * std::max(std::exchange(hole_until_failure_, 0), tried), spare);
-  if (wanted < peak_until_failure_ || wanted <= tried) when_full_ = WhenFull::kEvict;
-  ask_for_hole(std::max(wanted, peak_until_failure_));
+  const size_t needed = until_failure_.workspace_bytes;
+  const size_t spare = spare_bytes(needed);
+  if (!std::exchange(got_further_, false) || needed > spare) when_full_ = WhenFull::kEvict;
+  ask_for_hole(std::max(needed, std::min(2 * needed, spare)));
   may_drop_forecast_ = true;
 }
 
 bool FirstRun::prepare_after_shortage() {
-  const size_t wanted = std::exchange(hole_until_failure_, 0);
   if (arena_.take_over_freed_memory()) return true;
   if (when_full_ == WhenFull::kLetLibraryChoose) return false;
   when_full_ = WhenFull::kEvict;
-  const size_t tried = is_forecast_ && forecast_.results.empty() ? forecast_.workspace_bytes : 0;
-  if (wanted <= tried && !std::exchange(may_drop_forecast_, false)) {
+  if (std::exchange(got_further_, false)) {
+    ask_for_hole(until_failure_.workspace_bytes);
+    return true;
+  }
+  if (!std::exchange(may_drop_forecast_, false)) {
     if (!kernel_.uses_cudnn_convolution) return false;
     when_full_ = WhenFull::kLetLibraryChoose;
   }
-  ask_for_hole(wanted > tried ? wanted : 0);
+  until_failure_.temporaries.clear();
+  known_requests_ = 0;
+  ask_for_hole(0);
   return true;
 }
 
 void FirstRun::ask_for_hole(size_t bytes) {
   is_forecast_ = bytes > 0;
-  forecast_.results.clear();
+  forecast_ = until_failure_;
   forecast_.workspace_bytes = bytes;
 }
 
