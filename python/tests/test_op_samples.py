@@ -1,118 +1,130 @@
-"""PyTorch's own op samples, forward and backward, with every result evicted.
+"""PyTorch's own op samples, with every result evicted."""
 
-REMAT_OP_SAMPLES sets how many samples of each op are run. The counts are printed at the end; run pytest with -s.
-"""
-
-import itertools
-import os
+import functools
 import warnings
 
 import pytest
 import torch
-from support import assert_identical, deterministic_algorithms, stressed
-from torch.utils._pytree import tree_leaves, tree_map_only
+from sample_tables import (
+    Sample,
+    as_operands,
+    assert_none_dropped_out,
+    check_table,
+    copies_of,
+    gradients,
+    load,
+    plain_cases,
+    tensors_in,
+)
+from torch.utils._pytree import tree_map_only
 
-import remat
+UNINITIALIZED = "it returns uninitialized memory, which has no bits to compare"
+JITERATOR = "it has no kernel for the CPU, and compiles slowly for a GPU"
+# An op is left out by its name, in all modes; or as "name(out=)", in those with out=.
+LEFT_OUT = {
+    "empty": UNINITIALIZED,
+    "empty_like": UNINITIALIZED,
+    "empty_permuted": UNINITIALIZED,
+    "empty_strided": UNINITIALIZED,
+    "new_empty": UNINITIALIZED,
+    "new_empty_strided": UNINITIALIZED,
+    "torch.ops.aten._efficient_attention_forward": "without dropout, the seed that it returns is uninitialized",
+    "torch.ops.aten._flash_attention_forward": "without dropout, the seed that it returns is uninitialized",
+    "jiterator_2inputs_2outputs": JITERATOR,
+    "jiterator_4inputs_with_extra_args": JITERATOR,
+    "jiterator_binary": JITERATOR,
+    "jiterator_binary_return_by_ref": JITERATOR,
+    "jiterator_unary": JITERATOR,
+    "_batch_norm_with_update(out=)": "its outs have other names than out",
+    "equal(out=)": "it returns a bool, and has no out",
+    "histogramdd(out=)": "no overload of it takes an out",
+    "sparse.sampled_addmm(out=)": "its out must be sparse",
+}
+LEFT_OUT_ON = {
+    "cpu": {
+        "nn.functional.batch_norm.without_cudnn": "the table has it for CUDA only",
+        "torch._scaled_mm_v2": "PyTorch 2.11 has no kernel for the CPU",
+    },
+    "cuda": {},
+}
 
-SAMPLES_OF_EACH = int(os.environ.get("REMAT_OP_SAMPLES", 3))
-SHARDS = 4
-
-
-@pytest.fixture(scope="module")
-def op_db():
-    from torch.testing._internal.common_methods_invocations import op_db
-
-    # That import forbids changes to torch.backends, which other tests make.
-    torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True
-    # Uninitialized memory, such as attention's seed without dropout, has no bits to compare. Jiterator compiles slowly.
-    return [op for op in op_db if not any(part in op.name for part in ("empty", "_attention_forward", "jiterator"))]
-
-
-def trusted(tensor):
-    """What is made from a module's buffer has lineage, although the buffer is older than the budget."""
-    module = torch.nn.Identity()
-    module.register_buffer("sample", tensor)
-    return module(tensor)
-
-
-def run(op, sample, device):
-    def as_a_result(tensor):
-        is_plain = tensor.layout == torch.strided and tensor.device.type == torch.device(device).type
-        if not is_plain or tensor.numel() == 0:
-            return tensor
-        # A copy of its whole storage keeps the strides and the offset. On the CPU, a tiny one would not be evicted.
-        whole = tensor.detach().as_strided([tensor.untyped_storage().nbytes() // tensor.element_size()], [1], 0)
-        roomy = torch.cat([trusted(whole), whole.new_zeros(64)])
-        return roomy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).requires_grad_(
-            tensor.requires_grad
-        )
-
-    torch.manual_seed(0)
-    first, args, kwargs = tree_map_only(torch.Tensor, as_a_result, (sample.input, sample.args, sample.kwargs))
-    results = tree_leaves(op(first, *args, **kwargs))
-    inputs = [each for each in tree_leaves((first, args, kwargs)) if isinstance(each, torch.Tensor)]
-    ends = [
-        each
-        for each in results
-        if isinstance(each, torch.Tensor) and each.requires_grad and each.layout == torch.strided
-    ]
-    leaves = [each for each in inputs if each.requires_grad]
-    gradients = []
-    if ends and leaves:
-        gradients = torch.autograd.grad(ends, leaves, [torch.ones_like(end) for end in ends], allow_unused=True)
-    return [0, results, inputs, gradients]
+# How to make the out= tensor for a result.
+OUTS = {
+    "out of the right size": lambda shape, **options: torch.ones(shape, **options),
+    "out that grows from nothing": lambda shape, **options: torch.empty(0, **options),
+    "out that outgrows a buffer": lambda shape, **options: torch.ones(shape.numel() // 2, **options)[:0],
+}
+MODES = ["gradients", "no gradients", "operands on the host", *OUTS]
 
 
-def assert_identical_but_for_rounding_in_gradients(actual, expected):
-    assert_identical(actual[:-1], expected[:-1])
-    torch.testing.assert_close(actual[-1], expected[-1], equal_nan=True)
+def run(op, operands, mode, make_outs):
+    sources = None if mode == "operands on the host" else []
+    first, args, kwargs = inputs = copies_of(operands, sources)
+    out = {"out": tree_map_only(functools.partial, lambda make: make(), make_outs)} if mode in OUTS else {}
+    with torch.set_grad_enabled(mode != "no gradients"):
+        results = op(first, *args, **kwargs | out)
+    return [results, tensors_in(inputs), out], gradients(results, inputs)
 
 
-def checks_for(op, kind):
-    """Pairs of whether to ask PyTorch for deterministic algorithms, and how to compare."""
-    # PyTorch marks the ops whose backward kernels use atomics. Two equal runs prove nothing there: the gradient of one
-    # sample of grid_sample is the same in 97 runs of 100.
-    if kind == "cuda" and op.gradcheck_nondet_tol > 0:
-        return [(False, assert_identical_but_for_rounding_in_gradients), (True, assert_identical)]
-    return [(False, assert_identical)]
+def outs_for(op, operands, mode):
+    first, args, kwargs = copies_of(operands, None)
+    results = op(first, *args, **kwargs)
+
+    def maker(result):
+        return functools.partial(OUTS[mode], result.shape, dtype=result.dtype, device=result.device)
+
+    return maker(results) if isinstance(results, torch.Tensor) else tuple(maker(each) for each in results)
 
 
-def plain_result(op, sample, device, compare):
-    """None if PyTorch alone fails on the sample, or does not repeat itself."""
-    try:
-        result = run(op, sample, device)
-        compare(run(op, sample, device), result)
-    except Exception:
-        return None
-    return result
-
-
-@pytest.mark.parametrize("shard", range(SHARDS))
-def test_op_samples(op_db, device, shard):
-    warnings.simplefilter("ignore")
+def samples_of(op, device, mode):
     kind = torch.device(device).type
-    failures, ops, samples, recomputations = [], set(), 0, 0
-    for op in op_db[shard::SHARDS]:
-        dtype = next(
-            (each for each in (torch.float32, torch.int32, torch.complex64) if each in op.supported_dtypes(kind)), None
-        )
-        if dtype is None:
+    supported = op.supported_dtypes(kind)
+    preferred = [torch.float32, torch.int32, torch.complex64, *sorted(supported, key=str)]
+    dtype = next((each for each in preferred if each in supported), None)
+    if dtype is None:
+        return
+    has_gradient = (
+        mode in ("gradients", "operands on the host")
+        and op.supports_autograd
+        and dtype in op.supported_backward_dtypes(kind)
+        and (dtype.is_floating_point or dtype.is_complex)
+    )
+
+    def prepare(operands):
+        return functools.partial(run, op, operands, mode, outs_for(op, operands, mode) if mode in OUTS else None)
+
+    # op.sample_inputs() inspects the whole stack, which takes longer than all else here.
+    for sample in op.sample_inputs_func(op, device, dtype, has_gradient):
+        # That driver takes its first pivots from uninitialized memory, so two equal runs prove nothing.
+        if sample.kwargs.get("driver") == "gelsy":
             continue
-        has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes(kind) and dtype != torch.int32
-        for sample in itertools.islice(op.sample_inputs(device, dtype, requires_grad=has_gradient), SAMPLES_OF_EACH):
-            for is_deterministic, compare in checks_for(op, kind):
-                with deterministic_algorithms(is_deterministic):
-                    if (expected := plain_result(op, sample, device, compare)) is None:
-                        continue
-                    if compare is assert_identical:
-                        ops.add(op.full_name)
-                        samples += 1
-                    with stressed(device):
-                        try:
-                            compare(run(op, sample, device), expected)
-                        except Exception as error:
-                            failures.append(f"{op.full_name}: {str(error)[:200]}")
-                        recomputations += remat.stats().recomputations
-    print(f"\nop_db on {kind}: {samples} samples of {len(ops)} ops, bit for bit, with {recomputations} recomputations")
-    assert not failures
-    assert len(ops) > 140 and recomputations > samples
+        operands = as_operands((sample.input, sample.args, sample.kwargs), device)
+        has_atomics = kind == "cuda" and op.gradcheck_nondet_tol > 0 and has_gradient
+        yield Sample(functools.partial(prepare, operands), has_atomics)
+
+
+def entries(device, mode):
+    left_out = LEFT_OUT | LEFT_OUT_ON[torch.device(device).type]
+    for op in load("common_methods_invocations").op_db:
+        name = f"{op.full_name}(out=)" if mode in OUTS else op.full_name
+        if op.full_name not in left_out and name not in left_out and (op.supports_out or mode not in OUTS):
+            yield name, samples_of(op, device, mode)
+
+
+def test_no_op_drops_out(device):
+    """The other test fails for that too, but this one names the ops of all modes at once."""
+    warnings.simplefilter("ignore")
+    reasons = {}
+    for mode in MODES:
+        for name, samples in entries(device, mode):
+            if (why := plain_cases(name, samples, 1)[1]) is not None:
+                reasons.setdefault(name, why)
+    assert_none_dropped_out(reasons)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_op_samples(device, mode):
+    has_host = mode == "operands on the host"
+    stats, cases = check_table(f"op_db, {mode}", entries(device, mode), device, has_host)
+    assert cases > (300 if mode in OUTS else 600)
+    assert (stats.offloads if has_host else stats.recomputations) > cases
