@@ -1,11 +1,13 @@
 """Trains with DistributedDataParallel and with FSDP2 as one rank of torchrun's, and saves the results in a folder.
 
-It knows nothing of remat, beyond asking for the statistics if remat started it.
+It knows nothing of remat, beyond changing the budget and asking for the statistics if remat started it.
 """
 
 import contextlib
+import gc
 import os
 import sys
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -59,6 +61,35 @@ def train(wrap, device):
     ]
 
 
+def scatter_evicted_parts(device, remat):
+    parts = [torch.full([4096], rank + 1.0, device=device) for rank in range(dist.get_world_size())]
+    if remat:
+        remat._C.evict_all(str(device))
+    dist.scatter(own := torch.empty(4096, device=device), parts if dist.get_rank() == 0 else None)
+    return own.cpu()
+
+
+def train_beyond_the_budget(device, remat):
+    """The weights take 6 MiB, and so do the gradients and DistributedDataParallel's buckets."""
+    if remat:
+        gc.collect()
+        remat.set_budget(remat.stats().resident_bytes + (5 << 20), host="64MiB", device=device)
+    torch.manual_seed(0)
+    model = nn.Sequential(*[nn.Linear(256, 256) for _ in range(24)]).to(device)
+    # The constructor sends 250 MiB at a time, which is little beside a real budget.
+    broadcast = dist._broadcast_coalesced
+    with mock.patch.object(dist, "_broadcast_coalesced", lambda *given: broadcast(*given[:2], 1 << 19, given[3])):
+        # Otherwise the first step has one bucket for all gradients.
+        wrapped = DistributedDataParallel(model, bucket_cap_mb=0.5, find_unused_parameters=True)
+    torch.manual_seed(1 + dist.get_rank())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(3):
+        wrapped(torch.randn(8, 256, device=device)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [each.sum().item() for each in model.parameters()]
+
+
 def main(device_name, folder):
     device = torch.device(device_name)
     if device.type == "cuda":
@@ -72,6 +103,8 @@ def main(device_name, folder):
         if remat:
             results[wrap.__name__]["stats"] = remat.stats().to_json()
             remat.reset_stats()
+    results["scattered"] = scatter_evicted_parts(device, remat)
+    results["offloaded"] = train_beyond_the_budget(device, remat)
     torch.save(results, f"{folder}/{dist.get_rank()}.pt")
     dist.destroy_process_group()
 

@@ -74,6 +74,23 @@ def check_same_bits(program, device, budget=None, room=None):
     return stats
 
 
+def on_the_host(program, device, room=4 * MIB, host=64 * MIB):
+    """Runs the program plainly, and then with a host budget, and `room` bytes on the device."""
+
+    def run():
+        torch.manual_seed(0)
+        return program()
+
+    expected = run()
+    with remat.budget(bytes_before_any_tensor(device) + room, host=host, device=device):
+        actual = run()
+        stats = remat.stats(device)
+    assert_identical(actual, expected)
+    assert stats.peak_bytes <= stats.budget_bytes and stats.host_peak_bytes <= stats.host_budget_bytes == host
+    assert stats.offloads > 0 and stats.reloaded_bytes > 0
+    return stats
+
+
 def bytes_before_any_tensor(device):
     with remat.budget("1GiB", device=device):
         return remat.stats(device).resident_bytes

@@ -1,34 +1,19 @@
 """With a host budget, models that are larger than the budget train with the same bits."""
 
+import copy
 import io
+import pickle
 import signal
 import time
 
 import pytest
 import torch
-from support import MIB, assert_identical, bytes_before_any_tensor, mlp, small_llama
+from support import MIB, assert_identical, bytes_before_any_tensor, mlp, on_the_host, small_llama
 
 import remat
 
 # Its weights take 6 MiB.
 SHAPE = {"width": 256, "depth": 24}
-
-
-def on_the_host(program, device, room=4 * MIB, host=64 * MIB):
-    """Runs the program plainly, and then with a host budget, by default in less than the model's weights."""
-
-    def run():
-        torch.manual_seed(0)
-        return program()
-
-    expected = run()
-    with remat.budget(bytes_before_any_tensor(device) + room, host=host, device=device):
-        actual = run()
-        stats = remat.stats(device)
-    assert_identical(actual, expected)
-    assert stats.peak_bytes <= stats.budget_bytes and stats.host_peak_bytes <= stats.host_budget_bytes == host
-    assert stats.offloads > 0 and stats.reloaded_bytes > 0
-    return stats
 
 
 @pytest.mark.parametrize("kind", [{"fused": True}, {"foreach": True}, {"foreach": False}], ids=str)
@@ -150,6 +135,92 @@ def test_trainer_saves_and_resumes_a_larger_model(device, tmp_path):
     assert_identical(ours, plain)
 
 
+def save_with_accelerate(model, folder):
+    import accelerate
+
+    accelerate.utils.save(model.state_dict(), folder / "model.safetensors", safe_serialization=True)
+
+
+def save_with_the_hub(model, folder):
+    import huggingface_hub
+
+    huggingface_hub.save_torch_model(model, folder, max_shard_size="2MB")
+
+
+LOOKS = {
+    "deepcopy": lambda model, _: copy.deepcopy(model.state_dict()),
+    "pickle": lambda model, _: pickle.loads(pickle.dumps(model)),
+    "storages": lambda model, _: {each.untyped_storage().nbytes() for each in model.parameters()},
+    "compile": lambda model, _: torch.compile(model, backend="aot_eager")(model[0][0].bias.detach()),
+    "accelerate": save_with_accelerate,
+    "hub": save_with_the_hub,
+}
+
+
+@pytest.mark.parametrize("look", LOOKS.values(), ids=LOOKS.keys())
+def test_looking_at_a_larger_model_does_not_keep_it_on_the_device(device, tmp_path, look):
+    folders = []
+
+    def program():
+        model = mlp(device, **SHAPE).eval()
+        folders.append(tmp_path / str(len(folders)))
+        folders[-1].mkdir()
+        look(model, folders[-1])
+        if remat._C.has_budget(device):
+            assert "tensors whose raw pointer was taken" not in remat.stats().unevictable
+        model(torch.randn(8, 256, device=device)).sum().backward()
+        return [each.grad.sum().item() for each in model.parameters()]
+
+    on_the_host(program, device)
+    plain, ours = ({file.name: file.read_bytes() for file in folder.iterdir()} for folder in folders)
+    assert ours == plain
+
+
+def test_an_empty_tensor_that_is_never_written_needs_no_room(device):
+    with remat.budget(bytes_before_any_tensor(device) + 4 * MIB, host=64 * MIB, device=device):
+        warm_up = torch.empty(3, 4 * MIB, device=device)
+        assert (warm_up.shape, warm_up.device) == ((3, 4 * MIB), torch.device(device))
+        with pytest.raises(remat.OutOfMemory):
+            warm_up.zero_()
+        with pytest.raises(remat.OutOfMemory):
+            torch.empty(32 * MIB, device=device)
+        remat.set_budget("1GiB", host=64 * MIB, device=device)
+        assert warm_up.fill_(2).min().item() == 2
+
+
+def test_a_larger_model_is_loaded_straight_to_the_device_on_cuda(cuda, tmp_path):
+    import transformers
+
+    small_llama("cpu", hidden_size=128, intermediate_size=768).save_pretrained(tmp_path)
+
+    def program():
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="auto")
+        assert {each.device for each in model.parameters()} == {torch.device(cuda)}
+        return model(torch.randint(512, (2, 8), device=cuda)).logits.tolist()
+
+    on_the_host(program, cuda)
+
+
+def test_an_update_in_parts_changes_all_of_its_tensors_or_none(device):
+    outcomes = set()
+    # The list takes 8 MiB. The larger of these host budgets leave room for its last and largest tensor.
+    for host_mib in (5, 6, 7, 12):
+        with remat.budget(bytes_before_any_tensor(device) + 4 * MIB, host=host_mib * MIB, device=device):
+            sizes = [3 * MIB // 4] + [MIB // 16] * 20
+            weights = [torch.zeros(size, device=device).requires_grad_() for size in sizes][::-1]
+            remat._C.survey_module(module := torch.nn.ParameterList(weights))
+            try:
+                with torch.no_grad():
+                    torch._foreach_add_(weights, 1.0)
+                outcomes.add(expected := 1)
+            except remat.OutOfMemory:
+                outcomes.add(expected := 0)
+            remat.set_budget("1GiB", host=host_mib * MIB, device=device)
+            assert {each.max().item() for each in weights} == {expected}
+            del weights, module
+    assert outcomes == {0, 1}
+
+
 def test_ctrl_c_among_the_copies_loses_nothing(device):
     def program():
         model = mlp(device, **SHAPE)
@@ -177,7 +248,7 @@ def test_ctrl_c_among_the_copies_loses_nothing(device):
 
 
 def test_plans_send_activations_to_the_host_though_the_model_fits(device):
-    width = 2048 if device == "cuda" else 256  # or else the kernels are too short to hide a copy
+    width = 256 if device == "cpu" else 2048  # or else the kernels are too short to hide a copy
 
     def program():
         model = mlp(device, width=width, depth=8)

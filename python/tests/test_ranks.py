@@ -31,6 +31,8 @@ def test_two_ranks_train_to_the_same_bits(device, tmp_path):
 
     for rank in range(2):
         plain, budgeted = (torch.load(tmp_path / name / f"{rank}.pt") for name in ("plain", "budgeted"))
+        for part in ("scattered", "offloaded"):
+            assert_identical(budgeted[part], plain[part])
         for way in ("replicated", "sharded"):
             assert_identical(budgeted[way]["weights"], plain[way]["weights"])
             stats = json.loads(budgeted[way]["stats"])

@@ -8,7 +8,7 @@ import threading
 import numpy
 import pytest
 import torch
-from support import assert_identical, check_same_bits, mlp, run_python, stressed, train
+from support import assert_identical, check_same_bits, mlp, stressed, train
 from torch.utils.data import DataLoader, TensorDataset
 
 import remat
@@ -221,21 +221,3 @@ def test_graph_capture_on_cuda_is_refused_clearly(cuda):
             x + 1
         assert (x + 1).sum().item() == 20
         assert torch.rand(3, device=cuda).max() < 1
-
-
-def test_an_extension_that_reads_const_pointers(tmp_path):
-    source = """
-        import torch, remat
-        from torch.utils.cpp_extension import load_inline
-        remat.set_budget("64MiB", device="cpu")
-        extension = load_inline("first_element", '''
-            #include <torch/csrc/autograd/python_variable.h>
-            PYBIND11_MODULE(first_element, module) {
-              module.def("read", [](const at::Tensor& x) { return *x.const_data_ptr<float>(); });
-            }''', build_directory=".", no_implicit_headers=True, extra_cflags=["-O0"])
-        x = torch.full([5000], 3.0) + 4
-        remat._C.evict_all("cpu")
-        print(remat._C.is_evicted(x), extension.read(x))
-    """
-    finished = run_python(tmp_path, source, cwd=tmp_path)
-    assert finished.stdout.split() == ["True", "7.0"], finished.stderr

@@ -274,26 +274,6 @@ def test_a_result_outlives_a_write_to_the_weights(device):
     check_same_bits(program, device)
 
 
-def test_switches_that_change_before_a_recomputation(device):
-    def program():
-        x = torch.randn(200_000, device=device)
-        a = torch.randn(256, 256, device=device)
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        torch.set_default_dtype(torch.float64)
-        torch.set_float32_matmul_precision("medium")
-        try:
-            results = x.sum().expand(2000) * x[:2000], torch.arange(2000, device=device).view(2, -1) / 3, a @ a
-        finally:
-            torch.set_num_threads(threads)
-            torch.set_default_dtype(torch.float32)
-            torch.set_float32_matmul_precision("highest")
-        with torch.autocast(torch.device(device).type), torch.inference_mode():
-            return [result.clone() for result in results]
-
-    check_same_bits(program, device)
-
-
 def test_an_op_that_may_not_repeat_is_never_run_twice(device):
     with remat.budget("1GiB", device=device), threads(2):
         index, rows = torch.randint(10, (5000,), device=device), torch.randn(5000, 100, device=device)

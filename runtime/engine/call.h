@@ -54,6 +54,8 @@ struct Call {
   // The same, whether or not it is read; if it is, it is also the last of the inputs. Should it have no lineage by the
   // time that the call runs, it is written as state instead, and the call has no output.
   Value* target = nullptr;
+  // Of other inputs' versions that outputs replace, and whose blocks the caller has dropped.
+  size_t replaced_bytes = 0;
   // False if a second run might give other bits: the outputs then get no lineage.
   bool replayable = true;
 

@@ -2,6 +2,8 @@
 
 #include <remat/base/error.h>
 
+#include <absl/cleanup/cleanup.h>
+
 #include <algorithm>
 
 namespace remat::internal {
@@ -77,7 +79,7 @@ Value* Engine::allocate_inside(size_t bytes, const char* name, size_t hint) {
   Value* value = lineage_.add_value(bytes, name);
   value->was_computed = runner_.is_recomputing();
   live_bytes_ += value->bytes;
-  if (live_bytes_ > arena().capacity()) residency_.set_short(true);
+  if (live_bytes_ - doubled_bytes_ > arena().capacity()) residency_.set_short(true);
   place_or_forget(value, hint);
   return value;
 }
@@ -146,6 +148,9 @@ Values Engine::try_execute(Call& call) {
   const bool keeps_recipe = call.replayable && !outputs.empty() && !call.allocates;
   if (keeps_recipe) Lineage::adopt_outputs(recipe);
 
+  doubled_bytes_ = call.replaced_bytes + (call.overwritten_input >= 0 ? outputs[0]->bytes : 0);
+  const absl::Cleanup ended = [&] { doubled_bytes_ = 0; };
+
   const auto on_destroy_value = [this](Value* value) { on_destroy(value); };
   try {
     runner_.run_first(recipe, call.state, hints);
@@ -201,6 +206,13 @@ void Engine::on_destroy(Value* value) {
   observers_.tell<&Observer::on_destroy>(*value);
   if (value->is_debt() && debts_.count() > 0) debts_.remove(value);
   residency_.on_destroy(value);
+}
+
+void Engine::open_spare_hole(size_t bytes) {
+  if (residency_.is_short() || live_bytes_ > arena().capacity()) return;
+  bytes = align_down(std::min(bytes, arena().capacity() - live_bytes_));
+  make_way(bytes, arena().capacity());
+  if (bytes > 0 && arena().best_hole_outside(bytes, 0, 0) == nullptr) residency_.join_holes(bytes);
 }
 
 void Engine::materialize(std::span<Value* const> values) {

@@ -46,6 +46,11 @@ class Engine {
   Value* allocate_inside(size_t bytes, const char* name, size_t hint);
   void release_inside(Value* value);
 
+  // While the program fits, joins up to this many spare bytes into one hole. It frees debts and moves, and never
+  // evicts. That serves work which will allocate between blocks that cannot move, and settles which values have
+  // lineage.
+  void open_spare_hole(size_t bytes);
+
   void materialize(std::span<Value* const> values);
   // Materializes the value. The offset holds until the next call that can allocate.
   size_t locate(Value* value);
@@ -132,6 +137,7 @@ class Engine {
   uint32_t depth_limit_ = kDefaultDepthLimit;
   size_t trim_at_ = SIZE_MAX;  // recipes
   size_t live_bytes_ = 0;
+  size_t doubled_bytes_ = 0;  // of those, the old versions that the running call replaces
   Debts debts_;
   bool needs_review_ = false;
   int64_t review_credit_ = 0;

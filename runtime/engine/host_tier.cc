@@ -97,6 +97,12 @@ void HostTier::settle_for_reading(const Value& value) noexcept {
   if (copy && copy->direction == Direction::kToDevice) join(value);
 }
 
+void HostTier::read(const Value& value, absl::FunctionRef<void(const std::byte*)> read) {
+  join(value);
+  const Stay& stay = stays_[value];
+  link_->work_on_host(stay.latest_copies, value.bytes, [&](std::byte* host) { read(host + stay.block->offset); });
+}
+
 void HostTier::forget(Value* value) noexcept {
   if (!value->on_host) return;
   Stay& stay = stays_[*value];

@@ -57,6 +57,8 @@ class HostTier final : private Tenants {
     if (value.on_host) join(value);
   }
   void settle_for_reading(const Value& value) noexcept;
+  // Shows `read` the host's bytes of a value that is there, once they have arrived.
+  void read(const Value& value, absl::FunctionRef<void(const std::byte*)> read);
   // Call before the value is written or destroyed.
   void forget(Value* value) noexcept;
   // Call when a value has become resident or has ceased to be.

@@ -156,6 +156,11 @@ void Residency::resize(size_t capacity) {
   counters_.peak_bytes = arena_.used_bytes();
 }
 
+void Residency::join_holes(size_t bytes) {
+  bytes = std::min(bytes, arena_.joinable_bytes());
+  if (bytes > 0 && arena_.best_hole_outside(bytes, 0, 0) == nullptr) open_hole(arena_, bytes, *this);
+}
+
 size_t Residency::vacate(size_t bytes) {
   const Block* lowest = arena_.lowest();
   if (lowest == nullptr || (lowest->is_hole() && lowest->bytes >= bytes)) return 0;

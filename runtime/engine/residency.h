@@ -84,6 +84,8 @@ class Residency final : private Tenants {
   // the new end. Above it, the block leaves the arena with its bytes untouched, and its value is good only to release.
   void resize(size_t capacity);
 
+  // Opens a hole of this size by moves, or else the largest that moves can.
+  void join_holes(size_t bytes);
   // Returns the start of a hole of this size, or else of the largest. If need be, all blocks move up to open it.
   size_t vacate(size_t bytes);
   // Whether the live values alone have passed the budget. Until then a hole is opened by moves, as on a plain device.

@@ -23,7 +23,7 @@ inline size_t added_bytes(const Call& call) {
   if (call.target != nullptr) return bytes;
   for (const size_t output : call.output_bytes.subspan(call.overwritten_input >= 0 ? 1 : 0))
     bytes += block_bytes(output);
-  return bytes;
+  return bytes - call.replaced_bytes;
 }
 
 struct Recipe;

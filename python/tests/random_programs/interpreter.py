@@ -19,6 +19,8 @@ class Statement:
     spoils: tuple[str, ...] = ()
     # How many blocks it makes immovable, by letting their pointers escape.
     pins: int = 0
+    # It raises after remat has given up the bytes that it was to overwrite, so those are recomputed.
+    fails_to_overwrite: bool = False
     has_threads: bool = False
     # The positions of earlier statements without which it would be forbidden, and not just fail.
     needs: tuple[int, ...] = ()

@@ -208,7 +208,8 @@ def out_that_is_resized(b):
         f"index_select({source}, 0, {distinct_indices(b, len(b[source]))}",
         f"randn({b.rows()}, {b.width}",
     )
-    b.emit(f"torch.{call}, out={out})")
+    # PyTorch makes randn of two ops, a resize and a fill.
+    b.emit(f"torch.{call}, out={out})", spoils=(out,) * call.startswith("randn"))
 
 
 @kind(1.5)
@@ -255,7 +256,8 @@ def copy_whole(b):
 def composite_that_reads_memory(b):
     t = b.tensor(is_matrix)
     if b.chance(0.5):
-        b.assign(f"F.max_pool1d({t}, {min(b.number(1, 3), b[t].shape[1])})")
+        # On the CPU it writes its result through a pointer, outside any op.
+        b.assign(f"F.max_pool1d({t}, {min(b.number(1, 3), b[t].shape[1])})", pins=1)
         return
     # The indices must be on the CPU. They are a few of many, as a row of a table is.
     table = b.find("i") or b.assign(f"torch.arange({b.one_of(4, 600, 2000)}) + 1", "i")
@@ -266,8 +268,9 @@ def composite_that_reads_memory(b):
 def mistake(b):
     t = b.tensor(is_writable)
     wrong = f"{t}.new_ones({b[t].shape[-1] + 1}, {b[t].shape[-1] + 1})"
-    call = b.one_of(f"{t}.add_({wrong})", f"{t} @ {wrong}", f"{t}.copy_({wrong})", f"{t}.random_(5, 2)")
-    b.emit(f"with reading_errors():\n    {call}")
+    overwrites = f"{t}.copy_({wrong})", f"{t}.random_(5, 2)"
+    call = b.one_of(f"{t}.add_({wrong})", f"{t} @ {wrong}", *overwrites)
+    b.emit(f"with reading_errors():\n    {call}", fails_to_overwrite=call in overwrites)
 
 
 @kind(1, share=0.15)

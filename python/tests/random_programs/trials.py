@@ -146,7 +146,8 @@ class TrialRun:
 
     def _check_account(self, stats):
         self.counts.update(recomputations=stats.recomputations, offloads=stats.offloads, moves=stats.moves)
-        if self.trial.pressure == "fitting" and not self.trial.plant and stats.recomputations > 0:
+        has_failure = self.trial.plant or any(each.fails_to_overwrite for each in self.plain.statements)
+        if self.trial.pressure == "fitting" and not has_failure and stats.recomputations > 0:
             raise Fault("recomputation in a fitting budget", details=repr(stats))
         if stats.peak_bytes > stats.budget_bytes or stats.host_peak_bytes > stats.host_budget_bytes:
             raise Fault("a peak above the budget", details=repr(stats))

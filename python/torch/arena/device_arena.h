@@ -106,6 +106,9 @@ class DeviceArena final : private Memory, private Observer {
   void note_pass(Pass pass);
   // Grows the arena by what has been freed outside it, and returns whether it grew. Call between steps, or when short.
   bool take_over_freed_memory();
+  // For where OutOfMemory cannot be thrown. If the action does not fit, it runs again beyond the budget, with a
+  // warning.
+  void do_at_any_cost(absl::FunctionRef<void()> action);
   // Applies a new memory fraction of PyTorch's.
   void refit() { fit_to(budget_); }
   // What can still be allocated, and all that there is, as if the budget and the host budget together were the card.

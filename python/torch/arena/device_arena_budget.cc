@@ -61,6 +61,22 @@ void DeviceArena::fit_to(std::optional<size_t> budget) {
   if (budget && device_.is_cuda()) commit(0, engine_.arena().capacity());
 }
 
+void DeviceArena::do_at_any_cost(absl::FunctionRef<void()> action) {
+  try {
+    return action();
+  } catch (const OutOfMemory&) {
+    if (engine_.residency().failure_was_planted()) return action();
+  }
+  const std::string note =
+      "the budget was passed for a moment, to recompute a tensor that C++ code read outside any op";
+  if (std::ranges::find(notes_, note) == notes_.end()) warn(note);
+  add_note(note);
+  const std::optional<size_t> budget = budget_;
+  fit_to(std::nullopt);
+  action();
+  fit_to(budget);
+}
+
 void DeviceArena::clear_budget() {
   if (!is_active()) return;
   Stats last = stats();

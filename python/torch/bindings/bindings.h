@@ -20,6 +20,9 @@ void bind_storages(py::module_& module);
 // Of a tensor or a storage, as storage_near_arena() has it. Null for any other object.
 c10::StorageImpl* storage_of(py::handle object);
 
+// The next call of each module looks at all of its tensors again.
+void survey_modules_anew();
+
 // Tells the running profiles of a module's call.
 void note_call(Origin origin, const std::vector<at::Tensor>& inputs, const std::vector<at::Tensor>& outputs);
 

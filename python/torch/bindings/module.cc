@@ -37,6 +37,7 @@ void bind_budgets(py::module_& module) {
     }
     if (arena->device().is_cpu()) Shadow::handle_faults();
     watch_ops();
+    survey_modules_anew();
     arena->with_turn([&] {
       // The host's grows first and shrinks last, so that tensors always have the most room.
       const size_t before = arena->host_budget();

@@ -3,6 +3,7 @@
 #include <remat/python/torch/bindings/bindings.h>
 
 #include <remat/python/torch/ops/dispatch.h>
+#include <remat/python/torch/ops/kernel.h>
 #include <remat/python/torch/ops/origins.h>
 #include <remat/python/torch/storage/exposure.h>
 
@@ -14,7 +15,7 @@ struct KnownModule {
 
   ModuleTag tag;
   py::weakref watch;  // forgets the module when it goes
-  uint64_t last_survey = 0;
+  uint64_t last_round = 0;
 };
 
 struct LastingTensor {
@@ -42,13 +43,24 @@ class Modules {
     return found == owners_.end() ? kNoModule : found->second;
   }
 
-  // Names the module's descendants, and lists their tensors.
+  // Names the module's descendants, and lists their tensors. It passes over those that were visited in this round,
+  // which lasts until the program has run about as many ops as the round has made visits. So thousands of modules that
+  // each hold one large one do not each pay for it.
   std::vector<LastingTensor> survey(py::handle module) {
+    constexpr uint64_t kVisitsPerOp = 2;
+    if (kVisitsPerOp * (count_launches() - launches_before_round_) >= visits_in_round_) begin_round();
     std::vector<LastingTensor> tensors;
-    ++surveys_;
     if (owners_.size() > kMostOwners) owners_.clear();
-    visit(module, know(module), tensors);
+    KnownModule& known = know(module);
+    known.last_round = 0;
+    visit(module, known, tensors);
     return tensors;
+  }
+
+  void begin_round() {
+    ++round_;
+    visits_in_round_ = 0;
+    launches_before_round_ = count_launches();
   }
 
  private:
@@ -72,7 +84,8 @@ class Modules {
   }
 
   void visit(py::handle module, KnownModule& known, std::vector<LastingTensor>& tensors) {  // NOLINT(misc-no-recursion)
-    if (std::exchange(known.last_survey, surveys_) == surveys_) return;
+    if (std::exchange(known.last_round, round_) == round_) return;
+    ++visits_in_round_;
     const py::dict attributes = module.attr(dict_);
     for (const auto& [group, name] : {std::pair(&parameters_, "parameters"), std::pair(&buffers_, "buffers")}) {
       for (const auto& [key, tensor] : entries(attributes, *group)) {
@@ -91,7 +104,9 @@ class Modules {
 
   absl::node_hash_map<PyObject*, KnownModule> known_;
   absl::flat_hash_map<PyObject*, ModuleId> owners_;
-  uint64_t surveys_ = 0;
+  uint64_t round_ = 1;
+  uint64_t visits_in_round_ = 0;
+  uint64_t launches_before_round_ = 0;
   py::str dict_ = "__dict__";
   py::str parameters_ = "_parameters";
   py::str buffers_ = "_buffers";
@@ -147,8 +162,13 @@ void leave_optimizer(const py::dict& state) {
 
 }  // namespace
 
+void survey_modules_anew() { Modules::instance().begin_round(); }
+
 void bind_modules(py::module_& module) {
-  module.def("survey_module", [](py::handle model) { mark_all(Modules::instance().survey(model)); });
+  module.def("survey_module", [](py::handle model) {
+    Modules::instance().begin_round();
+    mark_all(Modules::instance().survey(model));
+  });
   module.def("enter_module", enter_module);
   module.def("leave_module", set_current_module);
   module.def("note_call", [](const std::vector<at::Tensor>& inputs, const std::vector<at::Tensor>& outputs) {

@@ -145,6 +145,8 @@ AtenKernel::AtenKernel(const Onward& onward, const OpTraits& traits, std::span<c
   for (size_t slot = 0; operands.empty() && !traits.is_random && slot < arguments.size(); ++slot) {  // as in arange
     if (arguments[slot].isDouble()) settings = mix(settings, std::bit_cast<uint64_t>(arguments[slot].toDouble()));
   }
+  if (traits.arithmetic == Arithmetic::kProduct && !operands.empty() && operands.back().is_out && !fills_its_out())
+    operands.back().access = Access::kUpdate;
   choose_device();
   arithmetic = traits.arithmetic;
   repeats_its_bits = repeats();
@@ -164,6 +166,17 @@ void AtenKernel::add_operand(const at::Tensor& tensor, Access access, size_t slo
   if (is_plain(*tensor.unsafeGetTensorImpl())) return;
   why_opaque = kInOtherLayout;
   is_collective = false;
+}
+
+// A product makes a larger `out` smaller, and leaves the rest of its storage as it was.
+bool AtenKernel::fills_its_out() const {
+  if (operands.size() < 3) return false;
+  const c10::TensorImpl& left = *operands[operands.size() - 3].tensor;
+  const c10::TensorImpl& right = *operands[operands.size() - 2].tensor;
+  if (left.dim() < 2 || right.dim() < 2) return false;
+  c10::DimVector sizes(left.sizes());
+  sizes.back() = right.sizes().back();
+  return operands.back().tensor->sizes() == c10::IntArrayRef(sizes);
 }
 
 void AtenKernel::choose_device() {
@@ -244,7 +257,8 @@ at::Tensor AtenKernel::result_without_bytes() {
   onward_.call(stack);
   const at::Tensor& layout = stack.back().toTensor();
   if (!is_plain(*layout.unsafeGetTensorImpl())) return {};
-  returned = {Binding(*layout.unsafeGetTensorImpl(), Binding::Source::kNothing, 0).view_of({nullptr, device})};
+  returned = {
+      Binding(*layout.unsafeGetTensorImpl(), Binding::Source::kNothing, 0).view_of(c10::DataPtr(nullptr, device))};
   return returned[0].toTensor();
 }
 

@@ -44,6 +44,7 @@ class AtenKernel final : public Kernel {
 
  private:
   void add_operand(const at::Tensor& tensor, Access access, size_t slot);
+  bool fills_its_out() const;
   void choose_device();
   bool repeats() const;
   bool has_float_dtype() const;

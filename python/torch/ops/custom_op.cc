@@ -231,6 +231,8 @@ HiddenTensor::HiddenTensor(const CustomOp& custom)
       op(&custom) {}
 
 void run_custom_op(Kernel& kernel) {
+  if (DeviceArena* arena = DeviceArena::find(kernel.device); arena != nullptr && arena->is_active())
+    arena->with_turn([&] { arena->engine().open_spare_hole(likely_allocations(kernel)); });
   const Tensors results = CustomCall(kernel).run();
   if (innermost_call == nullptr) return;
   for (const at::Tensor& result : results) {

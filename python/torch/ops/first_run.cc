@@ -61,6 +61,7 @@ Tensors FirstRun::execute() {
   }
   close_buffers();
   for (const Adoption& adoption : adoptions_) adopt(adoption, cause);
+  if (has_stopped_halfway_) std::rethrow_exception(failure_);
   return std::move(results_);
 }
 
@@ -69,6 +70,7 @@ Values FirstRun::try_execute() {
   state_.clear();
   written_.clear();
   overwritten_input_ = -1;
+  replaced_bytes_ = 0;
   has_lost_buffer_ = false;
   auto task = std::make_unique<KernelTask>(*this);
   why_no_lineage_ = find_why_no_lineage();
@@ -88,6 +90,7 @@ Values FirstRun::try_execute() {
                                   .cost_ns = habit_->record->cost_ns(),
                                   .signature = habit_->record->signature(),
                                   .overwritten_input = overwritten_input_,
+                                  .replaced_bytes = replaced_bytes_,
                                   .replayable = rerun_ != nullptr,
                                   .allocates = true,
                                   .only_writes = !kernel_.has_results && written_.empty()});
@@ -130,18 +133,7 @@ void FirstRun::run(const Placement& placement) {
       return results;
     });
   } catch (...) {
-    failure_ = std::current_exception();
-    if (allocations.request_count() > known_requests_) {
-      known_requests_ = allocations.request_count();
-      allocations.lay_out_workspace(until_failure_);
-      got_further_ = true;
-    }
-    for (const auto& [tensor, sizes, strides, offset] : layouts) {
-      if (tensor->sizes() != c10::IntArrayRef(sizes)) tensor->set_sizes_and_strides(sizes, strides, offset);
-    }
-    close_buffers();
-    if (allocations.found_no_hole()) throw NoHole();
-    throw;
+    return stop_after_failure(allocations, layouts);
   }
   if (allocations.failure() && !allocations.is_unusual) {
     const std::string note =
@@ -150,6 +142,37 @@ void FirstRun::run(const Placement& placement) {
     arena_.add_note(note);
     why_no_lineage_ = kMayNotRepeat;
   }
+  take_results(allocations);
+}
+
+// It throws, unless the kernel's writes so far must stand. The call then ends as if it had succeeded, with no lineage.
+void FirstRun::stop_after_failure(Allocations& allocations, std::span<const Layout> layouts) {
+  failure_ = allocations.found_no_hole() ? std::make_exception_ptr(NoHole()) : std::current_exception();
+  if (allocations.request_count() > known_requests_) {
+    known_requests_ = allocations.request_count();
+    allocations.lay_out_workspace(until_failure_);
+    got_further_ = true;
+  }
+  for (const auto& [tensor, sizes, strides, offset] : layouts) {
+    if (tensor->sizes() != c10::IntArrayRef(sizes)) tensor->set_sizes_and_strides(sizes, strides, offset);
+    if (allocations.find(tensor->unsafe_storage().data()) != nullptr)
+      results_.emplace_back(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensor));
+  }
+  // An `out` has grown already. Or an update has taken over its old version's block: PyTorch leaves it half written
+  // after a bad index, and to start again from the old version would take a recomputation.
+  const auto is_overwritten = [](const Buffer& buffer) { return buffer.access == Access::kOverwrite; };
+  const bool is_short = allocations.failure() && !allocations.found_no_hole();
+  has_stopped_halfway_ =
+      std::ranges::none_of(buffers_, is_overwritten) && (!results_.empty() || (!written_.empty() && !is_short));
+  if (!has_stopped_halfway_) {
+    results_.clear();
+    close_buffers();
+    std::rethrow_exception(failure_);
+  }
+  why_no_lineage_ = allocations.failure() ? kResized : "tensors that an op was writing when it raised an error";
+  if (allocations.failure() && !updates_for_good_ && !arena_.engine().residency().failure_was_planted())
+    failure_ = std::make_exception_ptr(StartAgain());
+  allocations.is_unusual = true;
   take_results(allocations);
 }
 
@@ -169,8 +192,7 @@ void FirstRun::take_results(Allocations& allocations) {
     pattern_.results.push_back(allocations.take_result(*request, position));
   }
   if (has_resized && why_no_lineage_ == nullptr) why_no_lineage_ = kResized;
-  habit_->family->may_allocate =
-      allocations.request_count() > 0 || std::ranges::any_of(kernel_.operands, &Operand::is_out);
+  habit_->family->may_allocate = allocations.request_count() > 0;
   if (allocations.is_unusual || kernel_.tunes_itself) return;
   allocations.lay_out_workspace(pattern_);
   if (has_resized) return;

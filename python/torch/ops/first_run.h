@@ -24,6 +24,9 @@ class FirstRun {
   FirstRun& operator=(const FirstRun&) = delete;
   ~FirstRun() { close_buffers(); }
 
+  // The kernel has changed its operands' storages, and must be launched anew.
+  struct StartAgain {};
+
   Tensors execute();
 
  private:
@@ -32,7 +35,8 @@ class FirstRun {
   // A storage, with all that the operands on it do.
   struct Buffer {
     const c10::Storage* storage;
-    c10::TensorImpl* tensor;  // one of them
+    c10::TensorImpl* tensor;  // the first of them
+    uint32_t first_operand;
     Access access;
     bool is_out;                        // all of them are
     ManagedStorage* managed = nullptr;  // in this arena
@@ -78,6 +82,7 @@ class FirstRun {
 
   Values try_execute();
   void run(const Placement& placement);
+  void stop_after_failure(Allocations& allocations, std::span<const Layout> layouts);
   void take_results(Allocations& allocations);
   void conclude(Call& call, Values& outputs);
   void adopt(const Adoption& adoption, const char* cause);
@@ -97,6 +102,7 @@ class FirstRun {
   absl::InlinedVector<Value*, 2> state_;
   absl::InlinedVector<ManagedStorage*, 2> written_;  // by output
   int overwritten_input_ = -1;
+  size_t replaced_bytes_ = 0;
   Rerun* rerun_ = nullptr;
 
   Pattern forecast_;
@@ -107,6 +113,7 @@ class FirstRun {
   bool has_begun_ = false;
   bool has_lost_buffer_ = false;  // a kernel has resized it, so the call must be put together again
   std::exception_ptr failure_;
+  bool has_stopped_halfway_ = false;
   // The requests up to the one that failed, in the attempt that got furthest.
   Pattern until_failure_;
   size_t known_requests_ = 0;

@@ -75,21 +75,25 @@ void FirstRun::prepare_first_attempt() {
   may_drop_forecast_ = is_forecast_ = habit_->pattern.has_value();
   forecast_ = is_forecast_ ? *habit_->pattern : habit_->family->pattern;
   if (arena_.engine().residency().is_short()) return;
-  const Engine& engine = arena_.engine();
-  // An update that has lineage could start again, but only by recomputing what it has spoilt.
-  if (std::ranges::none_of(buffers_, writes, &Buffer::access)) {
-    when_full_ = WhenFull::kFail;
-    size_t bytes = align_up(forecast_.workspace_bytes);
-    for (const Pattern::Result& result : forecast_.results) bytes += block_bytes(result.bytes);
-    if (engine.live_bytes() + bytes > engine.arena().capacity()) may_drop_forecast_ = is_forecast_ = false;
-  } else if (!is_forecast_ && habit_->family->may_allocate) {
-    constexpr size_t kTimesItsOperands = 8;
-    size_t bytes = 0;
-    for (const Operand& operand : kernel_.operands)
-      bytes += block_bytes(static_cast<size_t>(operand.tensor->numel()) * operand.tensor->itemsize());
-    ask_for_hole(std::min(kTimesItsOperands * bytes, spare_bytes(0)));
-    may_drop_forecast_ = true;
-  }
+  Engine& engine = arena_.engine();
+  size_t bytes = align_up(forecast_.workspace_bytes);
+  for (const Pattern::Result& result : forecast_.results) bytes += block_bytes(result.bytes);
+  if (engine.live_bytes() + bytes > engine.arena().capacity()) may_drop_forecast_ = is_forecast_ = false;
+  const auto can_start_again = [](const Buffer& buffer) {
+    return !writes(buffer.access) || buffer.is_out || buffer.access == Access::kOverwrite;
+  };
+  const bool is_restartable = std::ranges::all_of(buffers_, can_start_again);
+  if (is_restartable) when_full_ = WhenFull::kFail;
+  if (std::ranges::none_of(buffers_, writes, &Buffer::access)) return;
+  if (!is_restartable && !is_forecast_ && habit_->family->may_allocate)
+    bytes = std::max(bytes, likely_allocations(kernel_));
+  // This may end the lineage of what it writes, which must be known before the call is put together.
+  engine.open_spare_hole(bytes);
+  if (is_restartable || bytes == 0 || find_why_no_lineage() == nullptr) return;
+  // The copies that keep the old bytes for recipes must not take that hole.
+  arrange_without_lineage();
+  engine.make_writable(state_);
+  engine.open_spare_hole(bytes);
 }
 
 // Each such hole is twice as large as what is known, so that a kernel with many requests starts few times.
@@ -98,6 +102,7 @@ void FirstRun::prepare_larger_hole() {
   const size_t spare = spare_bytes(needed);
   if (!std::exchange(got_further_, false) || needed > spare) when_full_ = WhenFull::kEvict;
   ask_for_hole(std::max(needed, std::min(2 * needed, spare)));
+  arena_.engine().open_spare_hole(forecast_.workspace_bytes);
   may_drop_forecast_ = true;
 }
 

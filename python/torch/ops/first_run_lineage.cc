@@ -55,7 +55,7 @@ void FirstRun::gather_buffers() {
       continue;
     }
     ManagedStorage* managed = ManagedStorage::of(storage);
-    buffers_.push_back({&storages_[i], operand.tensor, access, operand.is_out,
+    buffers_.push_back({&storages_[i], operand.tensor, static_cast<uint32_t>(i), access, operand.is_out,
                         managed != nullptr && &managed->arena() == &arena_ ? managed : nullptr});
   }
   for (Buffer& buffer : buffers_) {
@@ -161,7 +161,9 @@ void FirstRun::arrange_with_lineage(Rerun& rerun) {
       // The new version takes the old one's room, as it would without remat.
       Residency& residency = arena_.engine().residency();
       Value* old = buffer.managed->value();
-      if (old->readers == nullptr || !residency.is_short()) residency.drop(old);
+      if (old->readers != nullptr && residency.is_short()) continue;
+      residency.drop(old);
+      replaced_bytes_ += old->bytes;
     } else if (buffer.access == Access::kStatistics) {
       buffer.source = Binding::Source::kScratch;
       updates_for_good_ = true;
@@ -173,8 +175,16 @@ void FirstRun::arrange_with_lineage(Rerun& rerun) {
     rerun.bindings.emplace_back(*kernel_.operands[i].tensor,
                                 buffer != nullptr ? buffer->source : Binding::Source::kNothing,
                                 buffer != nullptr ? buffer->index : 0);
-    if (buffer != nullptr && buffer->is_checked && buffer->tensor == kernel_.operands[i].tensor)
-      rerun.checked.push_back({static_cast<uint32_t>(i)});
+    if (buffer == nullptr) continue;
+    if (buffer->first_operand == i) {
+      if (buffer->is_checked) rerun.checked.push_back({buffer->first_operand});
+      continue;
+    }
+    rerun.bindings.back().same_storage_as = buffer->first_operand;
+    for (uint32_t earlier = buffer->first_operand; earlier < std::min(i, kMostOperandsSearched); ++earlier) {
+      if (kernel_.operands[earlier].tensor == kernel_.operands[i].tensor)
+        rerun.bindings.back().same_tensor_as = earlier;
+    }
   }
   rerun.written_count = written_.size();
   rerun.record = habit_->record;

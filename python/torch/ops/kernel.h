@@ -1,6 +1,8 @@
 // A kernel is whatever PyTorch runs on tensors and remat can see: an ATen op, or a Triton or Inductor launch.
 #pragma once
 
+#include <remat/runtime/engine/value.h>
+
 #include <ATen/core/Tensor.h>
 #include <absl/container/inlined_vector.h>
 
@@ -29,7 +31,7 @@ inline bool is_plain(const c10::TensorImpl& tensor) {
 struct Operand {
   c10::TensorImpl* tensor;
   Access access;
-  bool is_out = false;  // as in out=. The kernel may resize it, and does not read it
+  bool is_out = false;  // as in out=: the kernel may resize it, and it is no harm to write it twice
   uint16_t argument = 0;
 };
 
@@ -84,7 +86,18 @@ class Kernel {
   bool may_run_twice = false;
 };
 
+// A guess at the most that it allocates, for one that cannot start again if it finds no hole.
+inline size_t likely_allocations(const Kernel& kernel) {
+  constexpr size_t kTimesItsOperands = 8;
+  size_t bytes = 0;
+  for (const Operand& operand : kernel.operands)
+    bytes += block_bytes(static_cast<size_t>(operand.tensor->numel()) * operand.tensor->itemsize());
+  return kTimesItsOperands * bytes;
+}
+
 // Runs the kernel under its device's budget, if there is one, and in any case with its operands' bytes at hand.
 void launch(Kernel& kernel);
+// Those that have concerned a budget.
+uint64_t count_launches();
 
 }  // namespace remat::internal

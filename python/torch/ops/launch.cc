@@ -21,6 +21,8 @@ namespace {
 
 using Storages = absl::InlinedVector<c10::Storage, 6>;
 
+std::atomic<uint64_t> launches = 0;  // written within turns
+
 // Set while the thread is within an opaque kernel, whose own ops are opaque too.
 thread_local const char* why_in_opaque_kernel = nullptr;
 
@@ -52,6 +54,7 @@ bool should_wait_for(const Kernel& collective) {
 }
 
 Tensors run_in_turn(Kernel& kernel, const Storages& storages, DeviceArena* home) {
+  launches.store(count_launches() + 1, std::memory_order_relaxed);
   Shadow::drop_copies();
   const Origin origin = current_origin() = origin_of_next_op();
   const bool is_call = home != nullptr && home->is_active() &&
@@ -84,7 +87,9 @@ Tensors run_in_turn(Kernel& kernel, const Storages& storages, DeviceArena* home)
 
 }  // namespace
 
-void launch(Kernel& kernel) {
+uint64_t count_launches() { return launches.load(std::memory_order_relaxed); }
+
+void launch(Kernel& kernel) {  // NOLINT(misc-no-recursion)
   note_first_gpu_use(kernel);
   if (why_in_opaque_kernel != nullptr) return run_opaque(kernel, why_in_opaque_kernel);
   if (kernel.is_collective && should_wait_for(kernel)) return run_custom_op(kernel);
@@ -113,6 +118,9 @@ void launch(Kernel& kernel) {
   Tensors results;
   try {
     results = concerned->with_turn([&] { return run_in_turn(kernel, storages, home); });
+  } catch (const FirstRun::StartAgain&) {
+    storages.clear();
+    return launch(kernel);
   } catch (const HiddenTensor& error) {
     // It has no effect but its results, so it can start again.
     if (kernel.custom == nullptr || error.op != kernel.custom) throw;

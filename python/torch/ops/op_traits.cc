@@ -142,7 +142,9 @@ bool is_catch_all(const c10::OperatorHandle& op) {
 
 OpTraits::OpTraits(const c10::OperatorHandle& op) : name(lasting_name(base_name(op.schema()))) {
   const c10::FunctionSchema& schema = op.schema();
-  for (const c10::Argument& argument : schema.arguments()) is_out.push_back(argument.is_out());
+  for (const c10::Argument& argument : schema.arguments())
+    is_out.push_back(argument.is_out() ||
+                     (is_written(argument) && is_aten(schema) && base_name(schema).starts_with("resize")));
   has_results = std::ranges::any_of(schema.returns(), is_fresh);
   if (!is_aten(schema)) {
     // A schema that C++ inferred says nothing of writes, nor do those of the collectives.

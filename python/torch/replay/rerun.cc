@@ -63,8 +63,15 @@ Tensors run_as_recorded(Rerun& rerun, const Placement& placement, Scratch& scrat
       "time the algorithms again, and might give other bits. Turn torch.backends.cudnn.benchmark off");
   const SwitchesScope as_first_run(rerun.switches);
   Tensors operands;
-  for (const Binding& binding : rerun.bindings)
-    operands.push_back(binding.view_of(bytes_for(binding, rerun, placement, scratch)));
+  for (const Binding& binding : rerun.bindings) {
+    if (binding.same_tensor_as) {
+      operands.push_back(at::Tensor(operands[*binding.same_tensor_as]));
+    } else if (binding.same_storage_as) {
+      operands.push_back(binding.view_of(operands[*binding.same_storage_as].storage()));
+    } else {
+      operands.push_back(binding.view_of(bytes_for(binding, rerun, placement, scratch)));
+    }
+  }
   for (const auto& [binding, checksum] : rerun.checked) {
     require(checksum->still_holds_for(operands[binding].storage().data()), "remat: an evicted result of ", rerun.name,
             " cannot be recomputed, because a weight that it read has been changed through a raw pointer, a NumPy or ",
@@ -90,9 +97,12 @@ Binding::Binding(c10::TensorImpl& tensor, Source from, size_t position)
       strides(tensor.strides()) {}
 
 at::Tensor Binding::view_of(c10::DataPtr bytes) const {
-  const c10::Device place = bytes.device();
-  c10::Storage storage({}, storage_bytes, std::move(bytes), c10::GetAllocator(place.type()), true);
-  const c10::DispatchKey backend = place.is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA;
+  c10::Allocator* allocator = c10::GetAllocator(bytes.device().type());
+  return view_of(c10::Storage({}, storage_bytes, std::move(bytes), allocator, true));
+}
+
+at::Tensor Binding::view_of(c10::Storage storage) const {
+  const c10::DispatchKey backend = storage.device().is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA;
   auto tensor = c10::make_intrusive<c10::TensorImpl>(std::move(storage), keys.add(backend), dtype);
   tensor->set_sizes_and_strides(sizes, strides, offset);
   if (is_number) tensor->set_wrapped_number(true);

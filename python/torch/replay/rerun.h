@@ -26,6 +26,7 @@ struct Binding {
 
   Binding(c10::TensorImpl& tensor, Source from, size_t position);
   at::Tensor view_of(c10::DataPtr bytes) const;
+  at::Tensor view_of(c10::Storage storage) const;
 
   Source source;
   bool requires_grad;
@@ -33,6 +34,9 @@ struct Binding {
   c10::Device device;
   caffe2::TypeMeta dtype;
   uint32_t index;  // among those from its source
+  // Some kernels take another way if operands are the same tensor, or share a storage. These name an earlier one.
+  std::optional<uint32_t> same_tensor_as;
+  std::optional<uint32_t> same_storage_as;
   c10::DispatchKeySet keys;
   size_t storage_bytes;
   int64_t offset;

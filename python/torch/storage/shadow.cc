@@ -98,17 +98,19 @@ void Shadow::mirror(const std::byte* bytes) {
 // The copy is made elsewhere and then moved into place, so that no other thread sees it half done.
 bool Shadow::try_to_fill(bool may_recompute) {
   if (has_copy_) return true;
-  const std::byte* bytes = loose_bytes_;
-  if (owner_ != nullptr) {
-    Engine& engine = owner_->arena().engine();
-    Value* const value = owner_->value();
-    if (!value->resident && !may_recompute) return false;
-    may_recompute ? void(engine.locate(value)) : engine.residency().host().settle_for_reading(*value);
-    bytes = owner_->arena().address_of(*value);
+  Value* const value = owner_ != nullptr ? owner_->value() : nullptr;
+  if (value != nullptr && !value->is_at_hand()) {
+    if (!may_recompute) return false;
+    owner_->arena().engine().locate(value);
   }
   void* copy = map_pages(nullptr, bytes_, PROT_READ | PROT_WRITE);
   require(copy != MAP_FAILED, "the system has no memory for a copy of a tensor");
-  std::memcpy(copy, bytes, bytes_);
+  const auto copy_from = [&](const std::byte* bytes) { std::memcpy(copy, bytes, bytes_); };
+  if (value != nullptr && value->on_host) {
+    owner_->arena().engine().residency().host().read(*value, copy_from);
+  } else {
+    copy_from(value != nullptr ? owner_->arena().address_of(*value) : loose_bytes_);
+  }
   mprotect(copy, bytes_, PROT_READ);
   require(mremap(copy, bytes_, bytes_, MREMAP_MAYMOVE | MREMAP_FIXED, address_) != MAP_FAILED,
           "a copy of a tensor cannot be mapped");
@@ -158,7 +160,7 @@ bool Shadow::serve(const std::byte* address) {
   std::thread rebuilder([shadow] {
     try {
       const Turn turn;
-      if (shadow->owner_ != nullptr) shadow->try_to_fill(true);
+      if (shadow->owner_ != nullptr) shadow->owner_->arena().do_at_any_cost([&] { shadow->try_to_fill(true); });
     } catch (const std::exception& error) {
       abort_read(error.what());
     }
