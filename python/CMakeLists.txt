@@ -5,8 +5,9 @@ remat_add_layer(torch FOLDER torch USES inspect device LIBRARIES pytorch
           arena/device_arena_budget.cc arena/memory_events.cc arena/turn.cc
           bindings/account.cc bindings/generators.cc bindings/module.cc bindings/modules.cc bindings/python_kernel.cc
           bindings/storages.cc
-          ops/aten_kernel.cc ops/custom_op.cc ops/dispatch.cc ops/first_run.cc ops/first_run_attempts.cc
-          ops/first_run_lineage.cc ops/first_use.cc ops/launch.cc ops/op_traits.cc ops/origins.cc ops/parts.cc
+          ops/aten_kernel.cc ops/custom_op.cc ops/direct_run.cc ops/dispatch.cc ops/first_run.cc
+          ops/first_run_attempts.cc ops/first_run_lineage.cc ops/first_use.cc ops/launch.cc ops/op_traits.cc
+          ops/origins.cc ops/parts.cc
           replay/rerun.cc replay/switches.cc
           storage/borrow.cc storage/exposure.cc storage/managed_storage.cc storage/shadow.cc)
 target_compile_definitions(remat_layer_torch PUBLIC REMAT_TORCH_CUDA=$<BOOL:${TORCH_CUDA_VERSION}>)

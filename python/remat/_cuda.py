@@ -41,21 +41,21 @@ def _refusing_under_a_budget(begin_capture: Callable[..., Any]) -> Callable[...,
     return method
 
 
-def _report_the_budget_as_the_card() -> None:
-    """A budget is claimed at once, so the driver calls all of it used."""
+def _count_the_budget_as_free() -> None:
+    """A budget is claimed at once, so the driver calls all of it used. The allocator knows better."""
     ask_driver = torch.cuda.mem_get_info
 
     @functools.wraps(ask_driver)
     def mem_get_info(device: Any = None) -> Any:
         of_card = ask_driver(device)
-        name = f"cuda:{torch.cuda._get_device_index(device, optional=True)}"
-        return _C.free_and_total_bytes(name) if _C.has_budget(name) else of_card
+        index = torch.cuda._get_device_index(device, optional=True)
+        return torch.accelerator.get_memory_info(index) if _C.has_budget(f"cuda:{index}") else of_card
 
     torch.cuda.mem_get_info = torch.cuda.memory.mem_get_info = mem_get_info
 
 
 def install() -> None:
-    _report_the_budget_as_the_card()
+    _count_the_budget_as_free()
     torch.cuda.graph.__enter__ = _refusing_under_a_budget(torch.cuda.graph.__enter__)
     torch.cuda.CUDAGraph.capture_begin = _refusing_under_a_budget(torch.cuda.CUDAGraph.capture_begin)
 

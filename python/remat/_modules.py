@@ -43,6 +43,8 @@ def _note_shapes(inputs: object, outputs: object) -> None:
 def install() -> None:
     # Global module hooks would do this too, but torch.compile would trace them and warn of them.
     original = torch.nn.Module.__call__
+    is_pytorchs = original is torch.nn.Module._wrapped_call_impl
+    enter, leave = _C.enter_module, _C.leave_module
     is_tracing = torch.compiler.is_dynamo_compiling
     note_shapes = torch.compiler.disable(_note_shapes)
 
@@ -52,14 +54,18 @@ def install() -> None:
     def call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
             return original(self, *args, **kwargs)
-        outer = _C.enter_module(self)
+        outer = enter(self)
         try:
-            result = original(self, *args, **kwargs)
+            # PyTorch's own does no more than this, and its frame would double what this one costs.
+            if is_pytorchs and self._compiled_call_impl is None:
+                result = self._call_impl(*args, **kwargs)
+            else:
+                result = original(self, *args, **kwargs)
             if _running_profiles:
                 note_shapes((args, kwargs), result)
             return result
         finally:
-            _C.leave_module(outer)
+            leave(outer)
 
     @not_a_frame_to_compile
     def before_step(*_: object) -> None:

@@ -66,6 +66,8 @@ def samples_of(info, device, mode):
 def test_module_samples(device, title):
     mode, left_out = MODES[title], LEFT_OUT_ON[torch.device(device).type]
     table = load("common_modules").module_db
+    if device != "cpu" and mode.has_gradients and not mode.is_training:  # cuDNN has no such backward pass
+        table = [info for info in table if not issubclass(info.module_cls, torch.nn.RNNBase)]
     entries = [(info.name, samples_of(info, device, mode)) for info in table if info.name not in left_out]
     stats, cases = check_table(f"module_db, {title}", entries, device, mode.has_host)
     assert cases > 100

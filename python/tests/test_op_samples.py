@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_map_only
 UNINITIALIZED = "it returns uninitialized memory, which has no bits to compare"
 JITERATOR = "it has no kernel for the CPU, and compiles slowly for a GPU"
 # An op is left out by its name, in all modes; or as "name(out=)", in those with out=.
+NO_CUDA_KERNEL = "PyTorch has no kernel for CUDA"
 LEFT_OUT = {
     "empty": UNINITIALIZED,
     "empty_like": UNINITIALIZED,
@@ -45,7 +46,12 @@ LEFT_OUT_ON = {
         "nn.functional.batch_norm.without_cudnn": "the table has it for CUDA only",
         "torch._scaled_mm_v2": "PyTorch 2.11 has no kernel for the CPU",
     },
-    "cuda": {},
+    "cuda": {
+        "histogram": NO_CUDA_KERNEL,
+        "histogramdd": NO_CUDA_KERNEL,
+        "narrow_copy(out=)": NO_CUDA_KERNEL,
+        "sparse.mm.reduce": NO_CUDA_KERNEL,
+    },
 }
 
 # How to make the out= tensor for a result.

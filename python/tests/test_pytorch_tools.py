@@ -99,12 +99,12 @@ def test_a_host_budget_where_addresses_are_limited(tmp_path):
     assert finished.stdout == "99.0\n", finished.stderr
 
 
-def test_the_budget_is_the_card_to_mem_get_info_on_cuda(cuda):
+def test_mem_get_info_counts_the_budgets_as_free_on_cuda(cuda):
     of_card = torch.cuda.mem_get_info()[1]
     outside = bytes_before_any_tensor(cuda)
     with remat.budget(outside + 64 * MIB, host=100 * MIB):
         kept = torch.ones(MIB).to(cuda)
-        expected = (164 * MIB - kept.nbytes, outside + 164 * MIB)
+        expected = (164 * MIB - kept.nbytes, of_card)
         assert torch.cuda.mem_get_info() == torch.accelerator.get_memory_info(0) == expected
     assert torch.cuda.mem_get_info(cuda)[1] == of_card
 

@@ -27,6 +27,7 @@ class OpRecord {
 
   // Counts a run, and says whether to time it: the first few of each epoch are.
   bool count_run(bool first_run, uint64_t epoch);
+  void count_untimed_run() { ++counts_.runs; }
   void count_eviction(size_t bytes);
   void add_timing(double ns);
 

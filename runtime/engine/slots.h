@@ -71,7 +71,11 @@ class SideTable final : private Slots<Item>::Table {
   const Facts& operator[](const Item& item) const { return facts_[item.slot]; }
 
  private:
-  void reset(uint32_t slot) override { (slot < facts_.size() ? facts_[slot] : facts_.emplace_back()) = Facts(); }
+  void reset(uint32_t slot) override {
+    if (slot == facts_.size()) return void(facts_.emplace_back());
+    std::destroy_at(&facts_[slot]);
+    std::construct_at(&facts_[slot]);
+  }
 
   Slots<Item>& slots_;
   std::vector<Facts> facts_;

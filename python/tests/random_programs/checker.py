@@ -70,6 +70,8 @@ class Checker:
         # cuDNN answers a workspace that does not fit with another algorithm, which is allowed to give other bits.
         torch.backends.cudnn.enabled = False
         # Each thread that may recompute a product takes cuBLAS's workspaces once, and for good.
+        with remat.budget(None, device=self.device):  # It does that for this thread and autograd's.
+            pass
         square = torch.ones(64, 64, device=self.device)
         together = threading.Barrier(4)
 
@@ -78,8 +80,6 @@ class Checker:
             together.wait()
 
         prelude.in_threads(*[multiply] * together.parties)
-        with remat.budget(None, device=self.device):  # It does the same for this thread and autograd's.
-            pass
 
     def __call__(self, seed, announce):
         plain = PlainRun(self.device)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 import remat
+from random_programs import prelude
 from random_programs.interpreter import Interpreter
 from remat import _C
 
@@ -78,6 +79,9 @@ class TrialRun:
         with Interpreter(self.device, is_plain=False) as interpreter:
             self._run(interpreter)
         if _C.has_budget(self.device):
+            if self.counts["out of memory"]:
+                # A backward pass that fails leaves its other tasks in PyTorch's queue, until the next one.
+                prelude.gradient_of(torch.sin, torch.ones((), device=self.device))
             stats = remat.stats(self.device)
             self._clear_budget()
             self._check_account(stats)

@@ -134,8 +134,8 @@ class CudaAllocator final : public caching::CUDAAllocator {
   }
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
     DeviceArena* arena = active_arena(index);
-    return arena == nullptr ? original_.getMemoryInfo(index)
-                            : only_with_books([&] { return arena->free_and_total_bytes(); });
+    const std::pair<size_t, size_t> of_card = original_.getMemoryInfo(index);
+    return arena == nullptr ? of_card : only_with_books([&] { return arena->free_and_total_bytes(of_card.second); });
   }
   caching::SnapshotInfo snapshot(c10::MempoolId_t pool, bool with_traces) override {
     caching::SnapshotInfo snapshot = original_.snapshot(pool, with_traces);

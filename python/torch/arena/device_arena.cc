@@ -118,7 +118,7 @@ DeviceArena* DeviceArena::containing(const void* address) {
 void* DeviceArena::allocate(size_t bytes, std::optional<c10::Stream> stream) {
   if (!stream) stream = current_stream();
   const bool is_outside_kernels = !is_within_remat();
-  bool is_for_pytorch = true;
+  bool is_for_pytorch = !this_thread().has_turn;  // or else whoever took that turn words it
   try {
     return with_books([&](bool has_turn) {
       Allocations* own = has_turn ? nullptr : Allocations::of_this_thread(*this);

@@ -111,8 +111,8 @@ class DeviceArena final : private Memory, private Observer {
   void do_at_any_cost(absl::FunctionRef<void()> action);
   // Applies a new memory fraction of PyTorch's.
   void refit() { fit_to(budget_); }
-  // What can still be allocated, and all that there is, as if the budget and the host budget together were the card.
-  std::pair<size_t, size_t> free_and_total_bytes();
+  // What can still be allocated, the host's room included; and the card's total, or the two budgets if they are more.
+  std::pair<size_t, size_t> free_and_total_bytes(size_t card_bytes);
   // Hands back the free pages, unless a budget has claimed them.
   void release_unclaimed_pages();
   // These include the bytes that count against the budget but lie outside the arena.
@@ -163,7 +163,8 @@ class DeviceArena final : private Memory, private Observer {
 
   // For tests: evicts all after each op, and fills freed blocks with NaN.
   bool is_stressed = false;
-  size_t loans = 0;  // of managed storages
+  size_t recordings = 0;  // profiles and traces, which must see every op
+  size_t loans = 0;       // of managed storages
 
  private:
   struct ForeignWeights {

@@ -161,10 +161,10 @@ bool DeviceArena::take_over_freed_memory() {
   return engine_.arena().capacity() > capacity;
 }
 
-std::pair<size_t, size_t> DeviceArena::free_and_total_bytes() {
+std::pair<size_t, size_t> DeviceArena::free_and_total_bytes(size_t card_bytes) {
   const size_t capacity = engine_.arena().capacity();
   return {capacity - engine_.residency().unevictable_bytes() + engine_.residency().host().room(),
-          capacity + outside_bytes() + host_budget_};
+          std::max(card_bytes, capacity + outside_bytes() + host_budget_)};
 }
 
 Stats DeviceArena::stats() {

@@ -67,11 +67,25 @@ class PhaseMeter {
   std::chrono::steady_clock::time_point start_;
 };
 
-class TraceTaker {
+class Recording {
+ public:
+  explicit Recording(DeviceArena& arena) : arena_(arena) { ++arena_.recordings; }
+  Recording(const Recording&) = delete;
+  Recording& operator=(const Recording&) = delete;
+  ~Recording() { --arena_.recordings; }
+
+ private:
+  DeviceArena& arena_;
+};
+
+class TraceTaker : Recording {
  public:
   // The file is opened first, so that a bad path does not lose a recording.
   TraceTaker(DeviceArena& arena, const std::string& path, std::string workload)
-      : file_(path), workload_(std::move(workload)), recorder_(arena.engine(), arena.labels(), true) {}
+      : Recording(arena),
+        file_(path),
+        workload_(std::move(workload)),
+        recorder_(arena.engine(), arena.labels(), true) {}
 
   void finish(DeviceArena& arena) {
     file_.write(recorder_.text(workload_, arena.backend().name(), arena.ledger().settled_costs(arena.backend())));
@@ -84,10 +98,11 @@ class TraceTaker {
   TraceRecorder recorder_;
 };
 
-class ProfileTaker {
+class ProfileTaker : Recording {
  public:
   explicit ProfileTaker(DeviceArena& arena)
-      : recorder_(arena.engine(), arena.labels(), true, Timeline::kMostEntries),
+      : Recording(arena),
+        recorder_(arena.engine(), arena.labels(), true, Timeline::kMostEntries),
         profiler_(arena.engine(), arena.labels()) {
     running().push_back(&profiler_);
   }

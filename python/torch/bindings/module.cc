@@ -58,7 +58,6 @@ void bind_budgets(py::module_& module) {
   });
   module.def("budget_bytes", on_arena(+[](DeviceArena& arena) { return arena.budget(); }));
   module.def("host_budget_bytes", on_arena(+[](DeviceArena& arena) { return arena.host_budget(); }));
-  module.def("free_and_total_bytes", on_arena(+[](DeviceArena& arena) { return arena.free_and_total_bytes(); }));
   module.def("set_policy", on_arena(+[](DeviceArena& arena, const std::string& name) { arena.policy().set(name); }));
   module.def("set_recompute_limit",
              on_arena(+[](DeviceArena& arena, uint64_t limit) { arena.engine().set_recompute_limit(limit); }));

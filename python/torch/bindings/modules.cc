@@ -7,6 +7,9 @@
 #include <remat/python/torch/ops/origins.h>
 #include <remat/python/torch/storage/exposure.h>
 
+#include <c10/core/GradMode.h>
+#include <torch/csrc/Exceptions.h>
+
 namespace remat::internal {
 namespace {
 
@@ -47,8 +50,9 @@ class Modules {
   // which lasts until the program has run about as many ops as the round has made visits. So thousands of modules that
   // each hold one large one do not each pay for it.
   std::vector<LastingTensor> survey(py::handle module) {
-    constexpr uint64_t kVisitsPerOp = 2;
-    if (kVisitsPerOp * (count_launches() - launches_before_round_) >= visits_in_round_) begin_round();
+    // Without gradients less depends on it, and the ops are often tiny.
+    const uint64_t due = c10::GradMode::is_enabled() ? visits_in_round_ / 2 : visits_in_round_ * 16;
+    if (count_launches() - launches_before_round_ >= due) begin_round();
     std::vector<LastingTensor> tensors;
     if (owners_.size() > kMostOwners) owners_.clear();
     KnownModule& known = know(module);
@@ -169,8 +173,23 @@ void bind_modules(py::module_& module) {
     Modules::instance().begin_round();
     mark_all(Modules::instance().survey(model));
   });
-  module.def("enter_module", enter_module);
-  module.def("leave_module", set_current_module);
+  // These run for each call of a module, where pybind11 would take longer than they do.
+  static std::array<PyMethodDef, 3> functions{{{"enter_module",
+                                                [](PyObject* /*unused*/, PyObject* called) -> PyObject* {
+                                                  HANDLE_TH_ERRORS
+                                                  return PyLong_FromUnsignedLong(enter_module(called));
+                                                  END_HANDLE_TH_ERRORS
+                                                },
+                                                METH_O, nullptr},
+                                               {"leave_module",
+                                                [](PyObject* /*unused*/, PyObject* outer) -> PyObject* {
+                                                  set_current_module(
+                                                      static_cast<ModuleId>(PyLong_AsUnsignedLong(outer)));
+                                                  Py_RETURN_NONE;
+                                                },
+                                                METH_O, nullptr},
+                                               {}}};
+  if (PyModule_AddFunctions(module.ptr(), functions.data()) != 0) throw py::error_already_set();
   module.def("note_call", [](const std::vector<at::Tensor>& inputs, const std::vector<at::Tensor>& outputs) {
     const Origin origin = origin_of_next_op();
     if (origin.pass == Pass::kForward && !is_within_remat()) note_call(origin, inputs, outputs);

@@ -105,8 +105,7 @@ class CustomCall {
       if (storage == nullptr) continue;
       items.push_back({storage, is_checked_ || writes(operand.access)});
       operands_.push_back({&operand, operand.tensor->unsafe_storage()});
-      tensors_.emplace_back(
-          c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(operand.tensor));
+      tensors_.push_back(handle_of(*operand.tensor));
     }
     return items;
   }

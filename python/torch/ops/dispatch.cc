@@ -2,6 +2,7 @@
 
 #include <remat/python/torch/arena/device_arena.h>
 #include <remat/python/torch/ops/aten_kernel.h>
+#include <remat/python/torch/ops/direct_run.h>
 #include <remat/python/torch/ops/origins.h>
 #include <remat/python/torch/ops/parts.h>
 #include <remat/python/torch/storage/exposure.h>
@@ -80,18 +81,23 @@ class Watcher final : public c10::OperatorKernel {
       return onward.call(*stack);
     }
     if (has_new_ops.load(std::memory_order_relaxed)) watch_ops();
+    const OpTraits& traits = *traits_.load(std::memory_order_acquire);
+    if (direct_run_.try_to_run(onward, traits, *stack)) return;
     const auto run = [&](std::span<const c10::IValue> part) {
-      AtenKernel kernel(onward, *traits_.load(std::memory_order_acquire), part);
+      AtenKernel kernel(onward, traits, part);
+      kernel.direct_run = &direct_run_;
       launch(kernel);
       return std::move(kernel.returned);
     };
-    torch::jit::Stack returned = goes_in_parts_ ? run_in_parts(op.schema(), arguments, run) : run(arguments);
+    const std::span<const c10::IValue> all = std::span(*stack).last(count);
+    torch::jit::Stack returned = goes_in_parts_ ? run_in_parts(op.schema(), all, run) : run(all);
     torch::jit::drop(*stack, count);
     for (c10::IValue& result : returned) stack->push_back(std::move(result));
   }
 
  private:
   std::atomic<const OpTraits*> traits_;
+  DirectRun direct_run_;
   Sign sign_;
   bool goes_in_parts_;
   std::optional<c10::SafeKernelFunction> replaced_;

@@ -2,6 +2,7 @@
 
 #include <remat/base/check.h>
 #include <remat/python/torch/ops/custom_op.h>
+#include <remat/python/torch/ops/direct_run.h>
 #include <remat/python/torch/ops/origins.h>
 #include <remat/python/torch/storage/exposure.h>
 
@@ -50,6 +51,8 @@ Tensors FirstRun::execute() {
     return std::move(results_);
   }
 
+  if (kernel_.direct_run != nullptr && why_no_lineage_ == kFromLoops && kernel_.device == arena_.device())
+    kernel_.direct_run->note_usual_run(arena_, habit_->record);
   const char* cause = why_no_lineage_ == nullptr ? inherited_cause() : nullptr;
   for (size_t i = 0; i < written_.size(); ++i) written_[i]->hold(outputs[i]);
   for (const Buffer& buffer : buffers_) {
@@ -155,8 +158,7 @@ void FirstRun::stop_after_failure(Allocations& allocations, std::span<const Layo
   }
   for (const auto& [tensor, sizes, strides, offset] : layouts) {
     if (tensor->sizes() != c10::IntArrayRef(sizes)) tensor->set_sizes_and_strides(sizes, strides, offset);
-    if (allocations.find(tensor->unsafe_storage().data()) != nullptr)
-      results_.emplace_back(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensor));
+    if (allocations.find(tensor->unsafe_storage().data()) != nullptr) results_.push_back(handle_of(*tensor));
   }
   // An `out` has grown already. Or an update has taken over its old version's block: PyTorch leaves it half written
   // after a bad index, and to start again from the old version would take a recomputation.

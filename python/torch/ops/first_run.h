@@ -12,6 +12,7 @@
 
 namespace remat::internal {
 
+inline constexpr const char* kFromLoops = "results of a loop that carries tensors from call to call";
 inline constexpr const char* kResized = "results of ops that resize a tensor";
 inline constexpr const char* kMayNotRepeat = "results of ops that may not repeat their bits";
 

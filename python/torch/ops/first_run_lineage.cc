@@ -5,6 +5,7 @@
 #include <remat/python/torch/ops/origins.h>
 
 #include <c10/core/AutogradState.h>
+#include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
 
@@ -26,10 +27,19 @@ bool covers_its_storage(const c10::TensorImpl& tensor) {
          static_cast<size_t>(tensor.numel()) * tensor.itemsize() == tensor.unsafe_storage().nbytes();
 }
 
+c10::TensorImpl& base_of(c10::TensorImpl& tensor) {
+  const at::Tensor handle = handle_of(tensor);
+  return handle.is_view() ? *handle._base().unsafeGetTensorImpl() : tensor;
+}
+
 bool is_trained(c10::TensorImpl& tensor) {
-  if (!tensor.requires_grad()) return false;
-  const at::Tensor handle(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(&tensor));
-  return handle.is_view() ? handle._base().requires_grad() && handle._base().is_leaf() : handle.is_leaf();
+  return tensor.requires_grad() && base_of(tensor).requires_grad() && handle_of(base_of(tensor)).is_leaf();
+}
+
+// An object's type can be read without Python's lock.
+bool is_parameter(c10::TensorImpl& tensor) {
+  PyObject* object = base_of(tensor).pyobj_slot()->load_pyobj();
+  return object != nullptr && PyType_IsSubtype(Py_TYPE(object), reinterpret_cast<PyTypeObject*>(ParameterClass)) != 0;
 }
 
 }  // namespace
@@ -74,7 +84,8 @@ const char* FirstRun::find_why_no_lineage() {
   if (pass == Pass::kUpdate) return "results of the optimizer's step";
   // A gradient is used once, and soon. A checkpoint's second forward pass has grad mode on.
   if (pass == Pass::kBackward && !c10::GradMode::is_enabled()) return "results of the backward pass";
-  if (LoopMark::is_in_loop()) return "results of a loop that carries tensors from call to call";
+  if (LoopMark::is_in_loop()) return kFromLoops;
+  if (kernel_.device != arena_.device()) return "copies to another device";
   if (const CustomOp* outer = running_custom_op()) {
     cause_ = outer->cause;
     return kFromCustomOps;
@@ -112,9 +123,10 @@ const char* FirstRun::why_untrusted(Buffer& buffer) {
   }
   if (storage.device().is_cpu() && storage.nbytes() <= kLargestCopiedOperand) return nullptr;
   LooseBlock* block = arena_.find_loose(storage.data());
-  // What NumPy owns or views cannot be resized. That is more likely a batch than a weight.
-  const bool is_weights = (block != nullptr ? block->is_weights : arena_.is_weights(*storage.unsafeGetStorageImpl())) ||
-                          (storage.resizable() && is_trained(*buffer.tensor));
+  // An input may require grad too. That is likely if its pointer is out, or NumPy has it, which forbids resizing.
+  const bool is_weights = block != nullptr ? block->is_weights || is_parameter(*buffer.tensor)
+                                           : arena_.is_weights(*storage.unsafeGetStorageImpl()) ||
+                                                 (storage.resizable() && is_trained(*buffer.tensor));
   // A checksum keeps this lineage from giving a wrong value, but it can only raise an error. So it is taken only where
   // there is a use for it and an end to it: the backward pass.
   buffer.is_checked = is_weights && gradients_may_follow() && Checksum::can_take(storage.data());

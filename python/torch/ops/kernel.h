@@ -28,6 +28,10 @@ inline bool is_plain(const c10::TensorImpl& tensor) {
          tensor.unsafe_storage();
 }
 
+inline at::Tensor handle_of(c10::TensorImpl& tensor) {
+  return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(&tensor));
+}
+
 struct Operand {
   c10::TensorImpl* tensor;
   Access access;
@@ -50,6 +54,7 @@ class Replay {
 };
 
 struct CustomOp;
+class DirectRun;
 
 class Kernel {
  public:
@@ -73,7 +78,8 @@ class Kernel {
   // If remat cannot see what it does, why not. Its operands are then exposed, and all that it allocates is loose.
   const char* why_opaque = nullptr;
   CustomOp* custom = nullptr;
-  bool is_collective = false;  // it is opaque, unless it is waited for
+  DirectRun* direct_run = nullptr;  // if its next calls may take that way
+  bool is_collective = false;       // it is opaque, unless it is waited for
   bool repeats_its_bits = true;
   const char* cause = nullptr;  // for a Label, if it does not
   bool has_results = true;

@@ -53,6 +53,15 @@ bool should_wait_for(const Kernel& collective) {
          arena->with_turn([&] { return arena->engine().residency().uses_host(); });
 }
 
+// A copy from a GPU first makes a temporary there, unless it can take the bytes as they are. It is then a call of that
+// GPU's engine, which finds the room.
+bool may_stage_a_copy(const Kernel& kernel) {
+  const auto is_unlike_the_first = [&](const Operand& operand) {
+    return !operand.tensor->is_contiguous() || operand.tensor->dtype() != kernel.operands[0].tensor->dtype();
+  };
+  return kernel.device.is_cpu() && std::ranges::any_of(kernel.operands, is_unlike_the_first);
+}
+
 Tensors run_in_turn(Kernel& kernel, const Storages& storages, DeviceArena* home) {
   launches.store(count_launches() + 1, std::memory_order_relaxed);
   Shadow::drop_copies();
@@ -95,7 +104,7 @@ void launch(Kernel& kernel) {  // NOLINT(misc-no-recursion)
   if (kernel.is_collective && should_wait_for(kernel)) return run_custom_op(kernel);
   if (kernel.why_opaque != nullptr) return run_opaque(kernel, kernel.why_opaque);
 
-  DeviceArena* const home = DeviceArena::find(kernel.device);
+  DeviceArena* home = DeviceArena::find(kernel.device);
   DeviceArena* concerned = home != nullptr && home->is_active() ? home : nullptr;
   bool uses_side_stream = concerned != nullptr && is_on_side_stream(*concerned);
   Storages storages;
@@ -115,6 +124,7 @@ void launch(Kernel& kernel) {  // NOLINT(misc-no-recursion)
   if (kernel.custom != nullptr && !(kernel.custom->may_be_recomputed && concerned == home && home->is_active()))
     return run_custom_op(kernel);
 
+  if (concerned != home && concerned->is_active() && may_stage_a_copy(kernel)) home = concerned;
   Tensors results;
   try {
     results = concerned->with_turn([&] { return run_in_turn(kernel, storages, home); });

@@ -170,6 +170,7 @@ OpTraits::OpTraits(const c10::OperatorHandle& op) : name(lasting_name(base_name(
     if (argument.name() == "training") training = position;
     if (argument.name() == "transposed") transposed = position;
     if (argument.name() == "accumulate") accumulate = position;
+    if (argument.name() == "dropout_p") dropout = position;
   }
   const auto is_update = [](Access each) { return writes(each) && each != Access::kStatistics; };
   repeats = repeats_of(op, static_cast<size_t>(std::ranges::count_if(access, is_update)));
@@ -183,6 +184,14 @@ OpTraits::OpTraits(const c10::OperatorHandle& op) : name(lasting_name(base_name(
   has_foreseeable_results = !op.hasTag(at::Tag::dynamic_output_shape);
   leaves_results_blank =
       has_results && (std::string_view(name).starts_with("empty") || std::string_view(name).starts_with("new_empty"));
+  const auto is_new_tensor = [](const c10::Argument& result) {
+    return is_fresh(result) && result.type()->kind() == c10::TypeKind::TensorType;
+  };
+  is_simple = has_results && has_foreseeable_results && why_opaque == nullptr && (!is_random || dropout >= 0) &&
+              !is_convolution && std::ranges::none_of(access, writes) &&
+              std::ranges::all_of(schema.returns(), is_new_tensor) &&
+              std::string_view(name).find("sparse") == std::string_view::npos &&
+              std::string_view(name).find("nested") == std::string_view::npos;
 }
 
 const char* lasting_name(std::string_view name) {

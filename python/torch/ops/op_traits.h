@@ -34,6 +34,7 @@ struct OpTraits {
   int training = -1;    // without it, statistics are only read
   int transposed = -1;  // a convolution's
   int accumulate = -1;
+  int dropout = -1;  // attention's
 
   const char* why_opaque = nullptr;
   CustomOp* custom = nullptr;
@@ -43,6 +44,7 @@ struct OpTraits {
   Repeats repeats = Repeats::kAlways;
   Arithmetic arithmetic = Arithmetic::kSlight;
   bool is_random = false;
+  bool is_simple = false;  // it writes nothing, and returns only new tensors whose sizes follow from its arguments
   bool has_results = false;
   bool has_foreseeable_results = true;
   bool leaves_results_blank = false;
