@@ -9,7 +9,6 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <iostream>
 #include <thread>
 
 namespace remat::distributed {
@@ -40,8 +39,9 @@ void share_the_cores(const Membership& job) {
   const int share = std::max(static_cast<int>(std::thread::hardware_concurrency()) / job.local_ranks, 1);
   limit_cpu_threads(share);
   if (job.rank == 0 && CPU_COUNT(&allowed) <= 2 && share >= 4) {
-    std::cerr << "remat: warning: each rank is bound to one core, where it could have " << share
-              << " threads for loading data, planning and kernels on the CPU; give mpirun --bind-to none\n";
+    internal::warn(
+        internal::concat("each rank is bound to one core, where it could have ", share,
+                         " threads for loading data, planning and kernels on the CPU; give mpirun --bind-to none"));
   }
 }
 

@@ -1,11 +1,10 @@
 #include <remat/nn/modules/module.h>
 
+#include <remat/base/check.h>
 #include <remat/nn/modules/build_guard.h>
 #include <remat/ops/common.h>
 
 #include <absl/container/flat_hash_set.h>
-
-#include <iostream>
 
 namespace remat {
 
@@ -97,8 +96,8 @@ void Module::gather(const std::string& prefix, std::vector<NamedSlot>& into) con
   for (const auto& [name, child] : children_) {
     // Nothing can call it any more, yet it would be trained and saved in place of the module that is called.
     if (child.use_count() == 1 && child->lost_a_holder_.exchange(false)) {
-      std::cerr << "remat: warning: another module was assigned over \"" << prefix << name
-                << "\", but the old one is still the registered one; use replace_module()\n";
+      internal::warn(internal::concat("another module was assigned over \"", prefix, name,
+                                      "\", but the old one is still the registered one; use replace_module()"));
     }
     child->gather(prefix + name + ".", into);
   }

@@ -1,5 +1,6 @@
 // Chooses one algorithm for each problem. Different algorithms give different bits, so the choice is shared by all the
 // devices of a card, by the ranks of a job, and through the tuning file by later runs.
+#include <remat/base/check.h>
 #include <remat/device/cuda/cuda_backend.h>
 #include <remat/device/cuda/stopwatch.h>
 #include <remat/ops/convolution/algorithm_list.h>
@@ -9,7 +10,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <iostream>
 
 namespace remat::internal {
 namespace {
@@ -29,7 +29,7 @@ auto with_tuning_file(const std::string& path, Use use) {
   static auto* const file = new std::optional<TuningFile>;
   const std::lock_guard lock(mutex);
   if (!*file || (*file)->path() != path) {
-    file->emplace(path, [](const std::string& message) { std::cerr << "remat: warning: " + message + "\n"; });
+    file->emplace(path, warn);
   }
   return use(**file);
 }
@@ -52,8 +52,10 @@ class Tuner {
     const size_t operand_bytes = problem.inputs[0].bytes() + problem.inputs[1].bytes() + problem.outputs[0].bytes();
     largest_ = std::max(2 * operand_bytes, settings_.workspace_limit.value_or(0));
     spare_ = problem.spare_bytes();
-    // A workspace that took all that is spare would evict everything, gradients too.
-    limit_ = std::min(settings_.workspace_limit.value_or(std::min(largest_, spare_ / 4)), spare_);
+    // A workspace that took all that is spare would evict everything, gradients too. But with tuning off no stored
+    // choice makes other runs agree with this one, so it takes the usual algorithm wherever that fits at all.
+    limit_ = std::min(settings_.workspace_limit.value_or(std::min(largest_, settings_.tuning ? spare_ / 4 : spare_)),
+                      spare_);
     what_ = concat(conv_.describe(), " in ", conv_.tf32 && dtype == kFloat32 ? "tf32" : concat(dtype));
     key_ = {backend.name(), concat("cuDNN ", cudnnGetVersion(), " and cuBLASLt ", cublasLtGetVersion()),
             settings_.workspace_limit ? concat(what_, ", workspace limit ", *settings_.workspace_limit) : what_};
@@ -96,10 +98,12 @@ class Tuner {
   ChosenAlgorithm choice() const {
     const std::optional<std::string> loss = describe_lost_speed(search_);
     if (!loss && !departs_from_file_) return {*algorithm_, std::nullopt};
-    return {*algorithm_, concat(what_, " ", loss.value_or("has too little workspace for its usual engine"),
-                                departs_from_file_ || (!settings_.tuning && !settings_.workspace_limit)
-                                    ? "; a run with more memory may round differently"
-                                    : "")};
+    std::string note = concat(what_, " ", loss.value_or("has too little workspace for its usual engine"));
+    if (departs_from_file_ || (!settings_.tuning && !settings_.workspace_limit && limit_ < largest_)) {
+      note += "; a run with more memory may round differently";
+      warn(note);
+    }
+    return {*algorithm_, std::move(note)};
   }
 
  private:

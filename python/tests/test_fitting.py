@@ -15,7 +15,9 @@ def generate(device, tokens, batch=8, prompt=8):
     torch.manual_seed(0)
     model = small_llama(device, num_hidden_layers=4, pad_token_id=0).eval()
     ids = torch.randint(3, 500, (batch, prompt), device=device)
-    return model.generate(ids, attention_mask=torch.ones_like(ids), min_new_tokens=tokens, max_new_tokens=tokens).tolist()
+    return model.generate(
+        ids, attention_mask=torch.ones_like(ids), min_new_tokens=tokens, max_new_tokens=tokens
+    ).tolist()
 
 
 def test_generation_just_above_its_peak_recomputes_nothing(device):
@@ -63,7 +65,9 @@ def loaded(values, device):
     return torch.load(io.BytesIO(file.getvalue()), map_location=device)
 
 
-@pytest.mark.parametrize("make", [lambda values, device: torch.tensor(values, device=device), loaded], ids=["list", "file"])
+@pytest.mark.parametrize(
+    "make", [lambda values, device: torch.tensor(values, device=device), loaded], ids=["list", "file"]
+)
 def test_small_tensors_between_large_ones_do_not_split_the_arena(device, make):
     with remat.budget(bytes_before_any_tensor(device) + 4 * MIB, device=device):
         large, small = [], []
@@ -98,7 +102,9 @@ def test_out_of_memory_names_an_op_that_may_not_repeat(device):
         x.sum().backward()
 
     with remat.budget(bytes_before_any_tensor(device) + 12 * MIB, device=device), threads(2):
-        with pytest.raises(remat.OutOfMemory, match=r"index_copy_ may not repeat.*use_deterministic_algorithms") as error:
+        with pytest.raises(
+            remat.OutOfMemory, match=r"index_copy_ may not repeat.*use_deterministic_algorithms"
+        ) as error:
             program()
     assert "held by: zeros_like" not in str(error.value) and "smaller batch" not in str(error.value)
 

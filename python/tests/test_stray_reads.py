@@ -46,7 +46,7 @@ def save_a_scripted_module(device):
 
 def save_in_the_old_format(device, file):
     torch.save(torch.randn(100_000, device=device).sin(), file, _use_new_zipfile_serialization=False)
-    return torch.load(file)
+    return torch.load(file, weights_only=False)
 
 
 READERS = [
@@ -54,10 +54,12 @@ READERS = [
     ctc_with_lengths_from_a_table,
     restore_a_generator,
     transpose_a_nested_tensor,
-    save_a_scripted_module,
     lambda device: torch.choose_qparams_optimized(torch.randn(4000, device=device).cpu(), 4000, 200, 0.16, 8),
     lambda device: unwrapped_tolist(torch.randn(4000, device=device)),
 ]
+
+HAS_TORCHSCRIPT = hasattr(torch.jit, "save")  # The newest PyTorch has dropped it.
+READERS += [save_a_scripted_module] * HAS_TORCHSCRIPT
 
 
 @pytest.mark.parametrize("read", READERS)
@@ -69,10 +71,12 @@ def test_a_system_call_gets_the_bytes_too(device, tmp_path):
     check_same_bits(lambda: save_in_the_old_format(device, tmp_path / "old"), device)
 
 
-def test_a_scripted_model_that_waits_on_the_host_is_saved(device):
+def test_reading_what_waits_on_the_host(device):
     def program():
-        torch.jit.save(torch.jit.script(mlp(device, width=256, depth=24)), file := io.BytesIO())
-        return len(file.getvalue()) > 24 * 256 * 256 * 4
+        model = mlp(device, width=256, depth=24)
+        if HAS_TORCHSCRIPT:
+            torch.jit.save(torch.jit.script(model), io.BytesIO())
+        return [unwrapped_tolist(each[0].weight[7]) for each in model]
 
     on_the_host(program, device)
 

@@ -5,7 +5,16 @@ import multiprocessing
 import numpy
 import pytest
 import torch
-from support import MIB, assert_identical, bytes_before_any_tensor, check_same_bits, mlp, recomputed_ops, stressed, train
+from support import (
+    MIB,
+    assert_identical,
+    bytes_before_any_tensor,
+    check_same_bits,
+    mlp,
+    recomputed_ops,
+    stressed,
+    train,
+)
 
 import remat
 

@@ -64,7 +64,10 @@ class PlanLibrary {
   void set_effort(double effort) { effort_ = effort; }
   // For tests, in place of make_plan().
   using Search = std::function<std::optional<Plan>(const Step&, size_t, double, const std::stop_token&, const Plan*)>;
-  void set_search(Search search) { search_ = std::move(search); }
+  void set_search(Search search) {
+    search_ = std::move(search);
+    failure_.reset();
+  }
   void clear();
   // For the child of a fork, where the search's thread does not exist.
   void forget_search();

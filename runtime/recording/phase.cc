@@ -1,5 +1,6 @@
 #include <remat/runtime/recording/phase.h>
 
+#include <remat/base/check.h>
 #include <remat/device/host_peak.h>
 #include <remat/runtime/inspect/peak_watch.h>
 #include <remat/runtime/tensor/context.h>
@@ -53,7 +54,7 @@ Phase::~Phase() {
     finish();
     if (std::uncaught_exceptions() == exceptions_in_flight_) std::cout << report_ << std::flush;
   } catch (const std::exception& error) {
-    std::cerr << "remat: warning: the phase " << report_.name << " has no report: " << error.what() << '\n';
+    internal::warn(internal::concat("the phase ", report_.name, " has no report: ", error.what()));
   }
 }
 

@@ -109,6 +109,29 @@ TEST(ForeignKernels, AnAnchorThatSplitsTheFreeBytesIsNamedInTheError) {
   EXPECT_TRUE(p.holds(p.constant(8, 'a'), 'a'));
 }
 
+TEST(ForeignKernels, AnAnchoredValueKeepsItsLineageAndIsNotEvicted) {
+  AllocatingProgram p(8);
+  Value* lent = p.successor(p.constant(1, 'a'), 2);
+  p.engine.residency().anchor(lent);
+  p.engine.evict_all();
+  EXPECT_TRUE(lent->resident);
+  p.engine.residency().unanchor(lent);
+  p.engine.evict_all();
+  EXPECT_FALSE(lent->resident);
+}
+
+TEST(ForeignKernels, ASpareHoleIsOpenedByFreeingDebtsAndNeverByEvicting) {
+  AllocatingProgram p(8);
+  Value* upload = p.constant(2, 'a');
+  Value* result = p.successor(upload, 3);
+  p.engine.release(upload);
+  p.engine.open_spare_hole(100 * kPage);
+  EXPECT_NE(p.engine.arena().best_hole_outside(5 * kPage, 0, 0), nullptr);
+  EXPECT_EQ(p.engine.counters().evictions, 0U);
+  EXPECT_EQ(p.engine.counters().peak_bytes, 6 * kPage);
+  EXPECT_TRUE(p.holds(result, 'b'));
+}
+
 TEST(ForeignKernels, AWriteToAnOutsiderFirstRecomputesWhatWasMadeFromIt) {
   AllocatingProgram p(8);
   p.outside = 'a';

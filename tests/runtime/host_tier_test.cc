@@ -233,6 +233,23 @@ TEST_F(HostTierTest, ARebuildThatIsWiderThanTheArenaRunsEachOpOnce) {
   EXPECT_LE(engine.counters().recomputations, kWidth * kDepth);
 }
 
+TEST(HostBeforeItIsInUse, TakesOnlyWhatIsFarDearerToRebuild) {
+  for (const double op_ns : {2000.0, 20'000.0}) {
+    TimedLink link;
+    Memory memory;
+    Engine engine(memory, 4 * kUnit);
+    engine.set_host_capacity(link, 16 * kUnit);
+    std::vector<Value*> values;
+    for (int i = 0; i < 6; ++i)
+      values.push_back(
+          engine.execute({.task = std::make_unique<IdleTask>(), .output_bytes = {&kUnit, 1}, .cost_ns = op_ns})[0]);
+    engine.materialize({values.data(), 1});
+    EXPECT_FALSE(engine.residency().uses_host());
+    EXPECT_EQ(engine.counters().offloads > 0, op_ns > 8000);
+    EXPECT_EQ(engine.counters().recomputations > 0, op_ns < 8000);
+  }
+}
+
 TEST_F(HostTierTest, AFailureAtAnyCopyLosesNoValue) {
   for (uint64_t later = 1; later < 200; ++later) {
     link.failing_copy = link.copies + later;

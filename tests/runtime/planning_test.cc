@@ -165,6 +165,19 @@ TEST_P(Planning, ARecordedStepReplaysWithTheSamePeak) {
   EXPECT_NEAR(static_cast<double>(replayed.compute_ns) / static_cast<double>(real.compute_ns), 1, 0.01);
 }
 
+TEST_P(Planning, ASearchThatThrowsIsReportedAndCostsNoOp) {
+  (*remat_context)->policy().plans().set_search([](auto&&...) -> std::optional<internal::Plan> {
+    throw Error("no luck");
+  });
+  ::testing::internal::CaptureStderr();
+  const std::vector<Stats> steps = train(5, 30, [](Training& training, int) { training.step(16, 16); });
+  const std::string warnings = ::testing::internal::GetCapturedStderr();
+  (*remat_context)->policy().plans().set_search(internal::make_plan);
+  EXPECT_EQ(steps[4].planned_ops, 0U);
+  EXPECT_TRUE(has_parts(warnings, {"remat: warning: planning failed", "no luck"}));
+  EXPECT_TRUE(std::ranges::any_of(steps[4].notes, [](const std::string& note) { return note.ends_with("no luck"); }));
+}
+
 TEST_P(Planning, TheSearchThreadRunsBesideTrainingAndStopsWithThePolicy) {
   internal::PlanLibrary& library = (*remat_context)->policy().plans();
   library.set_effort(100);  // minutes

@@ -39,7 +39,8 @@ void Borrow::add_on(DeviceArena& arena, std::span<const Item> items) {
   for (const auto& [storage, is_written] : items) {
     if (storage->device() != arena.device()) continue;
     ManagedStorage* managed = ManagedStorage::of(storage);
-    entries_.push_back({c10::weak_intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage), std::nullopt, is_written});
+    const c10::weak_intrusive_ptr<c10::StorageImpl> weak(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
+    entries_.push_back({weak, std::nullopt, is_written});
     if (managed == nullptr) continue;
     if (is_written) engine.residency().prepare_write(managed->value());
     managed->lend(is_written);
