@@ -76,7 +76,8 @@ def test_reading_what_waits_on_the_host(device):
         model = mlp(device, width=256, depth=24)
         if HAS_TORCHSCRIPT:
             torch.jit.save(torch.jit.script(model), io.BytesIO())
-        return [unwrapped_tolist(each[0].weight[7]) for each in model]
+        rows = [unwrapped_tolist(each[0].weight[7]) for each in model]
+        return rows, model(torch.ones(256, device=device)).detach()
 
     on_the_host(program, device)
 
