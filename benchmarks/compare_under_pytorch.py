@@ -53,7 +53,7 @@ GENERATION: Columns = {
     "ops": lambda run: run["ops"],
     "added to an op (us)": lambda run: 1000 * (run["step_ms"] - run["peer_step_ms"]) / run["ops"],
     "recomputations": lambda run: round(run["recomputations"]),
-    "plain's tokens": lambda run: "yes" if run["last_checksum"] == run["peer_last_checksum"] else "NO",
+    "repeats its tokens": lambda run: "yes" if run["first_checksum"] == run["last_checksum"] else "no",
 }
 
 
@@ -191,7 +191,8 @@ class Comparison(Results):
             cases["400 tokens in 1.02 of plain's peak"] = (long, int(1.02 * plain_long["peak_bytes"]), plain_long)
         for case, (run, size, plain) in cases.items():
             own = self.measure(f"remat, {case}", remat, replace(run, budget=Budget(size)), Peer("plain", plain, 1.2))
-            if own and plain:
+            # With cuDNN's attention, plain PyTorch may not repeat its own.
+            if own and plain and plain["first_checksum"] == plain["last_checksum"]:
                 self.require(f"remat, {case}", "plain's tokens", own["last_checksum"] == plain["last_checksum"])
 
     def late_budget(self, pytorch: Worker, early: Worker, late: Worker) -> None:

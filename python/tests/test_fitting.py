@@ -52,6 +52,20 @@ def test_an_out_argument_that_must_grow_where_there_is_no_hole(device):
         assert torch.equal(out[-1000:], source[-1000:] + 1) and remat.stats().recomputations == 0
 
 
+def test_released_inputs_go_before_anything_is_evicted_beside_a_pinned_tensor():
+    def ones(kib):
+        return torch.ones(kib * 256)
+
+    with remat.budget(100 * 1024, device="cpu"):
+        released = torch.tensor([1.0] * 20 * 256)
+        kept = released.sin()
+        gap, pinned = ones(10), ones(35)
+        pinned.data_ptr()
+        del released, gap
+        last = ones(25)  # There are as many free bytes, but not on one side of it.
+        assert remat.stats().evictions == 0 and kept[0] == last[0].sin()
+
+
 def test_an_out_argument_that_cannot_grow_keeps_its_shape(device):
     with remat.budget(bytes_before_any_tensor(device) + 8 * MIB, device=device):
         source, out = torch.rand(5 * MIB // 4, device=device), torch.zeros(0, device=device)

@@ -8,6 +8,7 @@ import torch
 from support import check_same_bits, mlp, recomputed_ops, threads, train
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import remat
@@ -285,6 +286,19 @@ def test_an_op_that_may_not_repeat_is_never_run_twice(device):
         assert [remat._C.is_evicted(each) for each in (last_rows, sums, counts)] == [False, device == "cpu", True]
         held = remat.stats().unevictable["results of ops that may not repeat their bits"]
         assert held == (4096 if device == "cpu" else 8192)
+
+
+@pytest.mark.parametrize("queries", [1, 4, 63, 64, 200])
+def test_attention_on_few_queries_reads_the_same_twice_on_cuda(cuda, queries):
+    with remat.budget("1GiB", device=cuda), sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        query = torch.randn(16, 32, queries, 128, device=cuda, dtype=torch.bfloat16)
+        keys, values = (torch.randn(16, 8, 1500, 128, device=cuda, dtype=torch.bfloat16) for _ in range(2))
+        result = functional.scaled_dot_product_attention(query, keys, values, enable_gqa=True)
+        first = result.cpu()
+        for _ in range(10):
+            remat._C.evict_all(cuda)
+            assert remat._C.is_evicted(result) == (queries >= 64)
+            assert torch.equal(result.cpu(), first)
 
 
 def test_saving_and_resuming(device):

@@ -57,8 +57,11 @@ void Engine::make_way(size_t bytes, size_t capacity) {
   review_credit_ = std::min(review_credit_ + kReviewWorkPerOp, kLargestReviewCredit);
   if (debts_.count() == 0) return;
   if (needs_review_ && review_credit_ > 0) review_debts();
-  const size_t wanted = held_bytes() + bytes;
-  if (!residency_.is_short() && wanted > capacity) free_debts(wanted - capacity);
+  if (residency_.is_short()) return;
+  // Anchors split the free bytes. With enough for each stretch, one of them surely has room.
+  const bool is_split = arena().has_anchors() && bytes > 0 && arena().best_hole_outside(bytes, 0, 0) == nullptr;
+  const size_t wanted = held_bytes() + bytes * (is_split ? std::max<size_t>(arena().stretches().size(), 1) : 1);
+  if (wanted > capacity) free_debts(std::min(wanted - capacity, debts_.bytes()));
 }
 
 void Engine::review_debts() {

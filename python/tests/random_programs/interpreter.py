@@ -21,6 +21,8 @@ class Statement:
     pins: int = 0
     # It raises after remat has given up the bytes that it was to overwrite, so those are recomputed.
     fails_to_overwrite: bool = False
+    # With a host budget it makes sure of its memory first, which a planted failure would belie.
+    writes_in_parts: bool = False
     has_threads: bool = False
     # The positions of earlier statements without which it would be forbidden, and not just fail.
     needs: tuple[int, ...] = ()

@@ -176,7 +176,7 @@ def foreach(b):
     first = b.tensor(is_writable)
     second = b.tensor(is_writable, apart_from=[first])
     if b.chance(0.6):
-        b.emit(f"torch._foreach_mul_([{first}, {second}], {b.scalar()})")
+        b.emit(f"torch._foreach_mul_([{first}, {second}], {b.scalar()})", writes_in_parts=True)
     else:
         b.emit(f"{b.new_name()}, {b.new_name()} = torch._foreach_sin([{first}, {second}])")
 

@@ -1,6 +1,7 @@
 """One run of a program under a budget, held against its plain run."""
 
 import collections
+import time
 import traceback
 from dataclasses import dataclass
 
@@ -82,11 +83,18 @@ class TrialRun:
             if self.counts["out of memory"]:
                 # A backward pass that fails leaves its other tasks in PyTorch's queue, until the next one.
                 prelude.gradient_of(torch.sin, torch.ones((), device=self.device))
-            stats = remat.stats(self.device)
+            stats = self._settled_stats()
             self._clear_budget()
             self._check_account(stats)
         if self._survivors is not None:
             self._check_survivors(*self._survivors)
+
+    def _settled_stats(self):
+        """Autograd's thread for a GPU lets go of a pass's tensors a moment after the pass has returned."""
+        deadline = time.monotonic() + 2
+        while (stats := remat.stats(self.device)).resident_bytes > self._outside_bytes and time.monotonic() < deadline:
+            time.sleep(0.001)
+        return stats
 
     def _run(self, interpreter):
         span = self.trial.span(self.plain)
@@ -113,11 +121,16 @@ class TrialRun:
 
     def _execute(self, interpreter, statement):
         """None if it runs out of memory, and may."""
+        is_spared = self._is_planted and statement.writes_in_parts and self.trial.host_bytes(self.plain)
+        placements = _C.plant_failure(self.device, 0) if is_spared else 0
         try:
             return interpreter.execute(statement)
         except remat.OutOfMemory:
             if not self._may_run_out:
                 raise
+        finally:
+            if placements:
+                _C.plant_failure(self.device, placements)
         self.counts["out of memory"] += 1
         return None
 
@@ -156,7 +169,7 @@ class TrialRun:
         if stats.peak_bytes > stats.budget_bytes or stats.host_peak_bytes > stats.host_budget_bytes:
             raise Fault("a peak above the budget", details=repr(stats))
         if stats.resident_bytes > self._outside_bytes or stats.host_bytes > 0:
-            raise Fault("memory is held after all tensors are gone", details=repr(stats))
+            raise Fault("memory is held after all tensors are gone", details=f"{stats!r}\n{stats.unevictable}")
 
     def _check_survivors(self, position, actual):
         with Interpreter(self.device, is_plain=True) as interpreter:

@@ -209,6 +209,12 @@ bool AtenKernel::repeats() const {
       return is_deterministic || device.is_cpu();
     case OpTraits::Repeats::kUnlessInParallel:
       return is_deterministic || (device.is_cpu() && at::get_num_threads() == 1) || cannot_race();
+    case OpTraits::Repeats::kWithManyQueries: {
+      // Its manual says that it always does, but a step of decoding does not. Less than a tile of queries is suspect.
+      constexpr int64_t kTile = 64;
+      const int64_t queries = arguments_[0].toTensor().size(-2);
+      return queries >= std::min(kTile, arguments_[1].toTensor().size(-2));
+    }
     case OpTraits::Repeats::kNever:
       break;
   }

@@ -66,6 +66,7 @@ OpTraits::Repeats repeats_of(const c10::OperatorHandle& op, size_t written_count
                              "embedding_bag", "max_unpool", "histogram"})) {
     return OpTraits::Repeats::kNever;
   }
+  if (contains_one_of(name, {"cudnn_attention"})) return OpTraits::Repeats::kWithManyQueries;
   if (contains_one_of(name, {"index_put", "index_copy"}) || is_one_of(name, {"put", "put_"}))
     return OpTraits::Repeats::kUnlessInParallel;
   const std::string& overload = op.schema().overload_name();

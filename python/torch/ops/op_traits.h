@@ -14,12 +14,13 @@ bool needs_watching(const c10::OperatorHandle& op);
 bool is_catch_all(const c10::OperatorHandle& op);
 
 struct OpTraits {
-  // All but the last do with torch.use_deterministic_algorithms. PyTorch's manual for that lists the rest.
+  // All but the last do with torch.use_deterministic_algorithms, or give way to others. PyTorch's manual lists most.
   enum class Repeats : uint8_t {
     kAlways,
     kUnlessSummedOnGpu,  // it adds floats with atomics there
     kOnCpu,              // on a GPU, threads race for an element or a tie
     kUnlessInParallel,   // they race on the CPU too
+    kWithManyQueries,    // cuDNN's attention
     kNever,
   };
 
