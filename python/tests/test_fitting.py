@@ -140,3 +140,13 @@ def test_the_reports_smallest_budget_runs_a_step_with_large_temporaries(device, 
         expected = step(side)
         with remat.budget(outside + int(share * smallest), device=device):
             assert_identical(step(side), expected)
+
+
+def test_a_pinned_tensor_above_a_lowered_budget_leaves_the_account_when_it_is_freed():
+    with remat.budget(64 * MIB, device="cpu"):
+        pinned = torch.ones(MIB // 4)
+        pinned.data_ptr()
+        remat.set_budget(8 * MIB, device="cpu")
+        assert remat.stats().resident_bytes == MIB
+        del pinned
+        assert remat.stats().resident_bytes == 0

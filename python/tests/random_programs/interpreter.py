@@ -19,7 +19,7 @@ class Statement:
     spoils: tuple[str, ...] = ()
     # How many blocks it makes immovable, by letting their pointers escape.
     pins: int = 0
-    # It raises after remat has given up the bytes that it was to overwrite, so those are recomputed.
+    # It raises after remat has given up the bytes that it was to overwrite, so those are recomputed if there is room.
     fails_to_overwrite: bool = False
     # With a host budget it makes sure of its memory first, which a planted failure would belie.
     writes_in_parts: bool = False

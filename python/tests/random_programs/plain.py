@@ -52,10 +52,9 @@ class PlainRun(Interpreter):
         """The peak, and the holes between blocks that cannot move.
 
         Each such block splits the free space once more. Packing the other blocks into a piece leaves less than the
-        largest of them unused. And a recomputation holds its result's block from its start.
+        largest of them unused.
         """
-        blocks = sum(statement.pins + statement.fails_to_overwrite for statement in self.statements)
-        return self.peak_bytes + blocks * self._largest_block
+        return self.peak_bytes + sum(statement.pins for statement in self.statements) * self._largest_block
 
     def _measure_on_cpu(self, action):
         torch.autograd._enable_profiler_legacy(_MEMORY_EVENTS)

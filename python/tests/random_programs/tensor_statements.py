@@ -267,7 +267,7 @@ def composite_that_reads_memory(b):
 @kind(0.5, share=0.2)
 def mistake(b):
     t = b.tensor(is_writable)
-    wrong = f"{t}.new_ones({b[t].shape[-1] + 1}, {b[t].shape[-1] + 1})"
+    wrong = f"{t}.new_ones(1).expand({b[t].shape[-1] + 1}, {b[t].shape[-1] + 1})"
     overwrites = f"{t}.copy_({wrong})", f"{t}.random_(5, 2)"
     call = b.one_of(f"{t}.add_({wrong})", f"{t} @ {wrong}", *overwrites)
     b.emit(f"with reading_errors():\n    {call}", fails_to_overwrite=call in overwrites)

@@ -112,6 +112,9 @@ class TrialRun:
                         return
                     reads = interpreter.execute(statement)
             except Exception as error:
+                # An input that is older than the budget and requires grad passes for a weight. Then this is promised.
+                if span.start > 0 and "a weight that it read has been changed" in str(error):
+                    return
                 summary = f"{type(error).__name__} in a {self.trial.pressure} budget"
                 summary += " that has been raised" * self.counts["out of memory"]
                 raise Fault(summary, position, "".join(traceback.format_exception(error, limit=-3))) from None
@@ -121,6 +124,7 @@ class TrialRun:
 
     def _execute(self, interpreter, statement):
         """None if it runs out of memory, and may."""
+        self._may_run_out |= statement.fails_to_overwrite and not self.counts["out of memory"]
         is_spared = self._is_planted and statement.writes_in_parts and self.trial.host_bytes(self.plain)
         placements = _C.plant_failure(self.device, 0) if is_spared else 0
         try:

@@ -166,6 +166,7 @@ void DeviceArena::free_loose(void* address, bool has_turn) {
     }
   }
   if (block.value == nullptr) {
+    stranded_bytes_ -= block.bytes;
     has_stale_capacity_ = true;
     return;
   }

@@ -8,6 +8,8 @@
 #include <remat/python/torch/replay/switches.h>
 #include <remat/runtime/account/summary.h>
 
+#include <absl/cleanup/cleanup.h>
+
 #include <algorithm>
 #include <map>
 
@@ -62,10 +64,13 @@ void DeviceArena::fit_to(std::optional<size_t> budget) {
 }
 
 void DeviceArena::do_at_any_cost(absl::FunctionRef<void()> action) {
+  // Nobody could catch a failure here, so one that a test has planted waits.
+  const absl::Cleanup replant = [this, placements = engine_.residency().fail_placement(0)] {
+    engine_.residency().fail_placement(placements);
+  };
   try {
     return action();
-  } catch (const OutOfMemory&) {
-    if (engine_.residency().failure_was_planted()) return action();
+  } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): it goes on below
   }
   const std::string note =
       "the budget was passed for a moment, to recompute a tensor that C++ code read outside any op";
