@@ -290,4 +290,6 @@ def threads(b):
     chosen = b.random.sample(bodies, b.number(2, 3))
     names = ", ".join(b.new_name() for _ in chosen)
     calls = "".join(f"    lambda: {body},\n" for body in chosen)
-    b.emit(f"{names} = in_threads(\n{calls})", spoils=(written, GENERATOR), has_threads=True)
+    # A reference that another thread takes during a custom op's call looks as if that op had kept it.
+    pins = int(bodies[-1] in chosen)
+    b.emit(f"{names} = in_threads(\n{calls})", spoils=(written, GENERATOR), pins=pins, has_threads=True)
