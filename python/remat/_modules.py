@@ -54,7 +54,8 @@ def install() -> None:
     def call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
             return original(self, *args, **kwargs)
-        outer = enter(self)
+        # Python looks for Ctrl-C after each call, which here would skip leave(). It does not after unpacking.
+        (outer,) = map(enter, (self,))
         try:
             # PyTorch's own does no more than this, and its frame would double what this one costs.
             if is_pytorchs and self._compiled_call_impl is None:

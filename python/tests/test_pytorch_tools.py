@@ -1,6 +1,9 @@
 """PyTorch's profiler, generators, optimizers and memory tools work under a budget."""
 
+import contextlib
+import signal
 import threading
+import time
 
 import pytest
 import torch
@@ -64,6 +67,23 @@ def test_results_can_be_evicted_after_an_optimizers_step_has_raised(device):
             optimizer.step(lambda: 1 / 0)
         with torch.no_grad():
             assert remat._C.is_evicted(torch.rand(4096, device=device))
+
+
+def test_ctrl_c_never_leaves_a_module_entered():
+    model = torch.nn.Sequential(*[torch.nn.Identity() for _ in range(20)])
+    handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with remat.budget("64MiB", device="cpu"):
+            for _ in range(500):
+                with contextlib.suppress(KeyboardInterrupt):
+                    signal.setitimer(signal.ITIMER_REAL, 0.0003)
+                    while signal.getitimer(signal.ITIMER_REAL)[0] > 0:
+                        model(1)
+                    time.sleep(0.01)
+                remat._C.leave_module(outer := remat._C.enter_module(model))
+                assert outer == 0
+    finally:
+        signal.signal(signal.SIGALRM, handler)
 
 
 def test_modules_that_share_a_large_one_do_not_each_walk_it():
