@@ -80,6 +80,10 @@ def llama_3b(batch: int = 4, length: int = 2048, **changes: int) -> Workload:
     return _next_token_loss(_llama(LLAMA_3B | changes, torch.float32), batch, length)
 
 
+def llama_8b(batch: int = 2, length: int = 4096, **changes: int) -> Workload:
+    return _next_token_loss(_llama(LLAMA_8B | changes, torch.bfloat16), batch, length)
+
+
 def llama_8b_lora(batch: int = 1, length: int = 4096, **changes: int) -> Workload:
     return _next_token_loss(_with_lora(_llama(LLAMA_8B | changes, torch.bfloat16)), batch, length)
 

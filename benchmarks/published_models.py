@@ -57,6 +57,7 @@ def small_ops() -> Workload:
 BUILDERS: dict[str, Callable[..., Workload]] = {
     "llama-1b": language_models.llama_1b,
     "llama-3b": language_models.llama_3b,
+    "llama-8b": language_models.llama_8b,
     "llama-8b-lora": language_models.llama_8b_lora,
     "llama-8b-qlora": language_models.llama_8b_qlora,
     "llama-8b-generate": language_models.llama_8b_generate,

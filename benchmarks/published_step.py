@@ -25,20 +25,16 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")  # or else importing bitsandbytes m
 
 import torch
 from published_models import BUILDERS
-from runs import OUT_OF_MEMORY, Budget, Figures, Job, Run, Schedule
-from timing import mean_ms
+from runs import OUT_OF_MEMORY, Budget, Figures, Job, Run, Schedule, counts_per_step
+from timing import Laps, mean_ms
 
 import remat
-
-# Of remat's statistics, those that are reported for one step.
-COUNTS = ["planned_ops", "recomputations", "compute_ns", "recompute_ns", "stall_ns"]
-COUNTS += ["moved_bytes", "offloaded_bytes", "reloaded_bytes"]
 
 
 class Stepper:
     def __init__(self, job: Job) -> None:
         self.job = job
-        if job.fsdp:
+        if job.fsdp and job.device == "cuda":
             importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama()
         torch.manual_seed(0)
         with torch.device(job.device):
@@ -50,17 +46,20 @@ class Stepper:
             self.offload_with_fsdp()
         self.optimizer = self.make_optimizer() if self.work.is_trained else None
         self.length_shares: Iterator[float] = itertools.repeat(1)
+        self.batches_per_step = 1
+        self.laps: Laps | None = None
         self.result: Any = None
 
     def offload_with_fsdp(self) -> None:
         from torch.distributed import fsdp
 
         store = torch.distributed.HashStore()
-        torch.distributed.init_process_group("cuda:nccl,cpu:gloo", store=store, rank=0, world_size=1)
+        on_gpu = self.job.device == "cuda"
+        backends = "cuda:nccl,cpu:gloo" if on_gpu else "gloo"
+        torch.distributed.init_process_group(backends, store=store, rank=0, world_size=1)
+        offload = fsdp.CPUOffloadPolicy(pin_memory=on_gpu)
         for part in [*self.work.model.model.layers, self.work.model]:
-            fsdp.fully_shard(
-                part, mp_policy=fsdp.MixedPrecisionPolicy(torch.bfloat16), offload_policy=fsdp.CPUOffloadPolicy()
-            )
+            fsdp.fully_shard(part, mp_policy=fsdp.MixedPrecisionPolicy(torch.bfloat16), offload_policy=offload)
 
     def make_optimizer(self) -> Any:
         trained = [each for each in self.work.model.parameters() if each.requires_grad]
@@ -73,16 +72,32 @@ class Stepper:
         if self.optimizer is None:
             with torch.no_grad():
                 self.result = self.work.compute(next(self.length_shares))
+            self.mark_lap()
             return
-        with torch.autocast(self.job.device, torch.bfloat16):
-            loss = self.work.compute(next(self.length_shares))
-        loss.backward()
+        for batch in range(self.batches_per_step):
+            with torch.autocast(self.job.device, torch.bfloat16):
+                loss = self.work.compute(next(self.length_shares))
+            if batch == 0:
+                self.mark_lap()
+            (loss if self.batches_per_step == 1 else loss / self.batches_per_step).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.result = loss.detach()
 
     def time_ms(self, steps: int) -> float:
         return mean_ms(self.step, steps, self.job.device)
+
+    def mark_lap(self) -> None:
+        if self.laps:
+            self.laps.mark()
+
+    def lap_ms(self, laps: int) -> float:
+        self.laps = Laps(self.job.device)
+        try:
+            self.time_ms(laps + 1)
+            return self.laps.mean_ms()
+        finally:
+            self.laps = None
 
     def describe_result(self, which: str) -> Figures:
         if self.work.is_trained:
@@ -93,6 +108,7 @@ class Stepper:
 def peak_on_the_cpu(stepper: Stepper) -> int:
     """PyTorch keeps no count there. So this adds the profiler's count for one more step to what tensors hold now."""
     tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor) and each.is_cpu]
+    tensors = [each for each in tensors if not hasattr(each, "to_local")]  # FSDP2's only wrap others
     held = sum({storage.data_ptr(): storage.nbytes() for storage in (t.untyped_storage() for t in tensors)}.values())
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         stepper.step()
@@ -107,30 +123,29 @@ def wait_for_plans(stepper: Stepper, schedule: Schedule) -> Figures:
         start = time.perf_counter()
         remat._C.wait_for_plan("cpu" if stepper.job.device == "cpu" else "cuda:0")
         longest = max(longest, time.perf_counter() - start)
-        stepper.time_ms(schedule.steps_per_sample)
+        stepper.time_ms(1 if schedule.is_timed_by_laps else schedule.steps_per_sample)
     return {"planning_s": longest}
 
 
 def measure(stepper: Stepper, schedule: Schedule, has_budget: bool) -> Figures:
     lengths = random.Random(0)
     stepper.length_shares = (lengths.uniform(0.5, 1) if schedule.varies_lengths else 1 for _ in itertools.count())
-    stepper.time_ms(1)
-    figures = stepper.describe_result("first")
-    if schedule.warm_up > 1:
-        stepper.time_ms(schedule.warm_up - 1)
+    stepper.batches_per_step = schedule.batches_per_step
+    figures = {"step_1_ms": stepper.time_ms(1)} | stepper.describe_result("first")
+    figures |= {f"step_{number}_ms": stepper.time_ms(1) for number in range(2, schedule.warm_up + 1)}
     if has_budget:
         figures |= wait_for_plans(stepper, schedule)
         remat.reset_stats()
     if stepper.job.device == "cuda":
         torch.cuda.reset_peak_memory_stats()
 
-    times = [stepper.time_ms(schedule.steps_per_sample) for _ in range(schedule.samples)]
+    sample_ms = stepper.lap_ms if schedule.is_timed_by_laps else stepper.time_ms
+    times = [sample_ms(schedule.steps_per_sample) for _ in range(schedule.samples)]
 
     figures |= {"step_ms": statistics.median(times), "fastest_ms": min(times)}
     if has_budget:
-        stats, steps = remat.stats(), schedule.samples * schedule.steps_per_sample
-        figures |= {name: getattr(stats, name) / steps for name in COUNTS}
-        figures["ops"] = sum(op.runs for op in stats.ops) / steps
+        stats, steps = remat.stats(), schedule.samples * (schedule.steps_per_sample + schedule.is_timed_by_laps)
+        figures |= counts_per_step(json.loads(stats.to_json()), steps)
     figures |= stepper.describe_result("last")
     if stepper.job.device == "cuda":
         return figures | {"peak_bytes": torch.cuda.max_memory_allocated()}

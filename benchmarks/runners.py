@@ -17,6 +17,10 @@ MIB = 2**20
 PYTORCH_STEP = [sys.executable, str(Path(__file__).with_name("pytorch_step.py"))]
 
 
+class ProgramFailed(SystemExit):
+    """It ends the benchmark with its message, unless it is caught."""
+
+
 @dataclass
 class Step:
     ms: float
@@ -89,7 +93,7 @@ class Remat:
         if "is out of memory" in done.stderr:
             return None
         if done.returncode != 0:
-            sys.exit(f"{' '.join(command)} failed: {done.stderr}")
+            raise ProgramFailed(f"{' '.join(command)} failed: {done.stderr}")
         return done.stdout
 
     def step_if_it_fits(self, **options: object) -> Step | None:

@@ -6,6 +6,15 @@ from typing import Any
 
 Figures = dict[str, float]
 OUT_OF_MEMORY = "out of memory"
+# Of remat's statistics, those that are reported for one step.
+COUNTS = ["planned_ops", "recomputations", "compute_ns", "recompute_ns", "move_ns", "stall_ns"]
+COUNTS += ["moved_bytes", "offloaded_bytes", "reloaded_bytes", "updated_on_host_bytes"]
+
+
+def counts_per_step(stats: dict[str, Any], steps: int) -> Figures:
+    """From remat's statistics as JSON, which both front ends write alike."""
+    stats = {"move_ns": 0} | stats  # TODO: remove this line once the statistics have move_ns.
+    return {name: stats[name] / steps for name in COUNTS} | {"ops": sum(op["runs"] for op in stats["ops"]) / steps}
 
 
 @dataclass(frozen=True)
@@ -33,11 +42,16 @@ class Budget:
 @dataclass(frozen=True)
 class Schedule:
     warm_up: int = 3
-    # Under a budget, the waits for the plans that a longer run would get on its way. A sample's steps follow each.
+    # Under a budget, the waits for the plans that a longer run would get on its way. A sample's steps follow each,
+    # or one step if it is timed by laps.
     waits: int = 3
     samples: int = 3
     steps_per_sample: int = 2
     varies_lengths: bool = False
+    # Their gradients are summed before the optimizer's step.
+    batches_per_step: int = 1
+    # A sample takes one step more, and is timed from its first loss to its last. See timing.Laps.
+    is_timed_by_laps: bool = False
 
 
 @dataclass(frozen=True)
