@@ -55,7 +55,6 @@ if(REMAT_BUILD_DISTRIBUTED OR REMAT_BUILD_PROGRAMS OR REMAT_BUILD_TESTS)
   add_subdirectory(distributed)
   remat_add_library(distributed HEADER distributed.h LAYERS distributed LIBRARIES remat::remat)
 endif()
-include(cmake/MovedHeaders.cmake)
 
 if(REMAT_BUILD_PROGRAMS OR REMAT_BUILD_TESTS)
   # Tests and benchmarks may look inside. Examples and tools may not.

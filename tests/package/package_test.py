@@ -70,14 +70,6 @@ class Package(ProgramTest):
         custom_op = shutil.copytree(ROOT / "examples" / "custom_op", self.folder / "custom_op")
         self.run_command(self.build(custom_op, package) / "softplus")
 
-    def test_the_headers_of_the_first_release_are_there(self):
-        headers = Path(__file__).with_name("headers_of_0.1.0.txt").read_text().split()
-        (self.project / "train.cc").write_text(
-            "".join(f"#include <remat/{header}>\n" for header in reversed(headers))
-            + "int main() { return remat::ones({2}).sum().item<float>() == 2 ? 0 : 1; }\n"
-        )
-        self.run_command(self.build(self.project, self.install()) / "train")
-
     def test_a_copy_of_the_examples(self):
         examples = shutil.copytree(ROOT / "examples", self.folder / "mine")
         for source in [*examples.rglob("*.h"), *examples.rglob("*.cc")]:
