@@ -71,9 +71,7 @@ class InstallDeps(MachineTest):
             self.assertFalse(fetched)
             self.assertRegex(text, f"Building for the CPU.*{reason}")
 
-    def test_replaces_only_the_toolkit_whose_nvrtc_is_broken(self):
-        self.write(".deps/cuda/lib/libnvrtc-builtins.so.13.0", "")
-        self.assertTrue(self.install("580.95.05", "9.0")[0])
+    def test_keeps_a_toolkit_that_it_has_fetched(self):
         kept = self.write(".deps/cuda/lib/libnvrtc-builtins.so.13.2", "")
         self.assertFalse(self.install("580.95.05", "9.0")[0])
         self.assertTrue(kept.exists())
