@@ -9,20 +9,17 @@
 #include <remat/base/check.h>
 #include <remat/nn/data/maybe_gzipped.h>
 
-namespace remat::data {
-
-using internal::require;
-
+namespace remat::internal {
 namespace {
 
 std::string gunzip(const std::string& path, size_t most_bytes) try {
-  const internal::MaybeGzipped file(path);
+  const MaybeGzipped file(path);
   std::string all = file.read(most_bytes);
   require(file.read(1).empty(), "it unpacks to more than the limit of ", format_bytes(most_bytes),
           "; gunzip it first, since a plain file may be of any size");
   return all;
 } catch (const Error& error) {
-  internal::fail("cannot read ", path, ": ", error.what());
+  fail("cannot read ", path, ": ", error.what());
 }
 
 }  // namespace
@@ -47,4 +44,4 @@ std::string ByteFile::read(int64_t offset, int64_t bytes) {
   return data;
 }
 
-}  // namespace remat::data
+}  // namespace remat::internal

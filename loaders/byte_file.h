@@ -5,7 +5,7 @@
 
 #include <remat/loaders/fingerprint.h>
 
-namespace remat::data {
+namespace remat::internal {
 
 // A file to read at any place. A plain one may be of any size. A gzipped one is unpacked into memory.
 class ByteFile {
@@ -16,7 +16,7 @@ class ByteFile {
   int64_t size() const { return size_; }
   // Fewer bytes if the file ends first.
   std::string read(int64_t offset, int64_t bytes);
-  DataDigest digest() const { return unpacked_ ? digest_of(*unpacked_) : digest_of("", {path_}); }
+  data::DataDigest digest() const { return unpacked_ ? data::digest_of(*unpacked_) : data::digest_of("", {path_}); }
 
  private:
   std::string path_;
@@ -25,4 +25,4 @@ class ByteFile {
   std::optional<std::string> unpacked_;
 };
 
-}  // namespace remat::data
+}  // namespace remat::internal

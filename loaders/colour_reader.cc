@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include <remat/base/check.h>
+#include <remat/loaders/image_internals.h>
 
 namespace remat::data {
 
@@ -20,7 +21,7 @@ int bits_in_sample(const std::vector<std::string>& files) {
   int bits = 0;
   for (size_t i = 0; i < count && bits < 16; ++i) {
     try {
-      bits = std::max(bits, bits_in_use(read_if_16_bits(files[i * files.size() / count])));
+      bits = std::max(bits, internal::bits_in_use(internal::read_if_16_bits(files[i * files.size() / count])));
     } catch (const Error&) {
       continue;  // the loader names an unreadable file when it comes to it
     }
@@ -47,9 +48,9 @@ ColourReader::ColourReader(const std::vector<std::string>& files, ImageDepth& de
 ImagePart ColourReader::read(const std::string& path, const ChooseCrop& choose, int64_t side) {
   ImagePart part = read_colours(path, choose, side, bits_);
   const Image& image = part.image;
-  if (const int highest = highest_word(image); highest > image.white) {
+  if (const int highest = internal::highest_word(image); highest > image.white) {
     too_bright_.add(concat(path, " has the level ", highest, ", brighter than the white of ", bits_, " bits; give ",
-                           bits_name_, " ", bits_in_use(image)));
+                           bits_name_, " ", internal::bits_in_use(image)));
   }
   return part;
 }

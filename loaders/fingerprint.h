@@ -8,12 +8,6 @@
 
 namespace remat::data {
 
-// For a data set's fingerprint(), which is quick and sees only its size, its start or its names.
-inline uint64_t hash_bytes(std::string_view bytes, uint64_t hash = 0) {
-  for (const char byte : bytes) hash = hash * 257 + static_cast<uint8_t>(byte);
-  return hash;
-}
-
 struct DataDigest {
   std::string contents;  // the same for the same bytes, wherever they lie
   std::string dates;     // of the files' last changes; empty if `contents` covers every byte
@@ -25,3 +19,13 @@ DataDigest digest_of(std::string_view in_memory, const std::vector<std::string>&
                      int64_t most_read = int64_t{4} << 30U);
 
 }  // namespace remat::data
+
+namespace remat::internal {
+
+// For a data set's fingerprint(), which is quick and sees only its size, its start or its names.
+inline uint64_t hash_bytes(std::string_view bytes, uint64_t hash = 0) {
+  for (const char byte : bytes) hash = hash * 257 + static_cast<uint8_t>(byte);
+  return hash;
+}
+
+}  // namespace remat::internal

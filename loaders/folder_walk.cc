@@ -37,30 +37,6 @@ void Listing::warn_of_faults() const {
   for (const std::string& fault : faults) std::cerr << "warning: skipping " << fault << '\n';
 }
 
-Listing list_folder(const fs::path& folder, const WantedName& is_wanted) {
-  Listing listing;
-  std::error_code unreadable;
-  for (fs::directory_iterator entry(folder, unreadable), end; entry != end; entry.increment(unreadable)) {
-    const fs::path& path = entry->path();
-    if (is_hidden(path)) continue;
-    std::error_code broken;
-    if (entry->is_directory(broken)) {
-      if (entry->is_symlink(broken) && leads_back_up(path)) {
-        listing.faults.push_back(path.string() + ": it links to a folder above itself");
-      } else {
-        listing.folders.push_back(path);
-      }
-    } else if (is_wanted(path)) {
-      if (broken || entry->is_regular_file(broken)) listing.files.push_back(path);
-    } else if (broken) {
-      listing.faults.push_back(path.string() + ": " + broken.message());
-    }
-  }
-  if (unreadable) listing.faults.push_back(folder.string() + ": " + unreadable.message());
-  sort_listing(listing);
-  return listing;
-}
-
 Listing walk_folder(const fs::path& folder, const WantedName& is_wanted) {
   Listing all;
   std::set<fs::path> entered;
@@ -69,7 +45,7 @@ Listing walk_folder(const fs::path& folder, const WantedName& is_wanted) {
     waiting.pop_front();
     std::error_code unresolved;
     if (!entered.insert(fs::canonical(next, unresolved)).second && !unresolved) continue;
-    const Listing listing = list_folder(next, is_wanted);
+    const Listing listing = internal::list_folder(next, is_wanted);
     all.files.insert(all.files.end(), listing.files.begin(), listing.files.end());
     all.faults.insert(all.faults.end(), listing.faults.begin(), listing.faults.end());
     // Links wait for the real folders, so that a file goes by its real name where it has one.
@@ -81,3 +57,29 @@ Listing walk_folder(const fs::path& folder, const WantedName& is_wanted) {
 }
 
 }  // namespace remat::data
+
+remat::data::Listing remat::internal::list_folder(const std::filesystem::path& folder,
+                                                  const data::WantedName& is_wanted) {
+  namespace fs = std::filesystem;
+  data::Listing listing;
+  std::error_code unreadable;
+  for (fs::directory_iterator entry(folder, unreadable), end; entry != end; entry.increment(unreadable)) {
+    const fs::path& path = entry->path();
+    if (data::is_hidden(path)) continue;
+    std::error_code broken;
+    if (entry->is_directory(broken)) {
+      if (entry->is_symlink(broken) && data::leads_back_up(path)) {
+        listing.faults.push_back(path.string() + ": it links to a folder above itself");
+      } else {
+        listing.folders.push_back(path);
+      }
+    } else if (is_wanted(path)) {
+      if (broken || entry->is_regular_file(broken)) listing.files.push_back(path);
+    } else if (broken) {
+      listing.faults.push_back(path.string() + ": " + broken.message());
+    }
+  }
+  if (unreadable) listing.faults.push_back(folder.string() + ": " + unreadable.message());
+  data::sort_listing(listing);
+  return listing;
+}

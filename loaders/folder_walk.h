@@ -19,9 +19,14 @@ struct Listing {
 
 using WantedName = std::function<bool(const std::filesystem::path&)>;
 
-// What lies directly in the folder.
-Listing list_folder(const std::filesystem::path& folder, const WantedName& is_wanted);
 // The files and faults at any depth. A folder that several links lead to counts once, so every walk ends.
 Listing walk_folder(const std::filesystem::path& folder, const WantedName& is_wanted);
 
 }  // namespace remat::data
+
+namespace remat::internal {
+
+// What lies directly in the folder.
+data::Listing list_folder(const std::filesystem::path& folder, const data::WantedName& is_wanted);
+
+}  // namespace remat::internal

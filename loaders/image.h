@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-namespace remat::data {
+namespace remat::internal {
 
 // What an image's file says of it.
 struct ImageFile {
@@ -17,6 +17,10 @@ struct ImageFile {
   bool is_lossy = false;
   std::string exif{};  // as JPEG stores it, from "Exif"
 };
+
+}  // namespace remat::internal
+
+namespace remat::data {
 
 // Rows of pixels, each of `channels` values.
 struct Image {
@@ -27,7 +31,7 @@ struct Image {
   // Only from a 16-bit file: the values as stored. The bytes are these, scaled so that `white` becomes 255.
   std::vector<uint16_t> words{};
   int white = 255;
-  ImageFile file{};
+  internal::ImageFile file{};
 };
 
 // A part of an image, in shares of its sides.
@@ -58,25 +62,9 @@ Image read_colours(const std::filesystem::path& path, int64_t least_side = INT32
 // quarter or an eighth of the size if the crop then still has `side` pixels each way. The crop has no say in whether a
 // file is refused.
 ImagePart read_colours(const std::filesystem::path& path, const ChooseCrop& choose, int64_t side, int bits = 0);
-// One channel: a PNG's palette index, or the grey level.
-Image read_levels(const std::filesystem::path& path);
-// The words of a 16-bit file. Any other is not decoded, and gives an empty image.
-Image read_if_16_bits(const std::filesystem::path& path);
 
-// Both are 0 for an image with no words. The bits are 8, 10, 12, 14 or 16, as sensors have.
-int highest_word(const Image& image);
-int bits_in_use(const Image& image);
-
-inline constexpr int kUpright = 1;
-// EXIF's number for the way in which the pixels are stored. Nothing if that takes libexif, and the build has none.
-std::optional<int> orientation_of(const Image& image);
-bool swaps_sides(int orientation);
-Image set_upright(Image image, int orientation);
-
-// Throws unless it is from 1 to 16,384.
-void require_side(int64_t side);
-// To a square, from a crop that lies within the image and is not empty. Colours are filtered; levels take the nearest
-// pixel.
+// To a square of 1 to 16,384 pixels a side, from a crop that lies within the image and is not empty. Colours are
+// filtered; levels take the nearest pixel.
 Image resize(const Image& image, const Crop& crop, int64_t side);
 
 }  // namespace remat::data

@@ -11,7 +11,7 @@
 #include <cstring>
 
 #include <remat/base/check.h>
-#include <remat/loaders/crops.h>
+#include <remat/loaders/image_internals.h>
 
 #if REMAT_WITH_JPEG
 #include <jpeglib.h>
@@ -34,7 +34,7 @@ struct Request {
   bool only_16_bits = false;
   ChooseCrop choose{};
 
-  Crop crop_of(const ImageFile& file) const {
+  Crop crop_of(const internal::ImageFile& file) const {
     const Crop crop = choose ? choose({.height = file.height, .width = file.width, .file = file}) : Crop{};
     internal::require_crop(crop);
     return crop;
@@ -288,27 +288,31 @@ Image read_colours(const std::filesystem::path& path, int64_t least_side, int bi
 ImagePart read_colours(const std::filesystem::path& path, const ChooseCrop& choose, int64_t side, int bits) {
   require(side >= 1, "an image's side must be at least 1, got ", side);
   ImagePart part = read_image(path, {.levels = false, .least_side = side, .choose = choose});
-  make_bytes_of_words(part.image, bits > 0 ? bits : bits_in_use(part.image));
+  make_bytes_of_words(part.image, bits > 0 ? bits : internal::bits_in_use(part.image));
   return part;
 }
 
-Image read_levels(const std::filesystem::path& path) {
-  Image image = read_image(path, {.levels = true}).image;
-  make_bytes_of_words(image, 8);
+}  // namespace remat::data
+
+namespace remat::internal {
+
+data::Image read_levels(const std::filesystem::path& path) {
+  data::Image image = data::read_image(path, {.levels = true}).image;
+  data::make_bytes_of_words(image, 8);
   return image;
 }
 
-Image read_if_16_bits(const std::filesystem::path& path) {
-  return read_image(path, {.levels = false, .only_16_bits = true}).image;
+data::Image read_if_16_bits(const std::filesystem::path& path) {
+  return data::read_image(path, {.levels = false, .only_16_bits = true}).image;
 }
 
-int highest_word(const Image& image) {
+int highest_word(const data::Image& image) {
   return image.words.empty() ? 0 : *std::max_element(image.words.begin(), image.words.end());
 }
 
-int bits_in_use(const Image& image) {
+int bits_in_use(const data::Image& image) {
   const auto bits = static_cast<int>(std::bit_width(static_cast<unsigned>(highest_word(image))));
   return image.words.empty() ? 0 : std::max(8, bits + bits % 2);
 }
 
-}  // namespace remat::data
+}  // namespace remat::internal

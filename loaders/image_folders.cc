@@ -7,9 +7,11 @@
 #include <remat/base/check.h>
 #include <remat/loaders/colour_reader.h>
 #include <remat/loaders/folder_walk.h>
+#include <remat/loaders/image_internals.h>
 
 namespace remat::data {
 
+using internal::list_folder;
 using internal::require;
 
 namespace {
@@ -48,7 +50,7 @@ std::vector<std::string> find_classes(const fs::path& folder) {
 
 SampleSource classified_images(const fs::path& folder, const std::vector<std::string>& classes, int64_t side,
                                ImageDepth& depth) {
-  require_side(side);
+  internal::require_side(side);
   std::vector<std::string> files;
   std::vector<int64_t> labels;
   const Listing top = list_folder(folder, is_image_name);

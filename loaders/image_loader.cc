@@ -28,7 +28,7 @@ ImageLoader::ImageLoader(SampleSource source, int64_t batch_size, uint64_t seed,
 std::string ImageLoader::fingerprint() const {
   uint64_t hash = 0;
   for (const std::string& name : source_.names)
-    hash = hash_bytes(std::filesystem::path(name).filename().string(), hash);
+    hash = internal::hash_bytes(std::filesystem::path(name).filename().string(), hash);
   return std::to_string(size()) + " images with name hash " + std::to_string(hash);
 }
 

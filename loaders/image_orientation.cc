@@ -1,13 +1,17 @@
 #include <algorithm>
 #include <memory>
 
-#include <remat/loaders/crops.h>
+#include <remat/loaders/image_internals.h>
 
 #if REMAT_WITH_EXIF
 #include <libexif/exif-data.h>
 #endif
 
-namespace remat::data {
+namespace remat::internal {
+
+using data::Crop;
+using data::Image;
+
 namespace {
 
 // EXIF numbers the ways in which an image may be stored from 1 to 8. These steps, in this order, set each upright.
@@ -68,14 +72,13 @@ Image set_upright(Image image, int orientation) {
   return image;
 }
 
-}  // namespace remat::data
-
-remat::data::Crop remat::internal::crop_as_stored(const data::Crop& upright, int orientation) {
-  using data::Crop;
-  const data::Turn turn = data::turn_for(orientation);
+Crop crop_as_stored(const Crop& upright, int orientation) {
+  const Turn turn = turn_for(orientation);
   Crop crop = turn.transpose ? Crop{upright.left, upright.top, upright.width, upright.height}
                              : Crop{upright.top, upright.left, upright.height, upright.width};
   if (turn.reverse_rows) crop.top = 1 - crop.top - crop.height;
   if (turn.reverse_columns) crop.left = 1 - crop.left - crop.width;
   return crop;
 }
+
+}  // namespace remat::internal

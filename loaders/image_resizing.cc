@@ -6,7 +6,7 @@
 #include <span>
 
 #include <remat/base/check.h>
-#include <remat/loaders/crops.h>
+#include <remat/loaders/image_internals.h>
 
 namespace remat::data {
 namespace {
@@ -139,12 +139,8 @@ std::vector<uint8_t> resize_bytes(const Image& image, const Crop& crop, int64_t 
 
 }  // namespace
 
-void require_side(int64_t side) {
-  internal::require(side >= 1 && side <= 16384, "an image's side must be from 1 to 16384, got ", side);
-}
-
 Image resize(const Image& image, const Crop& crop, int64_t side) {
-  require_side(side);
+  internal::require_side(side);
   internal::require_crop(crop);
   internal::require(image.channels <= kLanes, "resize takes at most 4 channels, got ", image.channels);
   return {
@@ -153,6 +149,10 @@ Image resize(const Image& image, const Crop& crop, int64_t side) {
 }
 
 }  // namespace remat::data
+
+void remat::internal::require_side(int64_t side) {
+  require(side >= 1 && side <= 16384, "an image's side must be from 1 to 16384, got ", side);
+}
 
 void remat::internal::require_crop(const data::Crop& crop) {
   constexpr double kRounding = 1e-9;

@@ -5,10 +5,7 @@
 
 #include <remat/base/check.h>
 
-namespace remat::data {
-
-using internal::require;
-
+namespace remat::internal {
 namespace {
 
 constexpr std::string_view kFileMark = "\x89REMATOK";
@@ -65,4 +62,4 @@ std::optional<MarkedTokens> find_marked_tokens(ByteFile& file) {
   return MarkedTokens{size, read_texts(file, table, header.vocabulary)};
 }
 
-}  // namespace remat::data
+}  // namespace remat::internal

@@ -3,7 +3,12 @@
 
 #include <remat/loaders/byte_file.h>
 
-namespace remat::data {
+namespace remat::internal {
+
+struct TokenMarks {
+  bool begins_document;
+  bool is_learned;
+};
 
 // What such a file says around its tokens.
 struct MarkedTokens {
@@ -20,4 +25,4 @@ struct MarkedTokens {
 // Nothing for a file of another kind. It throws on one that is cut off, damaged or of another version.
 std::optional<MarkedTokens> find_marked_tokens(ByteFile& file);
 
-}  // namespace remat::data
+}  // namespace remat::internal

@@ -25,7 +25,7 @@ PackedDocuments::PackedDocuments(std::shared_ptr<TokenFile> file, int64_t length
   has_one_document_a_row_ = std::all_of(rows_.begin(), rows_.end(), [](const Row& row) { return row.size() == 1; });
 }
 
-bool PackedDocuments::needs_end_target(int64_t token, TokenMarks marks) const {
+bool PackedDocuments::needs_end_target(int64_t token, internal::TokenMarks marks) const {
   return marks.is_learned && !marks.begins_document && std::ranges::count(end_.after, token) > 0;
 }
 
@@ -48,7 +48,7 @@ std::vector<PackedDocuments::Piece> PackedDocuments::find_pieces() {
   for (int64_t index = 1; index < file_->size();) {
     const int64_t count = std::min(kTokensARead, file_->size() - index);
     const std::vector<int64_t> tokens = file_->tokens(index, count, file_->vocabulary().value_or(0));
-    const std::vector<TokenMarks> marks = file_->marks(index, count);
+    const std::vector<internal::TokenMarks> marks = file_->marks(index, count);
     for (size_t i = 0; i < tokens.size(); ++i, ++index) {
       if (follows_end || !marks[i].begins_document) add_target(follows_end || marks[i].is_learned);
       // A full piece's last target is the next one's first token.
@@ -112,7 +112,7 @@ PackedBatch PackedDocuments::rows(const std::vector<int64_t>& indices, int64_t v
       // With an end target, a piece may take in the file's last token.
       const int64_t count = std::min(length + 1, file_->size() - start);
       const std::vector<int64_t> piece = file_->tokens(start, count, vocabulary);
-      const std::vector<TokenMarks> marks = file_->marks(start, count);
+      const std::vector<internal::TokenMarks> marks = file_->marks(start, count);
       for (size_t i = 0; i < static_cast<size_t>(length); ++i) {
         const bool learns_next = i + 1 < piece.size() && marks[i + 1].is_learned && !marks[i + 1].begins_document;
         const int64_t otherwise = needs_end_target(piece[i], marks[i]) ? end_.token : kNoTarget;

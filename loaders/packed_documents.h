@@ -44,7 +44,7 @@ class PackedDocuments {
   };
   using Row = std::vector<Piece>;
 
-  bool needs_end_target(int64_t token, TokenMarks marks) const;
+  bool needs_end_target(int64_t token, internal::TokenMarks marks) const;
   std::vector<Piece> find_pieces();
   std::vector<Row> pack(std::vector<Piece> pieces) const;
   Row row_at(int64_t index) const;

@@ -5,14 +5,17 @@
 
 #include <remat/base/check.h>
 #include <remat/loaders/colour_reader.h>
-#include <remat/loaders/crops.h>
 #include <remat/loaders/folder_walk.h>
+#include <remat/loaders/image_internals.h>
 #include <remat/loaders/sample_warnings.h>
 
 namespace remat::data {
 
 using internal::concat;
+using internal::kUpright;
+using internal::orientation_of;
 using internal::require;
+using internal::set_upright;
 
 namespace {
 
@@ -40,7 +43,7 @@ std::vector<uint8_t> classes_of(const std::vector<Level>& levels, const Classes&
 
 // With the classes as its bytes.
 Image read_mask(const std::string& path, const Classes& classes) try {
-  Image mask = read_levels(path);
+  Image mask = internal::read_levels(path);
   mask.bytes =
       mask.words.empty() ? classes_of(mask.bytes, classes, mask.file.is_lossy) : classes_of(mask.words, classes, false);
   mask.words.clear();
@@ -54,7 +57,7 @@ struct Sides {
   int64_t height;
 
   Sides(const Image& image, int orientation) : width(image.file.width), height(image.file.height) {
-    if (swaps_sides(orientation)) std::swap(width, height);
+    if (internal::swaps_sides(orientation)) std::swap(width, height);
   }
   // One may be a smaller copy of the other, with its sides rounded.
   bool has_shape_of(const Sides& other) const {
@@ -81,7 +84,7 @@ Pairs find_pairs(const fs::path& folder) {
     const fs::path stem =
         (folder / "masks" / fs::path(image).lexically_relative(folder / "images")).replace_extension();
     if (listed.insert(stem.parent_path()).second) {
-      for (const std::string& mask : list_folder(stem.parent_path(), is_image_name).files)
+      for (const std::string& mask : internal::list_folder(stem.parent_path(), is_image_name).files)
         masks_by_stem[fs::path(mask).replace_extension()] = mask;
     }
     const auto mask = masks_by_stem.find(stem);
@@ -165,7 +168,7 @@ class PairReader {
 SampleSource segmented_images(const fs::path& folder, int64_t classes, int64_t side, ImageDepth& depth,
                               const ArgumentNames& names) {
   require(classes >= 2 && classes <= kUnlabelled, names.classes, " must be from 2 to 255");
-  require_side(side);
+  internal::require_side(side);
   const auto reader = std::make_shared<PairReader>(find_pairs(folder), Classes{classes, names.classes}, side, depth);
   return {reader->pairs().images,
           [reader](int64_t index, StepRandom* random) { return reader->read(static_cast<size_t>(index), random); },

@@ -12,7 +12,9 @@
 
 namespace remat::data {
 
+using internal::MarkedTokens;
 using internal::require;
+using internal::TokenMarks;
 
 namespace {
 
@@ -47,7 +49,8 @@ std::optional<int64_t> token_bytes_in(const std::string& format) {
   return std::nullopt;
 }
 
-TokenLayout layout_in(ByteFile& file, bool is_marked, const std::string& format, const ArgumentNames& names) {
+internal::TokenLayout layout_in(internal::ByteFile& file, bool is_marked, const std::string& format,
+                                const ArgumentNames& names) {
   if (is_marked) {
     require(token_bytes_in(format).value_or(MarkedTokens::kTokenBytes) == MarkedTokens::kTokenBytes, "the header of ",
             file.path(), " says that its tokens have 32 bits");
@@ -55,20 +58,20 @@ TokenLayout layout_in(ByteFile& file, bool is_marked, const std::string& format,
   }
   const std::string name = absl::AsciiStrToLower(file.path());
   const bool named_as_tokens = name.ends_with(".bin") || name.ends_with(".bin.gz");
-  if (format == "bytes" || (format.empty() && !named_as_tokens)) return layout_of_text(file, names);
-  return layout_of_tokens(file, token_bytes_in(format), names);
+  if (format == "bytes" || (format.empty() && !named_as_tokens)) return internal::layout_of_text(file, names);
+  return internal::layout_of_tokens(file, token_bytes_in(format), names);
 }
 
 }  // namespace
 
 TokenFile::TokenFile(const std::string& path, const std::string& format, const ArgumentNames& names)
     : file_(path),
-      marked_(format == "bytes" ? std::nullopt : find_marked_tokens(file_)),
+      marked_(format == "bytes" ? std::nullopt : internal::find_marked_tokens(file_)),
       layout_(layout_in(file_, has_marks(), format, names)),
       size_(marked_ ? marked_->size : (file_.size() - layout_.header_bytes) / layout_.token_bytes) {}
 
 std::string TokenFile::fingerprint() {
-  const uint64_t hash = hash_bytes(file_.read(layout_.header_bytes, std::min<int64_t>(size_, 1 << 16)));
+  const uint64_t hash = internal::hash_bytes(file_.read(layout_.header_bytes, std::min<int64_t>(size_, 1 << 16)));
   return std::to_string(size_) + " tokens that start with hash " + std::to_string(hash);
 }
 

@@ -6,11 +6,6 @@
 
 namespace remat::data {
 
-struct TokenMarks {
-  bool begins_document;
-  bool is_learned;
-};
-
 // A text file as one token a byte, or a file of tokens (as make_tokens.py, nanoGPT and llm.c write them). Either may be
 // gzipped.
 class TokenFile {
@@ -37,7 +32,7 @@ class TokenFile {
   bool has_texts() const { return marked_.has_value(); }
   std::optional<int64_t> vocabulary() const;
   // A file without marks is one document, all to be learned.
-  std::vector<TokenMarks> marks(int64_t start, int64_t length);
+  std::vector<internal::TokenMarks> marks(int64_t start, int64_t length);
   // The tokens that end answers and texts: those after which, more often than not, nothing is to be learned. It reads
   // the whole file. A file without marks has none.
   std::vector<int64_t> end_tokens();
@@ -50,9 +45,9 @@ class TokenFile {
   std::string read_window(int64_t start, int64_t length);
   int64_t token_at(const char* bytes) const;
 
-  ByteFile file_;
-  std::optional<MarkedTokens> marked_;
-  TokenLayout layout_;
+  internal::ByteFile file_;
+  std::optional<internal::MarkedTokens> marked_;
+  internal::TokenLayout layout_;
   int64_t size_;
 };
 

@@ -9,11 +9,7 @@
 
 #include <remat/base/check.h>
 
-namespace remat::data {
-
-using internal::concat;
-using internal::require;
-
+namespace remat::internal {
 namespace {
 
 constexpr int64_t kLargestToken = (1 << 20) - 1;  // above any tokenizer's
@@ -68,7 +64,7 @@ bool are_pairs_of_tiny_tokens(const std::vector<int32_t>& numbers) {
          2 * std::count_if(numbers.begin(), numbers.end(), has_tiny_lower_half) > std::ssize(numbers);
 }
 
-TokenLayout layout_by_numbers(ByteFile& file, const ArgumentNames& names) {
+TokenLayout layout_by_numbers(ByteFile& file, const data::ArgumentNames& names) {
   const std::string pieces = pieces_of(file);
   const bool doubles = could_be_tokens(numbers_in<double>(pieces));
   require(!doubles && !could_be_tokens(numbers_in<float>(pieces)), file.path(), " holds ", doubles ? 64 : 32,
@@ -98,7 +94,7 @@ std::optional<TokenLayout> layout_by_header(ByteFile& file) {
 
 }  // namespace
 
-TokenLayout layout_of_text(ByteFile& file, const ArgumentNames& names) {
+TokenLayout layout_of_text(ByteFile& file, const data::ArgumentNames& names) {
   constexpr int64_t kChecked = 64 << 20;
   constexpr int64_t kLongestLetter = 4;
   TokenLayout layout{file.read(0, 3) == "\xEF\xBB\xBF" ? 3 : 0, 1};
@@ -111,7 +107,7 @@ TokenLayout layout_of_text(ByteFile& file, const ArgumentNames& names) {
   return layout;
 }
 
-TokenLayout layout_of_tokens(ByteFile& file, std::optional<int64_t> token_bytes, const ArgumentNames& names) {
+TokenLayout layout_of_tokens(ByteFile& file, std::optional<int64_t> token_bytes, const data::ArgumentNames& names) {
   const std::string start = file.read(0, 6);
   require(start != "\x93NUMPY", file.path(), " is a .npy file; write the tokens with tofile()");
   require(!start.starts_with("PK\3\4") || token_bytes, file.path(),
@@ -127,4 +123,4 @@ TokenLayout layout_of_tokens(ByteFile& file, std::optional<int64_t> token_bytes,
   return layout;
 }
 
-}  // namespace remat::data
+}  // namespace remat::internal

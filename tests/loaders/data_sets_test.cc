@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include <remat/loaders.h>
+#include <remat/loaders/image_internals.h>
 #include "support/device_test.h"
 
 namespace remat::testing {
@@ -64,7 +65,7 @@ class DataSets : public ::testing::Test {
     }
   }
 
-  static bool reads_exif() { return data::orientation_of({.file = {.exif = "Exif"}}).has_value(); }
+  static bool reads_exif() { return internal::orientation_of({.file = {.exif = "Exif"}}).has_value(); }
 
   std::string sample_bytes(const std::string& name) const {
     fs::copy_file(samples / name, root / name, fs::copy_options::skip_existing);
@@ -148,8 +149,8 @@ TEST_F(DataSets, EachOrientationIsSetUpright) {
                                                   {6, 3, 5, 2, 4, 1}, {3, 6, 2, 5, 1, 4}};
   for (int orientation = 1; orientation <= 8; ++orientation) {
     const GreyPng png{3, 2, [](int y, int x) { return 3 * y + x + 1; }, 8, orientation};
-    const data::Image stored = data::read_levels(put("a.png", png.bytes()));
-    const data::Image image = data::set_upright(stored, data::orientation_of(stored).value_or(0));
+    const data::Image stored = internal::read_levels(put("a.png", png.bytes()));
+    const data::Image image = internal::set_upright(stored, internal::orientation_of(stored).value_or(0));
     EXPECT_EQ(image.bytes, upright[orientation - 1]) << orientation;
     EXPECT_EQ(image.width, orientation < 5 ? 3 : 2);
   }
@@ -183,11 +184,11 @@ TEST_F(DataSets, ACropOfATurnedPhotoIsThatOfTheUprightOne) {
   const data::Image stored = data::read_colours(samples / "scene.jpg");
   for (int seed = 0; seed < 32; ++seed) {
     const int orientation = 1 + seed % 8;
-    const data::Image upright = data::set_upright(stored, orientation);
+    const data::Image upright = internal::set_upright(stored, orientation);
     put("images/a.jpg", turned_jpeg(sample_bytes("scene.jpg"), orientation));
     const GreyPng mask{static_cast<int>(upright.width), static_cast<int>(upright.height),
                        [](int y, int x) { return y / 16 * 16 + x / 16; }};
-    const data::Image levels = data::read_levels(put("masks/a.png", mask.bytes()));
+    const data::Image levels = internal::read_levels(put("masks/a.png", mask.bytes()));
     data::ImageDepth depth;
     data::StepRandom random(0, seed);
     const data::Sample sample = data::segmented_images(root, 255, kSide, depth).read(0, &random);
@@ -313,8 +314,8 @@ TEST(DataFiles, GzipIsUnpackedUpToItsLimit) {
   gzFile file = gzopen(path.c_str(), "wb");
   gzputs(file, "0123456789");
   gzclose(file);
-  EXPECT_EQ(data::ByteFile(path, 10).read(7, 5), "789");
-  EXPECT_ERROR(data::ByteFile(path, 9), "text.gz", "limit of 9 B", "gunzip");
+  EXPECT_EQ(internal::ByteFile(path, 10).read(7, 5), "789");
+  EXPECT_ERROR(internal::ByteFile(path, 9), "text.gz", "limit of 9 B", "gunzip");
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include <remat/loaders.h>
+#include <remat/loaders/image_internals.h>
 #include "support/device_test.h"
 
 namespace remat::testing {
@@ -32,7 +33,7 @@ TEST(Images, EveryCommonKindGivesItsColour) {
 
 TEST(Images, AMaskKeepsItsPaletteIndicesAndMirrors) {
   if (!can_decode("mask_palette.png")) GTEST_SKIP() << "NO LIBRARY for PNG";
-  const data::Image mask = data::read_levels(kImages / "mask_palette.png");
+  const data::Image mask = internal::read_levels(kImages / "mask_palette.png");
   EXPECT_EQ(data::resize(mask, {}, 2).bytes, (std::vector<uint8_t>{0, 2, 0, 2}));
   EXPECT_EQ(data::resize(mask, {.mirrored = true}, 2).bytes, (std::vector<uint8_t>{2, 0, 2, 0}));
 }
