@@ -2,7 +2,7 @@ include(PyTorch.cmake)
 
 remat_add_layer(torch FOLDER torch USES inspect device LIBRARIES pytorch
   SOURCES arena/allocations.cc arena/checksum.cc arena/cpu_allocator.cc arena/device_arena.cc
-          arena/device_arena_budget.cc arena/memory_events.cc arena/turn.cc
+          arena/device_arena_budget.cc arena/memory_events.cc arena/locks.cc
           bindings/account.cc bindings/generators.cc bindings/module.cc bindings/modules.cc bindings/python_kernel.cc
           bindings/storages.cc
           ops/aten_kernel.cc ops/custom_op.cc ops/direct_run.cc ops/dispatch.cc ops/first_run.cc

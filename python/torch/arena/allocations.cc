@@ -2,7 +2,7 @@
 
 #include <remat/base/error.h>
 #include <remat/python/torch/arena/device_arena.h>
-#include <remat/python/torch/arena/turn.h>
+#include <remat/python/torch/arena/locks.h>
 
 #include <algorithm>
 
@@ -50,26 +50,26 @@ Allocations::~Allocations() {
   for (const Request& request : requests_) {
     if (request.value == nullptr) continue;
     arena_.labels()[*request.value].name = kAllocatedDirectly;
-    arena_.make_loose(request.value).is_unread = true;
+    arena_.add_escaped(request.value).is_unread = true;
     arena_.engine().residency().unanchor(request.value);
   }
   running = nullptr;
 }
 
 Allocations* Allocations::of_this_thread(const DeviceArena& arena) {
-  return this_thread().has_turn ? of_any_thread(arena) : nullptr;
+  return this_thread().has_op_lock ? of_any_thread(arena) : nullptr;
 }
 
 Allocations* Allocations::of_any_thread(const DeviceArena& arena) {
   return running != nullptr && &running->arena_ == &arena ? running : nullptr;
 }
 
-Value* Allocations::foreseen_output(size_t bytes, uint32_t twins_before) const {
+Value* Allocations::foreseen_output(size_t bytes, uint32_t same_size_before) const {
   const std::span<Value* const> outputs = placement_.output_values.subspan(written_count_);
   for (size_t i = 0; i < outputs.size(); ++i) {
     const Pattern::Result& result = pattern_.results[i];
     // A sibling that is resident keeps its bytes, in case the kernel fails halfway.
-    if (result.bytes == bytes && result.twins_before == twins_before)
+    if (result.bytes == bytes && result.same_size_before == same_size_before)
       return outputs[i]->resident ? nullptr : outputs[i];
   }
   return nullptr;
@@ -149,7 +149,7 @@ Pattern::Result Allocations::take_result(Request& request, uint32_t position) {
   if (!request.is_output) arena_.engine().residency().unanchor(request.value);
   request.value = nullptr;
   request.is_result = true;
-  return {request.bytes, request.twins_before, static_cast<uint32_t>(&request - requests_.data()), position};
+  return {request.bytes, request.same_size_before, static_cast<uint32_t>(&request - requests_.data()), position};
 }
 
 void Allocations::give_up_kept_outputs() {

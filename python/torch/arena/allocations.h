@@ -25,9 +25,9 @@ class DeviceArena;
 struct Pattern {
   struct Result {
     size_t bytes;
-    uint32_t twins_before;  // the earlier requests of that size
-    uint32_t ordinal;       // all the earlier requests
-    uint32_t position;      // among the tensors that the kernel returns
+    uint32_t same_size_before;  // the earlier requests of that size
+    uint32_t ordinal;           // all the earlier requests
+    uint32_t position;          // among the tensors that the kernel returns
   };
 
   struct Temporary {
@@ -49,7 +49,7 @@ enum class WhenFull : uint8_t {
   kLetLibraryChoose,
 };
 
-// Each call needs the books. There is at most one at a time, in the thread that has the turn.
+// Each call needs the state lock. There is at most one at a time, in the thread that has the op lock.
 class Allocations {
  public:
   static constexpr uint32_t kStillHeld = UINT32_MAX;
@@ -58,19 +58,19 @@ class Allocations {
     Value* value;  // anchored; null once it is freed or taken
     std::byte* address;
     size_t bytes;
-    uint32_t twins_before;
+    uint32_t same_size_before;
     uint32_t freed_before = kStillHeld;  // this many requests had come by then
     bool is_output = false;              // the value is one that the engine placed
     bool is_result = false;
   };
 
-  // The pattern's results are the placement's last outputs. If it has fewer, the pattern is a relative's, and tells
+  // The pattern's results are the placement's last outputs. If it has fewer, the pattern is the family's, and tells
   // only which hint each request should take.
   Allocations(DeviceArena& arena, const char* name, const Pattern& pattern, const Placement& placement,
               size_t written_count);
   Allocations(const Allocations&) = delete;
   Allocations& operator=(const Allocations&) = delete;
-  // Whatever PyTorch still holds becomes loose.
+  // Whatever PyTorch still holds becomes escaped.
   ~Allocations();
 
   // Null unless a kernel is running in this arena.
@@ -82,9 +82,9 @@ class Allocations {
   bool free(const void* address);
   // Null unless PyTorch still holds it.
   Request* find(const void* address);
-  // The caller answers for the value from now on. Returns its entry for the next pattern.
+  // The caller owns the value from now on. Returns its entry for the next pattern.
   Pattern::Result take_result(Request& request, uint32_t position);
-  // A library may keep a block that the pattern took for a result. It becomes loose, and leaves that output unplaced.
+  // A library may keep a block that the pattern took for a result. It becomes escaped, and leaves that output unplaced.
   void give_up_kept_outputs();
 
   // Fits all requests but the results into one hole, and sets the pattern's workspace and temporaries.
@@ -100,7 +100,7 @@ class Allocations {
   WhenFull when_full = WhenFull::kEvict;
 
  private:
-  Value* foreseen_output(size_t bytes, uint32_t twins_before) const;
+  Value* foreseen_output(size_t bytes, uint32_t same_size_before) const;
   size_t hint_for(size_t bytes);
   bool fits_without_evicting(size_t bytes) const;
 

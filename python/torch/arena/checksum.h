@@ -8,7 +8,7 @@ namespace remat::internal {
 
 class DeviceArena;
 
-// Each call needs the books.
+// Each call needs the state lock.
 class Checksum {
  public:
   // A GPU's kernel loads this much at once.

@@ -1,7 +1,7 @@
 // PyTorch's allocator for the CPU: the arena while there is a budget, and its own otherwise.
 #include <remat/python/torch/arena/device_arena.h>
 
-#include <remat/python/torch/arena/turn.h>
+#include <remat/python/torch/arena/locks.h>
 
 #include <c10/core/CPUAllocator.h>
 
@@ -20,7 +20,8 @@ class CpuAllocator final : public c10::Allocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     DeviceArena* arena = DeviceArena::find(c10::kCPU);
-    if (bytes <= kLargestScalar || !arena->is_active() || this_thread().has_books) return original->allocate(bytes);
+    if (bytes <= kLargestScalar || !arena->is_active() || this_thread().has_state_lock)
+      return original->allocate(bytes);
     return owning_pointer(arena->allocate(bytes), c10::kCPU);
   }
 

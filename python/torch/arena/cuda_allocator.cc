@@ -2,7 +2,7 @@
 #include <remat/python/torch/arena/device_arena.h>
 
 #include <remat/python/torch/arena/cuda_history.h>
-#include <remat/python/torch/arena/turn.h>
+#include <remat/python/torch/arena/locks.h>
 
 #include <c10/cuda/CUDACachingAllocator.h>
 
@@ -55,14 +55,14 @@ class CudaAllocator final : public caching::CUDAAllocator {
 
   void emptyCache(c10::MempoolId_t pool) override {
     DeviceArena* arena = DeviceArena::find({c10::kCUDA, c10::cuda::current_device()});
-    if (arena != nullptr && this_thread().has_turn) {
+    if (arena != nullptr && this_thread().has_op_lock) {
       // cuDNN's callers do this after they have timed its kernels.
-      return only_with_books([&] {
+      return only_with_state_lock([&] {
         if (Allocations* running = Allocations::of_this_thread(*arena)) running->is_unusual = true;
       });
     }
     original_.emptyCache(pool);
-    if (arena != nullptr) arena->with_turn([&] { arena->release_unclaimed_pages(); });
+    if (arena != nullptr) arena->with_op_lock([&] { arena->release_unclaimed_pages(); });
   }
 
   // cudnn.benchmark asks this for the most workspace to try its kernels with. The fastest will ask for its own at every
@@ -70,7 +70,7 @@ class CudaAllocator final : public caching::CUDAAllocator {
   void cacheInfo(c10::DeviceIndex index, size_t* largest) override {
     DeviceArena* arena = active_arena(index);
     if (arena == nullptr) return original_.cacheInfo(index, largest);
-    only_with_books([&] {
+    only_with_state_lock([&] {
       Residency& residency = arena->engine().residency();
       *largest = std::max(residency.room() / 8, residency.is_short() ? 0 : residency.arena().joinable_bytes() / 2);
       if (Allocations* running = Allocations::of_this_thread(*arena)) {
@@ -84,7 +84,7 @@ class CudaAllocator final : public caching::CUDAAllocator {
     caching::DeviceStats stats = original_.getDeviceStats(index);
     DeviceArena* arena = active_arena(index);
     if (arena == nullptr) return stats;
-    return only_with_books([&] {
+    return only_with_state_lock([&] {
       const auto set = [](c10::CachingAllocator::StatArray& by_pool, size_t now, size_t peak) {
         auto& all = by_pool[static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE)];
         all.current = static_cast<int64_t>(now);
@@ -99,7 +99,7 @@ class CudaAllocator final : public caching::CUDAAllocator {
   }
   void resetPeakStats(c10::DeviceIndex index) override {
     original_.resetPeakStats(index);
-    if (DeviceArena* arena = active_arena(index)) arena->with_turn([&] { arena->reset_peak(); });
+    if (DeviceArena* arena = active_arena(index)) arena->with_op_lock([&] { arena->reset_peak(); });
   }
 
   void beginAllocateToPool(c10::DeviceIndex index, c10::MempoolId_t pool,
@@ -118,7 +118,7 @@ class CudaAllocator final : public caching::CUDAAllocator {
   void enablePeerAccess(c10::DeviceIndex index, c10::DeviceIndex peer) override {
     original_.enablePeerAccess(index, peer);
     if (DeviceArena* arena = DeviceArena::find({c10::kCUDA, peer}))
-      only_with_books([&] { share_with_cuda_peer(arena->backend(), index); });
+      only_with_state_lock([&] { share_with_cuda_peer(arena->backend(), index); });
   }
   // CUDA's plain copy between GPUs knows only the memory of cudaMalloc.
   cudaError_t memcpyAsync(void* to, int to_index, const void* from, int from_index, size_t bytes, cudaStream_t stream,
@@ -130,22 +130,23 @@ class CudaAllocator final : public caching::CUDAAllocator {
 
   void setMemoryFraction(double share, c10::DeviceIndex index) override {
     original_.setMemoryFraction(share, index);
-    if (DeviceArena* arena = active_arena(index)) arena->with_turn([&] { arena->refit(); });
+    if (DeviceArena* arena = active_arena(index)) arena->with_op_lock([&] { arena->refit(); });
   }
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
     DeviceArena* arena = active_arena(index);
     const std::pair<size_t, size_t> of_card = original_.getMemoryInfo(index);
-    return arena == nullptr ? of_card : only_with_books([&] { return arena->free_and_total_bytes(of_card.second); });
+    return arena == nullptr ? of_card
+                            : only_with_state_lock([&] { return arena->free_and_total_bytes(of_card.second); });
   }
   caching::SnapshotInfo snapshot(c10::MempoolId_t pool, bool with_traces) override {
     caching::SnapshotInfo snapshot = original_.snapshot(pool, with_traces);
-    if (pool == c10::MempoolId_t{0, 0}) only_with_books([&] { history_.add_to(snapshot, with_traces); });
+    if (pool == c10::MempoolId_t{0, 0}) only_with_state_lock([&] { history_.add_to(snapshot, with_traces); });
     return snapshot;
   }
   void recordHistory(bool is_enabled, caching::CreateContextFn recorder, size_t most_entries,
                      caching::RecordContext when, bool clears, const std::vector<std::string>& skipped) override {
     original_.recordHistory(is_enabled, recorder, most_entries, when, clears, skipped);
-    only_with_books([&] {
+    only_with_state_lock([&] {
       if (clears) history_.clear();
       is_enabled ? history_.start(when == caching::RecordContext::NEVER ? nullptr : recorder, most_entries)
                  : history_.stop();
@@ -225,7 +226,7 @@ CudaAllocator& installed_cuda_allocator() {
 
 c10::Allocator& cuda_allocator() { return installed_cuda_allocator(); }
 
-size_t foreign_cuda_bytes(c10::DeviceIndex index, bool reserved) {
+size_t external_cuda_bytes(c10::DeviceIndex index, bool reserved) {
   const caching::DeviceStats stats = installed_cuda_allocator().original().getDeviceStats(index);
   const auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
   return static_cast<size_t>((reserved ? stats.reserved_bytes : stats.allocated_bytes)[all].current);
@@ -240,6 +241,6 @@ std::optional<size_t> cuda_memory_cap(c10::DeviceIndex index) {
 
 void add_to_cuda_snapshots(DeviceArena& arena) { installed_cuda_allocator().history().follow(arena); }
 
-void empty_foreign_cuda_cache() { installed_cuda_allocator().original().emptyCache(); }
+void empty_external_cuda_cache() { installed_cuda_allocator().original().emptyCache(); }
 
 }  // namespace remat::internal

@@ -10,7 +10,7 @@ namespace remat::internal {
 
 class DeviceArena;
 
-// Each call needs the books.
+// Each call needs the state lock.
 class CudaHistory {
  public:
   // With a null `make_context` there are no tracebacks.

@@ -1,7 +1,7 @@
 #include <remat/python/torch/arena/device_arena.h>
 
 #include <remat/base/check.h>
-#include <remat/python/torch/arena/turn.h>
+#include <remat/python/torch/arena/locks.h>
 #include <remat/python/torch/ops/custom_op.h>
 #include <remat/python/torch/ops/origins.h>
 #include <remat/python/torch/storage/managed_storage.h>
@@ -49,13 +49,13 @@ c10::DataPtr owning_pointer(void* address, c10::Device device) {
   return {address, address, allocator_for(device).raw_deleter(), device};
 }
 
-Outsider::Outsider(DeviceArena& home, c10::Storage bytes)
+ExternalValue::ExternalValue(DeviceArena& home, c10::Storage bytes)
     : arena(home), storage(std::move(bytes)), value(home.engine().add_outsider("parameters")) {
   arena.labels()[*value].kind = MemoryKind::kWeights;
 }
 
-Outsider::~Outsider() {
-  with_books([&](bool has_turn) { arena.release(value, has_turn); });
+ExternalValue::~ExternalValue() {
+  with_state_lock([&](bool has_op_lock) { arena.release(value, has_op_lock); });
 }
 
 DeviceArena::DeviceArena(c10::Device device, size_t first_budget)
@@ -90,7 +90,7 @@ DeviceArena& DeviceArena::of(c10::Device device, size_t first_budget) {
           "remat works on cpu and cuda, not on ", device);
   auto* arena = new DeviceArena(device.is_cpu() ? c10::Device(c10::kCPU) : device, first_budget);
   if (arenas_end == 0) {
-    take_turns_around_fork([] {
+    lock_around_fork([] {
       for (DeviceArena* each : arenas) {
         if (each != nullptr) each->stop_in_child();
       }
@@ -118,11 +118,12 @@ DeviceArena* DeviceArena::containing(const void* address) {
 void* DeviceArena::allocate(size_t bytes, std::optional<c10::Stream> stream) {
   if (!stream) stream = current_stream();
   const bool is_outside_kernels = !is_within_remat();
-  bool is_for_pytorch = !this_thread().has_turn;  // or else whoever took that turn words it
+  bool is_for_pytorch = !this_thread().has_op_lock;  // otherwise the op lock's holder translates the error
   try {
-    return with_books([&](bool has_turn) {
-      Allocations* own = has_turn ? nullptr : Allocations::of_this_thread(*this);
-      if (own == nullptr || *stream != main_stream_) return place_loose(bytes, has_turn, *stream, is_outside_kernels);
+    return with_state_lock([&](bool has_op_lock) {
+      Allocations* own = has_op_lock ? nullptr : Allocations::of_this_thread(*this);
+      if (own == nullptr || *stream != main_stream_)
+        return place_escaped(bytes, has_op_lock, *stream, is_outside_kernels);
       is_for_pytorch = own->when_full == WhenFull::kLetLibraryChoose;
       return own->allocate(bytes);
     });
@@ -132,13 +133,13 @@ void* DeviceArena::allocate(size_t bytes, std::optional<c10::Stream> stream) {
   }
 }
 
-void* DeviceArena::place_loose(size_t bytes, bool has_turn, c10::Stream stream, bool is_outside_kernels) {
-  if (has_turn) current_origin() = origin_of_next_op();
-  if (has_turn && bytes > engine_.residency().room()) take_over_freed_memory();
-  Value* value = has_turn ? engine_.allocate(bytes, kAllocatedDirectly)
-                          : engine_.allocate_inside(bytes, kAllocatedDirectly, PlacementHint::kWithLasting);
-  LooseBlock& block = make_loose(value);
-  block.is_unread = !has_turn;
+void* DeviceArena::place_escaped(size_t bytes, bool has_op_lock, c10::Stream stream, bool is_outside_kernels) {
+  if (has_op_lock) current_origin() = origin_of_next_op();
+  if (has_op_lock && bytes > engine_.residency().room()) take_over_freed_memory();
+  Value* value = has_op_lock ? engine_.allocate(bytes, kAllocatedDirectly)
+                             : engine_.allocate_inside(bytes, kAllocatedDirectly, PlacementHint::kWithLasting);
+  EscapedBlock& block = add_escaped(value);
+  block.is_unread = !has_op_lock;
   if (is_outside_kernels) block.context = this_thread().context;
   if (stream != main_stream_) {
     catch_up(stream);  // the block's last owner may still be at work
@@ -148,16 +149,16 @@ void* DeviceArena::place_loose(size_t bytes, bool has_turn, c10::Stream stream, 
 }
 
 void DeviceArena::free(void* address) {
-  with_books([&](bool has_turn) {
+  with_state_lock([&](bool has_op_lock) {
     Allocations* running = Allocations::of_any_thread(*this);
-    if (running == nullptr || !running->free(address)) free_loose(address, has_turn);
+    if (running == nullptr || !running->free(address)) free_escaped(address, has_op_lock);
   });
 }
 
-void DeviceArena::free_loose(void* address, bool has_turn) {
-  const auto entry = loose_.extract(address);
+void DeviceArena::free_escaped(void* address, bool has_op_lock) {
+  const auto entry = escaped_.extract(address);
   if (entry.empty()) return;
-  const LooseBlock& block = entry.mapped();
+  const EscapedBlock& block = entry.mapped();
   if (block.shadow != nullptr) block.shadow->give_back();
   for (const c10::Stream stream : block.side_streams) {
     try {
@@ -166,85 +167,87 @@ void DeviceArena::free_loose(void* address, bool has_turn) {
     }
   }
   if (block.value == nullptr) {
-    stranded_bytes_ -= block.bytes;
+    bytes_above_capacity_ -= block.bytes;
     has_stale_capacity_ = true;
     return;
   }
   if (block.is_unread && KernelPhase::is_on_any_thread()) return engine_.release_inside(block.value);
   engine_.residency().unanchor(block.value);  // recipes may still read it
-  release(block.value, has_turn);
+  release(block.value, has_op_lock);
 }
 
-void DeviceArena::release(Value* value, bool has_turn) {
-  has_turn ? engine_.release(value) : release_later(*this, value);
+void DeviceArena::release(Value* value, bool has_op_lock) {
+  has_op_lock ? engine_.release(value) : release_later(*this, value);
 }
 
 void DeviceArena::note_stream(const void* address, c10::Stream stream) {
   if (stream == main_stream_) return;
-  only_with_books([&] {
-    LooseBlock* block = find_loose(address);
+  only_with_state_lock([&] {
+    EscapedBlock* block = find_escaped(address);
     if (block == nullptr) return note_stream_in_custom_op(address, stream);
     std::vector<c10::Stream>& streams = block->side_streams;
     if (std::find(streams.begin(), streams.end(), stream) == streams.end()) streams.push_back(stream);
   });
 }
 
-LooseBlock& DeviceArena::make_loose(Value* value) {
+EscapedBlock& DeviceArena::add_escaped(Value* value) {
   engine_.residency().anchor(value);
   labels_[*value].holder = nullptr;
-  return loose_[address_of(*value)] = {value, value->bytes};
+  return escaped_[address_of(*value)] = {value, value->bytes};
 }
 
-LooseBlock* DeviceArena::find_loose(const void* address) {
-  const auto found = loose_.find(address);
-  return found == loose_.end() ? nullptr : &found->second;
+EscapedBlock* DeviceArena::find_escaped(const void* address) {
+  const auto found = escaped_.find(address);
+  return found == escaped_.end() ? nullptr : &found->second;
 }
 
-Value* DeviceArena::take_loose(const void* address) {
-  const auto entry = loose_.extract(address);
+Value* DeviceArena::take_escaped(const void* address) {
+  const auto entry = escaped_.extract(address);
   if (entry.mapped().shadow != nullptr) entry.mapped().shadow->give_back();
   engine_.residency().unanchor(entry.mapped().value);
   return entry.mapped().value;
 }
 
 Value* DeviceArena::unmanaged_value(c10::StorageImpl& storage) {
-  if (LooseBlock* block = find_loose(storage._mutable_data_ptr_no_checks().get());
+  if (EscapedBlock* block = find_escaped(storage._mutable_data_ptr_no_checks().get());
       block != nullptr && block->value != nullptr) {
     block->is_unread = false;
     return block->value;
   }
-  const auto found = foreign_weights_.find(&storage);
-  const std::shared_ptr<Outsider> outsider = found == foreign_weights_.end() ? nullptr : found->second.outsider.lock();
-  if (!outsider) return nullptr;
-  destroy_later(outsider);  // so that its value lasts for this turn
-  return outsider->value;
+  const auto found = external_weights_.find(&storage);
+  const std::shared_ptr<ExternalValue> external_value =
+      found == external_weights_.end() ? nullptr : found->second.external_value.lock();
+  if (!external_value) return nullptr;
+  destroy_later(external_value);  // so that its value lasts until the op lock is released
+  return external_value->value;
 }
 
-void DeviceArena::mark_as_weights(const c10::Storage& foreign) {
-  if (foreign_weights_.size() >= sweep_at_) {
-    absl::erase_if(foreign_weights_, [](const auto& entry) { return entry.second.storage.expired(); });
-    sweep_at_ = 2 * foreign_weights_.size() + 64;
+void DeviceArena::mark_as_weights(const c10::Storage& external) {
+  if (external_weights_.size() >= sweep_at_) {
+    absl::erase_if(external_weights_, [](const auto& entry) { return entry.second.storage.expired(); });
+    sweep_at_ = 2 * external_weights_.size() + 64;
   }
-  if (is_weights(*foreign.unsafeGetStorageImpl())) return;
-  foreign_weights_.emplace(foreign.unsafeGetStorageImpl(), ForeignWeights{foreign.getWeakStorageImpl()});
+  if (is_weights(*external.unsafeGetStorageImpl())) return;
+  external_weights_.emplace(external.unsafeGetStorageImpl(), ExternalWeights{external.getWeakStorageImpl()});
 }
 
-std::shared_ptr<Outsider> DeviceArena::outsider_for(const c10::Storage& foreign) {
-  const auto found = foreign_weights_.find(foreign.unsafeGetStorageImpl());
-  if (found == foreign_weights_.end()) return nullptr;
-  std::shared_ptr<Outsider> outsider = found->second.outsider.lock();
-  if (!outsider) found->second.outsider = outsider = std::make_shared<Outsider>(*this, foreign);
-  return outsider;
+std::shared_ptr<ExternalValue> DeviceArena::external_value_for(const c10::Storage& external) {
+  const auto found = external_weights_.find(external.unsafeGetStorageImpl());
+  if (found == external_weights_.end()) return nullptr;
+  std::shared_ptr<ExternalValue> external_value = found->second.external_value.lock();
+  if (!external_value) found->second.external_value = external_value = std::make_shared<ExternalValue>(*this, external);
+  return external_value;
 }
 
 void DeviceArena::end_checked_lineage() {
   if (!has_checked_lineage) return;
   std::vector<Value*> weights;
-  for (const auto& [address, block] : loose_) {
+  for (const auto& [address, block] : escaped_) {
     if (block.value != nullptr && block.value->readers != nullptr) weights.push_back(block.value);
   }
-  for (const auto& [storage, foreign] : foreign_weights_) {
-    if (const std::shared_ptr<Outsider> outsider = foreign.outsider.lock()) weights.push_back(outsider->value);
+  for (const auto& [storage, external] : external_weights_) {
+    if (const std::shared_ptr<ExternalValue> external_value = external.external_value.lock())
+      weights.push_back(external_value->value);
   }
   const auto dependents = engine_.lineage().nearest_live_dependents(weights, engine_.arena().capacity() / 4);
   has_checked_lineage = !dependents || !engine_.try_to_end_lineage(*dependents);

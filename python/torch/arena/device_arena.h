@@ -1,22 +1,22 @@
 // One PyTorch device's engine, and the memory in it. A storage on the device is one of three things:
 //
 //     managed    remat sees every use of it (storage/managed_storage.h)
-//     loose      in the arena, but a raw pointer to it is out. Its block is anchored until PyTorch frees that pointer
-//     foreign    outside the arena: made before the budget was set, or owned by NumPy, a mapped file or another process
+//     escaped    in the arena, but other code has a raw pointer to it. It is anchored until PyTorch frees it
+//     external   outside the arena: made before the budget was set, or owned by NumPy, a mapped file or another process
 //
 // Three questions are kept apart:
 //
 //                may it move, or wait on the host?    may it be recomputed?    may others be recomputed from it?
 //     managed    yes, unless it is borrowed           if it has lineage        yes
-//     loose      no                                   no                       only from weights, and under a checksum
-//     foreign    no                                   no                       the same
+//     escaped    no                                   no                       only from weights, and under a checksum
+//     external   no                                   no                       the same
 #pragma once
 
 #include <remat/base/error.h>
 #include <remat/device/backend.h>
-#include <remat/python/torch/arena/habits.h>
+#include <remat/python/torch/arena/kernel_profiles.h>
+#include <remat/python/torch/arena/locks.h>
 #include <remat/python/torch/arena/memory_events.h>
-#include <remat/python/torch/arena/turn.h>
 #include <remat/python/torch/storage/shadow.h>
 #include <remat/runtime/account/labels.h>
 #include <remat/runtime/account/op_ledger.h>
@@ -38,8 +38,8 @@ inline constexpr const char* kGradients = "gradients";
 inline constexpr const char* kAllocatedDirectly = "memory that libraries and unknown ops allocated";
 inline constexpr const char* kMadeFromData = "tensors that were loaded, or made from Python's data";
 
-struct LooseBlock {
-  Value* value;  // null while it is stranded above a smaller budget
+struct EscapedBlock {
+  Value* value;  // null while it lies above the capacity of a shrunken arena
   size_t bytes;
   bool is_weights = false;
   bool is_unread = false;                   // no op has seen it, so it may be freed in the middle of one
@@ -48,19 +48,19 @@ struct LooseBlock {
   std::vector<c10::Stream> side_streams{};  // that have used it
 };
 
-// Foreign weights that some recipe reads.
-struct Outsider {
-  Outsider(DeviceArena& home, c10::Storage bytes);
-  Outsider(const Outsider&) = delete;
-  Outsider& operator=(const Outsider&) = delete;
-  ~Outsider();
+// The engine's value for external weights that some recipe reads.
+struct ExternalValue {
+  ExternalValue(DeviceArena& home, c10::Storage bytes);
+  ExternalValue(const ExternalValue&) = delete;
+  ExternalValue& operator=(const ExternalValue&) = delete;
+  ~ExternalValue();
 
   DeviceArena& arena;
   c10::Storage storage;
   Value* value;
 };
 
-// Unless it says otherwise, each call needs a Turn.
+// Unless it says otherwise, each call needs the op lock.
 class DeviceArena final : private Memory, private Observer {
  public:
   // Null until the device has had a budget. It needs no lock.
@@ -75,16 +75,16 @@ class DeviceArena final : private Memory, private Observer {
   Policy& policy() { return policy_; }
   Labels& labels() { return labels_; }
   OpLedger& ledger() { return ledger_; }
-  Habits& habits() { return habits_; }
+  KernelProfiles& kernel_profiles() { return kernel_profiles_; }
   MemoryEvents& events() { return events_; }
   std::byte* address(size_t offset) const { return base_.load(std::memory_order_relaxed) + offset; }
   std::byte* address_of(const Value& value) const { return value.block ? address(value.block->offset) : nullptr; }
 
-  // Takes a Turn for the action, and reports a lack of memory as PyTorch would.
+  // Takes the op lock for the action, and reports a lack of memory as PyTorch would.
   template <class Action>
-  auto with_turn(Action action) {
+  auto with_op_lock(Action action) {
     try {
-      const Turn turn;
+      const OpLock op_lock;
       return action();
     } catch (const OutOfMemory& error) {
       throw_for_pytorch(error);
@@ -118,7 +118,7 @@ class DeviceArena final : private Memory, private Observer {
   // These include the bytes that count against the budget but lie outside the arena.
   size_t used_bytes() const { return engine_.arena().used_bytes() + outside_bytes(); }
   size_t peak_since_reset() const { return peak_->peak_bytes() + outside_bytes(); }
-  size_t reserved_bytes() const { return backend_->committed_bytes() + foreign_.reserved; }
+  size_t reserved_bytes() const { return backend_->committed_bytes() + external_.reserved; }
   void reset_peak() { peak_.emplace(engine_); }
   Stats stats();
   void reset_stats();
@@ -130,24 +130,24 @@ class DeviceArena final : private Memory, private Observer {
   void* allocate(size_t bytes, std::optional<c10::Stream> stream = std::nullopt);
   void free(void* address);
   void note_stream(const void* address, c10::Stream stream);
-  // It needs only the books.
-  void release(Value* value, bool has_turn);
+  // It needs only the state lock.
+  void release(Value* value, bool has_op_lock);
 
   // The value has no lineage, and PyTorch now owns its address.
-  LooseBlock& make_loose(Value* value);
-  LooseBlock* find_loose(const void* address);
-  // The caller answers for the value from now on.
-  Value* take_loose(const void* address);
+  EscapedBlock& add_escaped(Value* value);
+  EscapedBlock* find_escaped(const void* address);
+  // The caller owns the value from now on.
+  Value* take_escaped(const void* address);
 
-  // Of a loose or foreign storage. Null if the engine has none for it.
+  // Of an escaped or external storage. Null if the engine has none for it.
   Value* unmanaged_value(c10::StorageImpl& storage);
 
-  void mark_as_weights(const c10::Storage& foreign);
-  bool is_weights(const c10::StorageImpl& foreign) const { return foreign_weights_.contains(&foreign); }
+  void mark_as_weights(const c10::Storage& external);
+  bool is_weights(const c10::StorageImpl& external) const { return external_weights_.contains(&external); }
   // Null unless it is marked.
-  std::shared_ptr<Outsider> outsider_for(const c10::Storage& foreign);
+  std::shared_ptr<ExternalValue> external_value_for(const c10::Storage& external);
 
-  // Weights that are loose or foreign are most likely to be written between steps. So when a backward pass ends, the
+  // Weights that are escaped or external are most likely to be written between steps. So when a backward pass ends, the
   // tensors that are left lose the lineage that leads to those, unless they are many and so another pass is to come.
   void end_checked_lineage();
   bool has_checked_lineage = false;
@@ -167,25 +167,25 @@ class DeviceArena final : private Memory, private Observer {
   size_t loans = 0;       // of managed storages
 
  private:
-  struct ForeignWeights {
+  struct ExternalWeights {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // keeps its address from being used again
-    std::weak_ptr<Outsider> outsider{};
+    std::weak_ptr<ExternalValue> external_value{};
   };
-  struct ForeignBytes {
+  struct ExternalBytes {
     size_t allocated = 0;
     size_t reserved = 0;
   };
 
   DeviceArena(c10::Device device, size_t first_budget);
   void note_addresses();
-  void* place_loose(size_t bytes, bool has_turn, c10::Stream stream, bool is_outside_kernels);
-  void free_loose(void* address, bool has_turn);
+  void* place_escaped(size_t bytes, bool has_op_lock, c10::Stream stream, bool is_outside_kernels);
+  void free_escaped(void* address, bool has_op_lock);
   void fit_to(std::optional<size_t> budget);
   void resize(size_t bytes);
   void release_free_pages();
   void note_capacities();
   void stop_in_child();
-  size_t outside_bytes() const { return foreign_.reserved + stranded_bytes_; }
+  size_t outside_bytes() const { return external_.reserved + bytes_above_capacity_; }
 
   void commit(size_t offset, size_t bytes) override;
   void copy(size_t to, size_t from, size_t bytes) override { backend_->move(address(to), address(from), bytes); }
@@ -213,7 +213,7 @@ class DeviceArena final : private Memory, private Observer {
   Labels labels_{engine_};
   OpLedger ledger_{engine_};
   Subscription subscription_{engine_.observers(), *this};
-  Habits habits_{ledger_};
+  KernelProfiles kernel_profiles_{ledger_};
   MemoryEvents events_{*this, engine_};
   std::optional<PeakWatch> peak_{std::in_place, engine_};
 
@@ -221,16 +221,16 @@ class DeviceArena final : private Memory, private Observer {
   std::optional<size_t> budget_;
   size_t host_budget_ = 0;
   std::atomic<size_t> part_bytes_ = 0;
-  ForeignBytes foreign_;
-  size_t stranded_bytes_ = 0;
+  ExternalBytes external_;
+  size_t bytes_above_capacity_ = 0;
   bool has_stale_capacity_ = false;  // some of those have been freed
   Pass last_pass_ = Pass::kForward;
   std::optional<Stats> stats_when_cleared_;
   std::vector<std::string> notes_;
   uint64_t finished_work_ = 0;
 
-  absl::flat_hash_map<const void*, LooseBlock> loose_;
-  absl::flat_hash_map<const c10::StorageImpl*, ForeignWeights> foreign_weights_;
+  absl::flat_hash_map<const void*, EscapedBlock> escaped_;
+  absl::flat_hash_map<const c10::StorageImpl*, ExternalWeights> external_weights_;
   size_t sweep_at_ = 0;
 };
 
@@ -242,8 +242,8 @@ c10::Allocator& allocator_for(c10::Device device);
 c10::DataPtr owning_pointer(void* address, c10::Device device);
 
 // What PyTorch's own allocator holds on the GPU.
-size_t foreign_cuda_bytes(c10::DeviceIndex index, bool reserved);
-void empty_foreign_cuda_cache();
+size_t external_cuda_bytes(c10::DeviceIndex index, bool reserved);
+void empty_external_cuda_cache();
 void add_to_cuda_snapshots(DeviceArena& arena);
 // What torch.cuda.set_per_process_memory_fraction allows, if that is less than the card.
 std::optional<size_t> cuda_memory_cap(c10::DeviceIndex index);

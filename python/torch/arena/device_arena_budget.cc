@@ -38,25 +38,25 @@ void DeviceArena::set_host_budget(size_t bytes) {
 void DeviceArena::note_capacities() { part_bytes_ = host_budget_ == 0 ? 0 : engine_.part_bytes(); }
 
 void DeviceArena::fit_to(std::optional<size_t> budget) {
-  ForeignBytes foreign;
+  ExternalBytes external;
   std::optional<size_t> cap;
   if constexpr (REMAT_TORCH_CUDA) {
     if (device_.is_cuda()) {
       cap = cuda_memory_cap(device_.index());
-      empty_foreign_cuda_cache();
-      foreign = {foreign_cuda_bytes(device_.index(), false), foreign_cuda_bytes(device_.index(), true)};
+      empty_external_cuda_cache();
+      external = {external_cuda_bytes(device_.index(), false), external_cuda_bytes(device_.index(), true)};
     }
   }
-  if (budget && *budget < foreign.reserved) {
+  if (budget && *budget < external.reserved) {
     throw OutOfMemory(concat("the budget of ", format_bytes(*budget), " is less than the ",
-                             format_bytes(foreign.reserved), " that cuBLAS and the tensors made before it take"),
-                      foreign.reserved, *budget, foreign.reserved);
+                             format_bytes(external.reserved), " that cuBLAS and the tensors made before it take"),
+                      external.reserved, *budget, external.reserved);
   }
   if (engine_.arena().used_bytes() == 0) release_free_pages();
-  size_t capacity = budget ? backend_->capacity_for(*budget - foreign.reserved) : backend_->default_capacity();
-  if (cap) capacity = std::min(capacity, *cap - std::min(*cap, foreign.reserved));
+  size_t capacity = budget ? backend_->capacity_for(*budget - external.reserved) : backend_->default_capacity();
+  if (cap) capacity = std::min(capacity, *cap - std::min(*cap, external.reserved));
   resize(capacity);
-  foreign_ = foreign;
+  external_ = external;
   budget_ = budget;
   release_free_pages();
   // A GPU's budget is claimed now, so that another process cannot take it in the middle of a run.
@@ -64,7 +64,7 @@ void DeviceArena::fit_to(std::optional<size_t> budget) {
 }
 
 void DeviceArena::do_at_any_cost(absl::FunctionRef<void()> action) {
-  // Nobody could catch a failure here, so one that a test has planted waits.
+  // No caller could catch a failure here, so one that a test injected is postponed.
   const absl::Cleanup replant = [this, placements = engine_.residency().fail_placement(0)] {
     engine_.residency().fail_placement(placements);
   };
@@ -89,17 +89,17 @@ void DeviceArena::clear_budget() {
   set_host_budget(0);
   release_free_pages();
   stats_when_cleared_ = std::move(last);
-  foreign_ = {};
+  external_ = {};
   budget_.reset();
   is_active_ = false;
 }
 
-// A loose block cannot move, so one above the new end is *stranded*: it leaves the arena but keeps its pages, and
-// counts against the budget from outside. It comes back if the arena grows over it again.
+// An escaped block cannot move, so one above the new end leaves the arena but keeps its pages, and counts against the
+// budget from outside. It comes back if the arena grows over it again.
 void DeviceArena::resize(size_t bytes) {
   require(loans == 0 || bytes >= engine_.arena().capacity(), "a budget cannot shrink while a custom op is running");
-  std::map<size_t, LooseBlock*, std::greater<>> from_the_top;
-  for (auto& [pointer, block] : loose_) from_the_top[static_cast<const std::byte*>(pointer) - address(0)] = &block;
+  std::map<size_t, EscapedBlock*, std::greater<>> from_the_top;
+  for (auto& [pointer, block] : escaped_) from_the_top[static_cast<const std::byte*>(pointer) - address(0)] = &block;
   size_t capacity = align_down(bytes);
   std::vector<Value*> leaving;
   for (const auto& [offset, block] : from_the_top) {
@@ -116,11 +116,11 @@ void DeviceArena::resize(size_t bytes) {
   backend_->set_capacity(capacity);
   note_capacities();
 
-  stranded_bytes_ = 0;
+  bytes_above_capacity_ = 0;
   has_stale_capacity_ = false;
   for (const auto& [offset, block] : from_the_top) {
     if (offset >= capacity) {
-      stranded_bytes_ += block->bytes;
+      bytes_above_capacity_ += block->bytes;
       if (block->value != nullptr) engine_.release_inside(std::exchange(block->value, nullptr));
     } else if (block->value == nullptr) {
       block->value = engine_.allocate_inside(block->bytes, kBehindPointer, offset);
@@ -132,7 +132,8 @@ void DeviceArena::resize(size_t bytes) {
 void DeviceArena::release_free_pages() {
   std::map<size_t, size_t> in_use{{SIZE_MAX, 0}};
   for (const Value* value : engine_.residency().placed_values()) in_use[value->block->offset] = value->bytes;
-  for (const auto& [pointer, block] : loose_) in_use[static_cast<const std::byte*>(pointer) - address(0)] = block.bytes;
+  for (const auto& [pointer, block] : escaped_)
+    in_use[static_cast<const std::byte*>(pointer) - address(0)] = block.bytes;
   size_t free_from = 0;
   for (const auto& [offset, bytes] : in_use) {
     if (offset > free_from) backend_->decommit(free_from, offset - free_from);
@@ -155,7 +156,7 @@ void DeviceArena::note_pass(Pass pass) {
 
 bool DeviceArena::take_over_freed_memory() {
   if constexpr (REMAT_TORCH_CUDA) {
-    if (device_.is_cuda() && foreign_cuda_bytes(device_.index(), false) != foreign_.allocated)
+    if (device_.is_cuda() && external_cuda_bytes(device_.index(), false) != external_.allocated)
       has_stale_capacity_ = true;
   }
   if (!has_stale_capacity_ || loans > 0) return false;
@@ -180,9 +181,10 @@ Stats DeviceArena::stats() {
   stats.budget_bytes = budget_.value_or(stats.budget_bytes + outside_bytes());
   for (uint64_t* bytes : {&stats.peak_bytes, &stats.resident_bytes, &stats.unevictable_bytes})
     *bytes += outside_bytes();
-  if (foreign_.reserved > 0)
-    stats.unevictable.push_back({"cuBLAS's workspaces, and tensors made before the budget", foreign_.reserved});
-  if (stranded_bytes_ > 0) stats.unevictable.push_back({"raw pointers taken under a larger budget", stranded_bytes_});
+  if (external_.reserved > 0)
+    stats.unevictable.push_back({"cuBLAS's workspaces, and tensors made before the budget", external_.reserved});
+  if (bytes_above_capacity_ > 0)
+    stats.unevictable.push_back({"raw pointers taken under a larger budget", bytes_above_capacity_});
   std::stable_sort(stats.unevictable.begin(), stats.unevictable.end(),
                    [](const HeldBytes& a, const HeldBytes& b) { return a.bytes > b.bytes; });
   stats.host_budget_bytes = host_budget_;

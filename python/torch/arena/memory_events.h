@@ -14,7 +14,7 @@ class MemoryEvents final : private Observer {
   MemoryEvents(DeviceArena& arena, Engine& engine)
       : arena_(arena), addresses_(engine.lineage().values()), subscription_(engine.observers(), *this) {}
 
-  // It hears all that the profiler does. The bytes are negative for a block that is freed.
+  // It gets the same events as the profiler. The bytes are negative for a block that is freed.
   std::function<void(std::byte* address, int64_t bytes)> listener;
 
  private:

@@ -17,23 +17,23 @@
 namespace remat::internal {
 namespace {
 
-// Holds what listens to an engine, which may only come and go within a turn.
+// Holds what listens to an engine, which may only come and go under the op lock.
 template <class Listener>
 class Listening {
  public:
   template <class... Arguments>
   explicit Listening(const std::string& device, const Arguments&... arguments) : arena_(arena_named(device)) {
-    arena_.with_turn([&] { listener_.emplace(arena_, arguments...); });
+    arena_.with_op_lock([&] { listener_.emplace(arena_, arguments...); });
   }
   Listening(const Listening&) = delete;
   Listening& operator=(const Listening&) = delete;
   ~Listening() {
-    if (listener_) arena_.with_turn([&] { listener_.reset(); });
+    if (listener_) arena_.with_op_lock([&] { listener_.reset(); });
   }
 
   template <class... Arguments>
   auto finish(const Arguments&... arguments) {
-    return arena_.with_turn([&] {
+    return arena_.with_op_lock([&] {
       require(listener_.has_value(), "it has been finished already");
       const absl::Cleanup stop = [&] { listener_.reset(); };
       return listener_->finish(arena_, arguments...);
@@ -154,7 +154,7 @@ py::tuple describe_device(const std::string& name, bool has_context) {
     if (device.is_cuda()) hardware = describe_gpu(device.index(), has_context);
   }
   DeviceArena* arena = DeviceArena::find(device);
-  const size_t reserved = arena == nullptr ? 0 : arena->with_turn([&] { return arena->reserved_bytes(); });
+  const size_t reserved = arena == nullptr ? 0 : arena->with_op_lock([&] { return arena->reserved_bytes(); });
   return py::make_tuple(hardware.name, hardware.total_bytes, hardware.free_bytes, reserved, hardware.process_bytes);
 }
 
@@ -163,7 +163,7 @@ py::tuple describe_device(const std::string& name, bool has_context) {
 void note_call(Origin origin, const std::vector<at::Tensor>& inputs, const std::vector<at::Tensor>& outputs) {
   const std::vector<std::string> input_shapes = shapes_of(inputs);
   const std::vector<std::string> output_shapes = shapes_of(outputs);
-  const Turn turn;
+  const OpLock op_lock;
   for (Profiler* profiler : ProfileTaker::running()) profiler->note_call(origin, input_shapes, output_shapes);
 }
 
@@ -171,12 +171,12 @@ void bind_account(py::module_& module) {
   using LetPythonRun = py::call_guard<py::gil_scoped_release>;
   module.def("stats", [](const std::string& device) {
     DeviceArena& arena = arena_named(device);
-    const Stats stats = arena.with_turn([&] { return arena.stats(); });
+    const Stats stats = arena.with_op_lock([&] { return arena.stats(); });
     return std::pair(stats.to_json(), text_of(stats));
   });
   module.def("reset_stats", [](const std::string& device) {
     DeviceArena& arena = arena_named(device);
-    arena.with_turn([&] { arena.reset_stats(); });
+    arena.with_op_lock([&] { arena.reset_stats(); });
   });
   module.def("describe_device", describe_device);
   module.def("format_bytes", format_bytes);

@@ -1,4 +1,4 @@
-// Makes Python's calls of a torch.Generator take a turn.
+// Makes Python's calls of a torch.Generator take the op lock.
 //
 // A recomputation of a random op sets the generator back for a moment, which no other thread may see. And get_state()
 // allocates while it holds the generator's mutex, which a recomputation would need.
@@ -15,7 +15,7 @@ namespace {
 constexpr size_t kMostMethods = 24;
 std::array<PyCFunction, kMostMethods> original_methods{};
 
-PyObject* call_in_turn(PyCFunction method, PyObject* self, PyObject* argument) {
+PyObject* call_with_op_lock(PyCFunction method, PyObject* self, PyObject* argument) {
   HANDLE_TH_ERRORS
   if (is_within_remat()) return method(self, argument);
   // A state may be a tensor, or be in a tuple.
@@ -26,7 +26,7 @@ PyObject* call_in_turn(PyCFunction method, PyObject* self, PyObject* argument) {
       states.push_back({storage, false});
   }
   const BorrowScope borrowed(states);
-  const Turn turn;
+  const OpLock op_lock;
   return method(self, argument);
   END_HANDLE_TH_ERRORS
 }
@@ -34,7 +34,7 @@ PyObject* call_in_turn(PyCFunction method, PyObject* self, PyObject* argument) {
 template <size_t... kPositions>
 constexpr std::array<PyCFunction, kMostMethods> make_wrappers(std::index_sequence<kPositions...> /*all*/) {
   return {+[](PyObject* self, PyObject* argument) {
-    return call_in_turn(original_methods[kPositions], self, argument);
+    return call_with_op_lock(original_methods[kPositions], self, argument);
   }...};
 }
 

@@ -17,7 +17,7 @@ template <class Result, class... Arguments>
 auto on_arena(Result (*action)(DeviceArena&, Arguments...)) {
   return [action](const std::string& device, Arguments... arguments) {
     DeviceArena& arena = arena_named(device);
-    return arena.with_turn([&] { return action(arena, arguments...); });
+    return arena.with_op_lock([&] { return action(arena, arguments...); });
   };
 }
 
@@ -32,13 +32,13 @@ void bind_budgets(py::module_& module) {
   module.def("set_budget", [](const std::string& device, std::optional<size_t> budget, size_t host_budget) {
     DeviceArena* arena = nullptr;
     {
-      const Turn turn;
+      const OpLock op_lock;
       arena = &DeviceArena::of(c10::Device(device), budget.value_or(0));
     }
     if (arena->device().is_cpu()) Shadow::handle_faults();
     watch_ops();
     survey_modules_anew();
-    arena->with_turn([&] {
+    arena->with_op_lock([&] {
       // The host's grows first and shrinks last, so that tensors always have the most room.
       const size_t before = arena->host_budget();
       arena->set_host_budget(std::max(before, host_budget));
@@ -78,7 +78,7 @@ void bind_ops(py::module_& module) {
   module.def("on_first_gpu_use", [](const std::optional<py::function>& callback) {
     if (!callback) return on_first_gpu_use({});
     watch_ops();
-    // It is never freed, so that the action can be dropped without Python's lock.
+    // It is never freed, so that the action can be dropped without the GIL.
     on_first_gpu_use([function = py::handle(*callback).inc_ref()](c10::Device device) {
       const py::gil_scoped_acquire with_python;
       function(device.str());

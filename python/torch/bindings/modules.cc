@@ -1,5 +1,5 @@
 // Gives PyTorch's modules their names, and finds the tensors that outlive a step: weights, buffers and optimizer state.
-// All of this runs with Python's lock.
+// All of this runs with the GIL.
 #include <remat/python/torch/bindings/bindings.h>
 
 #include <remat/python/torch/ops/dispatch.h>
@@ -68,7 +68,7 @@ class Modules {
   }
 
  private:
-  // Nothing tells when a parameter goes.
+  // PyTorch gives no notice when a parameter is freed.
   static constexpr size_t kMostOwners = 1 << 18;
 
   KnownModule& know(py::handle module) {
@@ -128,7 +128,7 @@ void mark_all(const std::vector<LastingTensor>& all) {
     const auto end =
         std::find_if(next, all.end(), [&](const LastingTensor& lasting) { return arena_of(lasting) != arena; });
     if (arena != nullptr) {
-      arena->with_turn([&] {
+      arena->with_op_lock([&] {
         for (const auto& [tensor, kind, name, owner] : std::span(next, end))
           mark_lasting(*tensor.unsafeGetTensorImpl(), kind, name, owner);
       });

@@ -50,7 +50,7 @@ void delete_with_python(PythonCall* call) {
   delete call;
 }
 
-// It lives and runs with Python's lock.
+// It lives and runs with the GIL.
 class PythonKernel final : public Kernel {
  public:
   PythonKernel(const KernelFacts& facts, py::object function, py::tuple arguments)

@@ -35,7 +35,7 @@ std::optional<uintptr_t> address_to_compare(py::handle object, bool may_be_read)
     if (tensor.is_python_dispatch() || tensor.numel() == 0) return std::nullopt;
     offset = static_cast<size_t>(tensor.storage_offset()) * tensor.itemsize();
   }
-  return DeviceArena::find(storage->device())->with_turn([&]() -> std::optional<uintptr_t> {
+  return DeviceArena::find(storage->device())->with_op_lock([&]() -> std::optional<uintptr_t> {
     ManagedStorage* managed = ManagedStorage::of(storage);
     if (managed == nullptr) return reinterpret_cast<uintptr_t>(storage->data()) + offset;
     Shadow* shadow = managed->shadow();
@@ -55,9 +55,9 @@ c10::StorageImpl* storage_of(py::handle object) {
 }
 
 void bind_storages(py::module_& module) {
-  module.def("expose", [](py::handle object, bool to_stranger) {
+  module.def("expose", [](py::handle object, bool to_unknown_code) {
     if (c10::StorageImpl* storage = storage_of(object))
-      expose(*storage, to_stranger ? Taker::kStranger : Taker::kExtension, kBehindPointer);
+      expose(*storage, to_unknown_code ? Taker::kUnknownCode : Taker::kExtension, kBehindPointer);
   });
   module.def("call_borrowing", call_borrowing);
   module.def("address_to_compare", address_to_compare);
@@ -65,12 +65,12 @@ void bind_storages(py::module_& module) {
     if (DeviceArena::find(c10::kCPU) != nullptr) Shadow::handle_faults();
   });
   module.def("is_evicted", [](py::handle tensor) {
-    const Turn turn;
+    const OpLock op_lock;
     const ManagedStorage* managed = managed_storage_of(tensor);
     return managed != nullptr && !managed->value()->resident;
   });
   module.def("may_wait_on_host", [](py::handle tensor) {
-    const Turn turn;
+    const OpLock op_lock;
     const ManagedStorage* managed = managed_storage_of(tensor);
     return managed != nullptr && managed->arena().engine().residency().host().is_on();
   });

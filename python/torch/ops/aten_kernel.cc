@@ -2,7 +2,7 @@
 
 #include <remat/base/check.h>
 #include <remat/base/hash.h>
-#include <remat/python/torch/arena/turn.h>
+#include <remat/python/torch/arena/locks.h>
 #include <remat/python/torch/ops/custom_op.h>
 #include <remat/python/torch/replay/rerun.h>
 
@@ -43,10 +43,10 @@ void set_state(at::Generator& generator, const at::Tensor& state) {
   generator.set_state(state);
 }
 
-// A generator's state is a tensor, which must not come from the arena. Python's calls of a generator take a turn first
-// (bindings/generators.cc), so none holds its mutex while it waits for the books.
+// A generator's state is a tensor, which must not come from the arena. Python's calls of a generator take the op lock
+// first (bindings/generators.cc), so none holds its mutex while it waits for the state lock.
 at::Tensor state_of(const at::Generator& generator) {
-  const Books books;
+  const StateLock state_lock;
   return generator.get_state();
 }
 
@@ -210,7 +210,7 @@ bool AtenKernel::repeats() const {
     case OpTraits::Repeats::kUnlessInParallel:
       return is_deterministic || (device.is_cpu() && at::get_num_threads() == 1) || cannot_race();
     case OpTraits::Repeats::kWithManyQueries: {
-      // Its manual says that it always does, but a step of decoding does not. Less than a tile of queries is suspect.
+      // cuDNN documents this as deterministic, but a decoding step is not. Distrust less than a tile of queries.
       constexpr int64_t kTile = 64;
       const int64_t queries = arguments_[0].toTensor().size(-2);
       return queries >= std::min(kTile, arguments_[1].toTensor().size(-2));
@@ -251,7 +251,7 @@ Tensors AtenKernel::run() {
   if (std::exchange(has_run_, true) && generator_.defined()) set_state(generator_, state_of(generator_before_));
   if (may_run_twice) save_generator();
   torch::jit::Stack stack(arguments_.begin(), arguments_.end());
-  call_watching_for_hidden_tensors(onward_, stack, this_thread().has_turn ? custom : nullptr);
+  call_watching_for_hidden_tensors(onward_, stack, this_thread().has_op_lock ? custom : nullptr);
   returned = std::move(stack);
   return tensors_in(returned);
 }

@@ -55,7 +55,7 @@ class CustomCall {
   ~CustomCall() {
     innermost_call = outer_;
     this_thread().context = outer_context_;
-    only_with_books([&] { operands_.clear(); });
+    only_with_state_lock([&] { operands_.clear(); });
   }
 
   const CustomOp& op() const { return *kernel_.custom; }
@@ -63,17 +63,17 @@ class CustomCall {
   void note_stream(const void* address, c10::Stream stream) { other_streams_.emplace_back(address, stream); }
 
   Tensors run() {
-    with_turn([&] { note_operands(); });
+    with_op_lock([&] { note_operands(); });
     Tensors results;
     try {
       results = kernel_.run();
       if (kernel_.is_collective) kernel_.wait_for_work();
     } catch (...) {
-      with_turn([&] { expose_what_it_kept({}); });
+      with_op_lock([&] { expose_what_it_kept({}); });
       throw;
     }
-    with_turn([&] {
-      find_unsaid_writes();
+    with_op_lock([&] {
+      find_undeclared_writes();
       expose_what_it_kept(results);
       adopt_results(results);
     });
@@ -91,10 +91,10 @@ class CustomCall {
   };
 
   template <class Action>
-  void with_turn(Action action) {
+  void with_op_lock(Action action) {
     DeviceArena* arena = DeviceArena::find(operands_.empty() ? kernel_.device : operands_[0].storage.device());
-    if (arena != nullptr) return arena->with_turn(action);
-    const Turn turn;
+    if (arena != nullptr) return arena->with_op_lock(action);
+    const OpLock op_lock;
     action();
   }
 
@@ -122,7 +122,7 @@ class CustomCall {
     }
   }
 
-  void find_unsaid_writes() {
+  void find_undeclared_writes() {
     if (!is_checked_) return;
     for (const LentOperand& each : operands_) {
       // A write through another operand on the same storage says nothing of this one.
@@ -131,14 +131,14 @@ class CustomCall {
       };
       if (!each.checksum || each.operand->argument >= 64 || std::ranges::any_of(operands_, writes_it)) continue;
       if (each.storage.data() != each.address || !each.checksum->still_holds_for(each.address))
-        kernel_.custom->unsaid_writes |= uint64_t{1} << each.operand->argument;
+        kernel_.custom->undeclared_writes |= uint64_t{1} << each.operand->argument;
     }
     --kernel_.custom->checked_calls_left;
   }
 
   // A NumPy array, a DLPack capsule or a cache that outlives the call shows as a reference that nothing explains.
   bool is_kept(const c10::StorageImpl& storage, std::span<const at::Tensor> results) const {
-    if (kernel_.is_collective) return false;  // by its work, which has ended
+    if (kernel_.is_collective) return false;  // only its finished Work object holds it
     size_t expected = 1;                      // the caller's
     bool is_operand = false;
     for (const LentOperand& each : operands_) {
@@ -161,7 +161,7 @@ class CustomCall {
       const void* address = storage->data();
       const auto is_its_own = [&](const auto& use) { return use.first == address; };
       if (!is_kept(*storage, results) && std::ranges::none_of(other_streams_, is_its_own)) continue;
-      let_loose(managed, kBehindPointer);
+      mark_escaped(managed, kBehindPointer);
       for (const auto& [used, stream] : std::vector(other_streams_)) {
         if (used == address) arena.note_stream(address, stream);
       }
@@ -174,7 +174,7 @@ class CustomCall {
       c10::StorageImpl* storage = result.defined() ? storage_near_arena(*result.unsafeGetTensorImpl()) : nullptr;
       if (storage == nullptr || ManagedStorage::of(storage) != nullptr) continue;
       if (count_holders(*storage) > count_holders_among(*storage, results)) continue;
-      if (const ManagedStorage* managed = adopt_loose(*storage, result.unsafeGetTensorImpl(), kFromCustomOps))
+      if (const ManagedStorage* managed = adopt_escaped(*storage, result.unsafeGetTensorImpl(), kFromCustomOps))
         managed->arena().labels()[*managed->value()].cause = op().cause;
     }
   }
@@ -211,7 +211,7 @@ size_t CustomOp::allow_recompute(const std::string& name) {
   const auto& all = Definitions::instance().by_name_and_overload;
   size_t count = 0;
   for (auto next = all.lower_bound({name, ""}); next != all.end() && next->first.first == name; ++next) {
-    if (!next->second->is_functional || next->second->unsaid_writes != 0) continue;
+    if (!next->second->is_functional || next->second->undeclared_writes != 0) continue;
     next->second->may_be_recomputed = true;
     ++count;
   }
@@ -231,7 +231,7 @@ HiddenTensor::HiddenTensor(const CustomOp& custom)
 
 void run_custom_op(Kernel& kernel) {
   if (DeviceArena* arena = DeviceArena::find(kernel.device); arena != nullptr && arena->is_active())
-    arena->with_turn([&] { arena->engine().open_spare_hole(likely_allocations(kernel)); });
+    arena->with_op_lock([&] { arena->engine().open_spare_hole(likely_allocations(kernel)); });
   const Tensors results = CustomCall(kernel).run();
   if (innermost_call == nullptr) return;
   for (const at::Tensor& result : results) {
@@ -240,7 +240,7 @@ void run_custom_op(Kernel& kernel) {
       return operand.tensor->unsafe_storage().unsafeGetStorageImpl() == storage;
     };
     if (storage != nullptr && std::ranges::none_of(kernel.operands, is_on_it))
-      DeviceArena::find(storage->device())->with_turn([&] { lend_to_running_custom_op(*storage); });
+      DeviceArena::find(storage->device())->with_op_lock([&] { lend_to_running_custom_op(*storage); });
   }
 }
 

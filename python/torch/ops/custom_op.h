@@ -24,7 +24,7 @@ struct CustomOp {
   // Takes "library::op", for all of its functional overloads. Returns how many those are.
   static size_t allow_recompute(const std::string& name);
 
-  bool writes_unsaid(size_t argument) const { return argument < 64 && (unsaid_writes >> argument & 1U) != 0; }
+  bool writes_unsaid(size_t argument) const { return argument < 64 && (undeclared_writes >> argument & 1U) != 0; }
   void stop_recomputing();
 
   const char* name;
@@ -34,7 +34,7 @@ struct CustomOp {
   // Schemas are often written without their marks for writes. So in its first calls all operands count as written, and
   // checksums tell which were.
   std::atomic<int> checked_calls_left = 2;
-  std::atomic<uint64_t> unsaid_writes = 0;  // a bit for each argument
+  std::atomic<uint64_t> undeclared_writes = 0;  // a bit for each argument
 };
 
 // An op that was to be recomputed used a managed tensor that is not one of its arguments.
@@ -48,9 +48,9 @@ void run_custom_op(Kernel& kernel);
 
 // The one that this thread is in, by run_custom_op(), or null.
 const CustomOp* running_custom_op();
-// It may use the new storage through a const pointer, so that must stay where it is. It needs a Turn.
+// It may use the new storage through a const pointer, so that must stay where it is. It needs the op lock.
 void lend_to_running_custom_op(c10::StorageImpl& storage);
-// It has told the allocator that it uses the block at that address on another stream. It needs the books.
+// It has told the allocator that it uses the block at that address on another stream. It needs the state lock.
 void note_stream_in_custom_op(const void* address, c10::Stream stream);
 
 // Collectives that are being coalesced start later, all together, so waiting for one does not end its use of pointers.

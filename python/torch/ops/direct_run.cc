@@ -9,7 +9,7 @@
 namespace remat::internal {
 namespace {
 
-// A prime, so that the samples do not keep step with the layers.
+// A prime, so that the samples do not always fall on the same layers.
 constexpr int kCallsForASample = 127;
 
 // None is written, so those that are not managed need nothing.
@@ -74,10 +74,10 @@ bool DirectRun::try_to_run(const Onward& onward, const OpTraits& traits, torch::
   if (!traits.is_simple || !LoopMark::is_in_loop() || this_thread().context != kOutsideOps) return false;
   DeviceArena* arena = arena_.load(std::memory_order_relaxed);
   return arena != nullptr &&
-         arena->with_turn([&] { return --calls_until_sample_ > 0 && run_in_turn(onward, traits, stack); });
+         arena->with_op_lock([&] { return --calls_until_sample_ > 0 && run_with_op_lock(onward, traits, stack); });
 }
 
-bool DirectRun::run_in_turn(const Onward& onward, const OpTraits& traits, torch::jit::Stack& stack) {
+bool DirectRun::run_with_op_lock(const Onward& onward, const OpTraits& traits, torch::jit::Stack& stack) {
   DeviceArena& arena = *arena_.load(std::memory_order_relaxed);
   Residency& residency = arena.engine().residency();
   if (!arena.is_active() || residency.is_short() || residency.may_be_copying() || arena.is_stressed ||

@@ -36,10 +36,10 @@ void read_sign(Sign sign, std::span<const c10::IValue> arguments) {
   if (sign == Sign::kSetStorage) {  // as torch.load and deepcopy do
     c10::StorageImpl* storage = storage_near_arena(arguments[1].toStorage().unsafeGetStorageImpl());
     if (storage == nullptr || ManagedStorage::of(storage) != nullptr || this_thread().context != kOutsideOps) return;
-    const Turn turn;
-    adopt_loose(*storage, nullptr, kMadeFromData);
+    const OpLock op_lock;
+    adopt_escaped(*storage, nullptr, kMadeFromData);
   } else if (is_accumulating_gradient() && storage_near_arena(tensor) != nullptr) {  // autograd stores it by detaching
-    DeviceArena::find(tensor.unsafe_storage().device())->with_turn([&] {
+    DeviceArena::find(tensor.unsafe_storage().device())->with_op_lock([&] {
       mark_lasting(tensor, MemoryKind::kGradients, kGradients, kNoModule);
     });
   }

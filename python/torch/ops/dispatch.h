@@ -1,4 +1,4 @@
-// Puts remat in the way of every op that touches a tensor's bytes.
+// Intercepts every op that touches a tensor's bytes.
 //
 // It registers a kernel for each at the key BackendSelect. Every call passes that key, on every thread, after autograd,
 // autocast, vmap and tensor subclasses have had their say and just before the CPU's or the GPU's kernel. Views and ops
@@ -7,7 +7,7 @@
 
 namespace remat::internal {
 
-// The first call covers all ops, and each later one those defined since. There is no way back.
+// The first call covers all ops, and each later one those defined since. It cannot be undone.
 void watch_ops();
 
 }  // namespace remat::internal

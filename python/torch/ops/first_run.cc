@@ -42,7 +42,7 @@ FirstRun::FirstRun(DeviceArena& arena, Kernel& kernel, std::span<const c10::Stor
 Tensors FirstRun::execute() {
   kernel_.may_run_twice = true;
   gather_buffers();
-  habit_ = &find_habit();
+  profile_ = &find_profile();
   Values outputs;
   try {
     outputs = execute_with_retries();
@@ -52,7 +52,7 @@ Tensors FirstRun::execute() {
   }
 
   if (kernel_.direct_run != nullptr && why_no_lineage_ == kFromLoops && kernel_.device == arena_.device())
-    kernel_.direct_run->note_usual_run(arena_, habit_->record);
+    kernel_.direct_run->note_usual_run(arena_, profile_->record);
   const char* cause = why_no_lineage_ == nullptr ? inherited_cause() : nullptr;
   for (size_t i = 0; i < written_.size(); ++i) written_[i]->hold(outputs[i]);
   for (const Buffer& buffer : buffers_) {
@@ -90,8 +90,8 @@ Values FirstRun::try_execute() {
                                   .output_bytes = output_bytes,
                                   .state = state_,
                                   .workspace_bytes = is_forecast_ ? forecast_.workspace_bytes : 0,
-                                  .cost_ns = habit_->record->cost_ns(),
-                                  .signature = habit_->record->signature(),
+                                  .cost_ns = profile_->record->cost_ns(),
+                                  .signature = profile_->record->signature(),
                                   .overwritten_input = overwritten_input_,
                                   .replaced_bytes = replaced_bytes_,
                                   .replayable = rerun_ != nullptr,
@@ -126,7 +126,7 @@ void FirstRun::run(const Placement& placement) {
   Allocations allocations(arena_, kernel_.name, forecast_, placement, written_.size());
   allocations.when_full = when_full_;
   try {
-    results_ = run_counted(arena_, *habit_->record, true, allocations, [&] {
+    results_ = run_counted(arena_, *profile_->record, true, allocations, [&] {
       Tensors results = kernel_.run();
       // A kernel in Python may catch anything, and go another way.
       if (allocations.failure() && allocations.when_full != WhenFull::kLetLibraryChoose && !updates_for_good_) {
@@ -141,7 +141,7 @@ void FirstRun::run(const Placement& placement) {
   if (allocations.failure() && !allocations.is_unusual) {
     const std::string note =
         concat(kernel_.name, " found no room for a workspace and chose another kernel, which may give other bits");
-    if (arena_.habits().with_another_algorithm.insert(habit_->record->signature()).second) warn(note);
+    if (arena_.kernel_profiles().with_another_algorithm.insert(profile_->record->signature()).second) warn(note);
     arena_.add_note(note);
     why_no_lineage_ = kMayNotRepeat;
   }
@@ -194,12 +194,12 @@ void FirstRun::take_results(Allocations& allocations) {
     pattern_.results.push_back(allocations.take_result(*request, position));
   }
   if (has_resized && why_no_lineage_ == nullptr) why_no_lineage_ = kResized;
-  habit_->family->may_allocate = allocations.request_count() > 0;
+  profile_->family->may_allocate = allocations.request_count() > 0;
   if (allocations.is_unusual || kernel_.tunes_itself) return;
   allocations.lay_out_workspace(pattern_);
   if (has_resized) return;
-  habit_->family->pattern.results = pattern_.results;
-  if (kernel_.has_foreseeable_results) habit_->pattern = pattern_;
+  profile_->family->pattern.results = pattern_.results;
+  if (kernel_.has_foreseeable_results) profile_->pattern = pattern_;
 }
 
 void FirstRun::conclude(Call& call, Values& outputs) {
@@ -209,7 +209,7 @@ void FirstRun::conclude(Call& call, Values& outputs) {
   if (std::any_of(written_.begin(), written_.end(), was_replaced)) why_no_lineage_ = kResized;
   call.replayable = why_no_lineage_ == nullptr;
   call.workspace_bytes = pattern_.workspace_bytes;
-  call.cost_ns = habit_->record->cost_ns();
+  call.cost_ns = profile_->record->cost_ns();
   if (call.replayable) rerun_->pattern = pattern_;
 }
 
@@ -240,9 +240,10 @@ bool FirstRun::make_blank_result() {
   const at::Tensor result = kernel_.result_without_bytes();
   if (!result.defined() || result.storage().nbytes() > arena_.engine().arena().capacity() + residency.host().capacity())
     return false;
-  Value* value = arena_.engine().add_blank(result.storage().nbytes(), {.task = std::make_unique<NoWork>(habit_->record),
-                                                                       .name = kernel_.name,
-                                                                       .signature = habit_->record->signature()});
+  Value* value =
+      arena_.engine().add_blank(result.storage().nbytes(), {.task = std::make_unique<NoWork>(profile_->record),
+                                                            .name = kernel_.name,
+                                                            .signature = profile_->record->signature()});
   ManagedStorage::adopt(arena_, value, *result.storage().unsafeGetStorageImpl(), result.unsafeGetTensorImpl())
       .is_blank = true;
   results_ = {result};

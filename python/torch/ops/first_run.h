@@ -16,10 +16,10 @@ inline constexpr const char* kFromLoops = "results of a loop that carries tensor
 inline constexpr const char* kResized = "results of ops that resize a tensor";
 inline constexpr const char* kMayNotRepeat = "results of ops that may not repeat their bits";
 
-// It lives within one Turn.
+// The op lock is held for its whole life.
 class FirstRun {
  public:
-  // `storages` are the operands', null where one holds no bytes. They are kept alive beyond the turn.
+  // `storages` are the operands', null where one holds no bytes. They are kept alive past the op lock.
   FirstRun(DeviceArena& arena, Kernel& kernel, std::span<const c10::Storage> storages);
   FirstRun(const FirstRun&) = delete;
   FirstRun& operator=(const FirstRun&) = delete;
@@ -72,7 +72,7 @@ class FirstRun {
   const char* inherited_cause() const;
 
   // first_run_attempts.cc
-  Habit& find_habit();
+  KernelProfile& find_profile();
   Values execute_with_retries();
   void prepare_first_attempt();
   void prepare_larger_hole();
@@ -97,7 +97,7 @@ class FirstRun {
   absl::InlinedVector<uint32_t, 6> buffer_of_operand_;
   const char* why_no_lineage_ = nullptr;
   const char* cause_ = nullptr;  // of that, with a remedy
-  Habit* habit_ = nullptr;
+  KernelProfile* profile_ = nullptr;
 
   absl::InlinedVector<Value*, 6> inputs_;
   absl::InlinedVector<Value*, 2> state_;
@@ -107,7 +107,7 @@ class FirstRun {
   Rerun* rerun_ = nullptr;
 
   Pattern forecast_;
-  bool is_forecast_ = false;  // and not just a relative's pattern
+  bool is_forecast_ = false;  // the engine places forecast_; otherwise it only gives hints
   bool may_drop_forecast_ = false;
   WhenFull when_full_ = WhenFull::kEvict;
   bool updates_for_good_ = false;  // so it cannot start again once it has begun

@@ -42,7 +42,7 @@ double modelled_ns(const Kernel& kernel, const Throughput& rates) {
 
 }  // namespace
 
-Habit& FirstRun::find_habit() {
+KernelProfile& FirstRun::find_profile() {
   auto family = reinterpret_cast<uintptr_t>(kernel_.name);
   uint64_t sizes = kernel_.settings;
   for (const Operand& operand : kernel_.operands) {
@@ -52,8 +52,9 @@ Habit& FirstRun::find_habit() {
     for (const int64_t stride : tensor.strides()) sizes = mix(sizes, stride);
   }
   const uint64_t signature = mix(family, sizes);
-  if (Habit* known = arena_.habits().find(signature)) return *known;
-  return arena_.habits().add(kernel_.name, signature, family, modelled_ns(kernel_, arena_.backend().throughput()));
+  if (KernelProfile* known = arena_.kernel_profiles().find(signature)) return *known;
+  return arena_.kernel_profiles().add(kernel_.name, signature, family,
+                                      modelled_ns(kernel_, arena_.backend().throughput()));
 }
 
 Values FirstRun::execute_with_retries() {
@@ -72,8 +73,8 @@ Values FirstRun::execute_with_retries() {
 }
 
 void FirstRun::prepare_first_attempt() {
-  may_drop_forecast_ = is_forecast_ = habit_->pattern.has_value();
-  forecast_ = is_forecast_ ? *habit_->pattern : habit_->family->pattern;
+  may_drop_forecast_ = is_forecast_ = profile_->pattern.has_value();
+  forecast_ = is_forecast_ ? *profile_->pattern : profile_->family->pattern;
   if (arena_.engine().residency().is_short()) return;
   Engine& engine = arena_.engine();
   size_t bytes = align_up(forecast_.workspace_bytes);
@@ -85,7 +86,7 @@ void FirstRun::prepare_first_attempt() {
   const bool is_restartable = std::ranges::all_of(buffers_, can_start_again);
   if (is_restartable) when_full_ = WhenFull::kFail;
   if (std::ranges::none_of(buffers_, writes, &Buffer::access)) return;
-  if (!is_restartable && !is_forecast_ && habit_->family->may_allocate)
+  if (!is_restartable && !is_forecast_ && profile_->family->may_allocate)
     bytes = std::max(bytes, likely_allocations(kernel_));
   // This may end the lineage of what it writes, which must be known before the call is put together.
   engine.open_spare_hole(bytes);

@@ -36,7 +36,7 @@ bool is_trained(c10::TensorImpl& tensor) {
   return tensor.requires_grad() && base_of(tensor).requires_grad() && handle_of(base_of(tensor)).is_leaf();
 }
 
-// An object's type can be read without Python's lock.
+// An object's type can be read without the GIL.
 bool is_parameter(c10::TensorImpl& tensor) {
   PyObject* object = base_of(tensor).pyobj_slot()->load_pyobj();
   return object != nullptr && PyType_IsSubtype(Py_TYPE(object), reinterpret_cast<PyTypeObject*>(ParameterClass)) != 0;
@@ -94,7 +94,8 @@ const char* FirstRun::find_why_no_lineage() {
     cause_ = kernel_.cause;
     return kMayNotRepeat;
   }
-  if (kernel_.uses_cudnn_convolution && arena_.habits().with_another_algorithm.contains(habit_->record->signature()))
+  if (kernel_.uses_cudnn_convolution &&
+      arena_.kernel_profiles().with_another_algorithm.contains(profile_->record->signature()))
     return kMayNotRepeat;
   for (size_t i = 0; i < storages_.size(); ++i) {
     if (buffer_of_operand_[i] == kNoBuffer && writes(kernel_.operands[i].access)) return kResized;
@@ -122,7 +123,7 @@ const char* FirstRun::why_untrusted(Buffer& buffer) {
     return is_scalar ? nullptr : "tensors copied from another device";
   }
   if (storage.device().is_cpu() && storage.nbytes() <= kLargestCopiedOperand) return nullptr;
-  LooseBlock* block = arena_.find_loose(storage.data());
+  EscapedBlock* block = arena_.find_escaped(storage.data());
   // An input may require grad too. That is likely if its pointer is out, or NumPy has it, which forbids resizing.
   const bool is_weights = block != nullptr ? block->is_weights || is_parameter(*buffer.tensor)
                                            : arena_.is_weights(*storage.unsafeGetStorageImpl()) ||
@@ -199,7 +200,7 @@ void FirstRun::arrange_with_lineage(Rerun& rerun) {
     }
   }
   rerun.written_count = written_.size();
-  rerun.record = habit_->record;
+  rerun.record = profile_->record;
   if (kernel_.uses_cudnn_convolution && at::globalContext().benchmarkCuDNN()) {
     // PyTorch keeps the algorithms that it has timed for each thread. So this one must run the backward pass itself.
     rerun.only_thread = std::this_thread::get_id();
@@ -219,10 +220,10 @@ void FirstRun::arrange_read(Buffer& buffer, Rerun& rerun) {
   buffer.source = Binding::Source::kInput;
   buffer.index = inputs_.size();
   if (value == nullptr || value->is_outsider()) {
-    arena_.mark_as_weights(storage);  // a stranded block is like a foreign one
-    buffer.source = Binding::Source::kOutsider;
-    buffer.index = rerun.outsiders.size();
-    value = rerun.outsiders.emplace_back(arena_.outsider_for(storage))->value;
+    arena_.mark_as_weights(storage);  // a block above the arena's capacity counts as external
+    buffer.source = Binding::Source::kExternal;
+    buffer.index = rerun.external_values.size();
+    value = rerun.external_values.emplace_back(arena_.external_value_for(storage))->value;
   }
   inputs_.push_back(value);
 }

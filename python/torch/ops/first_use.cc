@@ -1,6 +1,6 @@
 #include <remat/python/torch/ops/first_use.h>
 
-#include <remat/python/torch/arena/turn.h>
+#include <remat/python/torch/arena/locks.h>
 #include <remat/python/torch/ops/origins.h>
 
 #include <absl/cleanup/cleanup.h>

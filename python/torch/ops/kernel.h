@@ -75,10 +75,10 @@ class Kernel {
   absl::InlinedVector<Operand, 6> operands;
   uint64_t settings = 0;  // a hash of the other arguments that decide what it allocates
   Arithmetic arithmetic = Arithmetic::kSlight;
-  // If remat cannot see what it does, why not. Its operands are then exposed, and all that it allocates is loose.
+  // If remat cannot see what it does, why not. Its operands are then exposed, and all that it allocates is escaped.
   const char* why_opaque = nullptr;
   CustomOp* custom = nullptr;
-  DirectRun* direct_run = nullptr;  // if its next calls may take that way
+  DirectRun* direct_run = nullptr;  // if its next calls may take the fast path
   bool is_collective = false;       // it is opaque, unless it is waited for
   bool repeats_its_bits = true;
   const char* cause = nullptr;  // for a Label, if it does not

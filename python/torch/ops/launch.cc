@@ -1,8 +1,8 @@
 // Chooses among the ways to run a kernel:
 //
 //     as a call of its device's engine        ATen's, Triton's and Inductor's, and custom ops that may be recomputed
-//     with its operands borrowed              other custom ops, and kernels with no result on a device that has a
-//     budget with its operands exposed for good      opaque ones
+//     with its operands borrowed              other custom ops, and kernels with no result on a device with a budget
+//     with its operands exposed for good      opaque ones
 #include <remat/python/torch/ops/kernel.h>
 
 #include <remat/python/torch/ops/custom_op.h>
@@ -21,7 +21,7 @@ namespace {
 
 using Storages = absl::InlinedVector<c10::Storage, 6>;
 
-std::atomic<uint64_t> launches = 0;  // written within turns
+std::atomic<uint64_t> launches = 0;  // written under the op lock
 
 // Set while the thread is within an opaque kernel, whose own ops are opaque too.
 thread_local const char* why_in_opaque_kernel = nullptr;
@@ -50,7 +50,7 @@ bool should_wait_for(const Kernel& collective) {
       collective.operands.empty() ? nullptr : storage_near_arena(*collective.operands[0].tensor);
   DeviceArena* arena = storage == nullptr ? nullptr : DeviceArena::find(storage->device());
   return arena != nullptr && !is_coalescing_collectives() && !is_on_side_stream(*arena) &&
-         arena->with_turn([&] { return arena->engine().residency().uses_host(); });
+         arena->with_op_lock([&] { return arena->engine().residency().uses_host(); });
 }
 
 // A copy from a GPU first makes a temporary there, unless it can take the bytes as they are. It is then a call of that
@@ -62,7 +62,7 @@ bool may_stage_a_copy(const Kernel& kernel) {
   return kernel.device.is_cpu() && std::ranges::any_of(kernel.operands, is_unlike_the_first);
 }
 
-Tensors run_in_turn(Kernel& kernel, const Storages& storages, DeviceArena* home) {
+Tensors run_with_op_lock(Kernel& kernel, const Storages& storages, DeviceArena* home) {
   launches.store(count_launches() + 1, std::memory_order_relaxed);
   Shadow::drop_copies();
   const Origin origin = current_origin() = origin_of_next_op();
@@ -70,18 +70,18 @@ Tensors run_in_turn(Kernel& kernel, const Storages& storages, DeviceArena* home)
                        (kernel.has_results || std::ranges::any_of(kernel.operands, writes, &Operand::access));
   if (is_call) home->note_pass(origin.pass);
   if (is_call && origin.pass == Pass::kBackward && home->has_checked_lineage)
-    when_backward_ends(home, [home] { home->with_turn([&] { home->end_checked_lineage(); }); });
+    when_backward_ends(home, [home] { home->with_op_lock([&] { home->end_checked_lineage(); }); });
 
-  absl::InlinedVector<Borrow::Item, 4> guests;
+  absl::InlinedVector<Borrow::Item, 4> to_borrow;
   for (size_t i = 0; i < storages.size(); ++i) {
     c10::StorageImpl* storage = storages[i].unsafeGetStorageImpl();
     if (storage == nullptr || (is_call && storage->device() == home->device())) continue;
     const bool is_written = writes(kernel.operands[i].access);
-    if (is_written || ManagedStorage::of(storage) != nullptr) guests.push_back({storage, is_written});
+    if (is_written || ManagedStorage::of(storage) != nullptr) to_borrow.push_back({storage, is_written});
   }
   Borrow borrow;
   const absl::Cleanup give_back = [&] { borrow.end(); };
-  if (!guests.empty()) borrow.add(guests);
+  if (!to_borrow.empty()) borrow.add(to_borrow);
   if (!is_call) {
     const KernelPhase phase;
     return kernel.run();
@@ -127,7 +127,7 @@ void launch(Kernel& kernel) {  // NOLINT(misc-no-recursion)
   if (concerned != home && concerned->is_active() && may_stage_a_copy(kernel)) home = concerned;
   Tensors results;
   try {
-    results = concerned->with_turn([&] { return run_in_turn(kernel, storages, home); });
+    results = concerned->with_op_lock([&] { return run_with_op_lock(kernel, storages, home); });
   } catch (const FirstRun::StartAgain&) {
     storages.clear();
     return launch(kernel);

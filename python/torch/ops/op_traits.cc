@@ -43,7 +43,7 @@ bool is_fresh(const c10::Argument& result) { return result.alias_info() == nullp
 
 Access access_of(const c10::FunctionSchema& schema, const c10::Argument& argument) {
   const std::string_view name = base_name(schema);
-  // Batch norm's schemas mostly keep quiet about this.
+  // Most of batch norm's schemas do not declare this write.
   if (is_one_of(argument.name(), {"running_mean", "running_var"}) &&
       !contains_one_of(name, {"backward", "no_training", "no_update", "functional"})) {
     return Access::kStatistics;

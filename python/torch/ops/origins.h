@@ -10,7 +10,7 @@ namespace remat::internal {
 Origin origin_of_next_op();
 // Whether autograd is storing a parameter's gradient.
 bool is_accumulating_gradient();
-// Within a backward pass. Only the first call in a pass counts, for each `key`. It needs a Turn.
+// Within a backward pass. Only the first call in a pass counts, for each `key`. It needs the op lock.
 void when_backward_ends(const void* key, std::function<void()> action);
 
 // The module that this thread is in, going forward.
@@ -23,7 +23,7 @@ bool gradients_may_follow();
 
 // Finds loops that call a module with no gradients and carry state from call to call, as generation does with its
 // cache. Recomputing that state would replay the whole loop, so their results get no lineage. Each call needs the
-// books.
+// state lock.
 class LoopMark {
  public:
   // An op makes or writes the tensor.

@@ -90,12 +90,13 @@ torch::jit::Stack run_in_parts(const c10::FunctionSchema& schema, std::span<cons
   DeviceArena* arena =
       count > 1 && tensors[0].toTensor().defined() ? DeviceArena::find(tensors[0].toTensor().device()) : nullptr;
   const size_t most_bytes = arena == nullptr ? 0 : arena->part_bytes();
-  // PyTorch has the words for lists of unequal lengths.
+  // PyTorch reports the error for lists of unequal lengths.
   const auto is_uneven = [&](const c10::IValue& each) {
     return each.isList() && !each.toListRef().empty() && !has_positions(each, count);
   };
   if (most_bytes == 0 || std::ranges::any_of(arguments, is_uneven)) return run(arguments);
-  if (schema.is_mutable() && !arena->with_turn([&] { return cannot_stop_halfway(*arena, schema, arguments, count); }))
+  if (schema.is_mutable() &&
+      !arena->with_op_lock([&] { return cannot_stop_halfway(*arena, schema, arguments, count); }))
     return run(arguments);
 
   torch::jit::Stack whole;

@@ -40,8 +40,8 @@ c10::DataPtr bytes_for(const Binding& binding, const Rerun& rerun, const Placeme
       return {rerun.arena.address(placement.inputs[binding.index]), binding.device};
     case Binding::Source::kOutput:
       return {rerun.arena.address(placement.outputs[binding.index]), binding.device};
-    case Binding::Source::kOutsider:
-      return {rerun.outsiders[binding.index]->storage.data_ptr().get(), binding.device};
+    case Binding::Source::kExternal:
+      return {rerun.external_values[binding.index]->storage.data_ptr().get(), binding.device};
     case Binding::Source::kScratch:
       return {scratch.add(binding.storage_bytes), binding.device};
     case Binding::Source::kCopy: {
@@ -113,10 +113,10 @@ at::Tensor Binding::view_of(c10::Storage storage) const {
 Rerun::Rerun(DeviceArena& home, Kernel& kernel)
     : arena(home), name(kernel.name), replay(kernel.record()), switches(home.device().type()) {}
 
-// An outsider may hold the last reference to a storage, and freeing that can run Python.
+// An external value may hold the last reference to a storage, and freeing that can run Python.
 Rerun::~Rerun() {
-  for (std::shared_ptr<Outsider>& outsider : outsiders) {
-    if (outsider.use_count() == 1) destroy_later(std::move(outsider));
+  for (std::shared_ptr<ExternalValue>& external_value : external_values) {
+    if (external_value.use_count() == 1) destroy_later(std::move(external_value));
   }
 }
 

@@ -18,7 +18,7 @@ struct Binding {
   enum class Source : uint8_t {
     kInput,
     kOutput,
-    kOutsider,
+    kExternal,
     kCopy,     // small ones are kept in the recipe
     kScratch,  // what is written to it is thrown away
     kNothing,
@@ -71,7 +71,7 @@ struct Rerun {
   Switches switches;
   std::shared_ptr<OpRecord> record;
   absl::InlinedVector<Binding, 3> bindings;
-  absl::InlinedVector<std::shared_ptr<Outsider>, 2> outsiders;
+  absl::InlinedVector<std::shared_ptr<ExternalValue>, 2> external_values;
   absl::InlinedVector<std::string, 1> copies;
   std::vector<CarriedOver> carried_over;
   std::vector<CheckedOperand> checked;
@@ -81,8 +81,8 @@ struct Rerun {
 };
 
 void carry_over(DeviceArena& arena, std::span<const CarriedOver> all, const Placement& placement);
-// Runs `kernel` with the books open, and counts and times it. If it fails for want of memory, so does this, in the
-// engine's terms.
+// Runs `kernel` with the state lock released, and counts and times it. If it fails for want of memory, so does this, in
+// the engine's terms.
 Tensors run_counted(DeviceArena& arena, OpRecord& record, bool first_run, const Allocations& allocations,
                     absl::FunctionRef<Tensors()> kernel);
 

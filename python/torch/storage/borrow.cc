@@ -84,7 +84,7 @@ BorrowScope::BorrowScope(std::span<const Borrow::Item> items) : outer_(innermost
   for (const Borrow::Item& item : items) {
     DeviceArena* arena = DeviceArena::find(item.storage->device());
     if (arena == nullptr) continue;
-    arena->with_turn([&] {
+    arena->with_op_lock([&] {
       try {
         borrow_.add(items);
       } catch (...) {
@@ -99,7 +99,7 @@ BorrowScope::BorrowScope(std::span<const Borrow::Item> items) : outer_(innermost
 
 BorrowScope::~BorrowScope() {
   innermost_scope = outer_;
-  const Turn turn;
+  const OpLock op_lock;
   borrow_.end();
 }
 

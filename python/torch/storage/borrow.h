@@ -8,7 +8,7 @@
 
 namespace remat::internal {
 
-// It may outlast a turn, but each call needs one, and it must be ended before it is destroyed.
+// It may outlive the op lock, but each call needs that lock, and it must be ended before it is destroyed.
 class Borrow {
  public:
   struct Item {
@@ -19,7 +19,7 @@ class Borrow {
   // The storages may be of any kind and on any device.
   void add(std::span<const Item> items);
   void end();
-  // Whether this thread's code has it by this borrow. It needs no turn.
+  // Whether this thread's code has it by this borrow. It does not need the op lock.
   bool has(const c10::StorageImpl& storage) const;
   // Those that are still alive and managed.
   std::vector<c10::intrusive_ptr<c10::StorageImpl>> managed_storages() const;
@@ -37,7 +37,7 @@ class Borrow {
 };
 
 // A borrow for as long as this exists, during which the thread's calls of data_ptr() and the like on those storages
-// expose nothing. It takes its own turns.
+// expose nothing. It takes the op lock itself.
 class BorrowScope {
  public:
   explicit BorrowScope(std::span<const Borrow::Item> items);

@@ -8,7 +8,7 @@
 namespace remat::internal {
 namespace {
 
-// Only compared.
+// Only compared, never dereferenced.
 thread_local const c10::StorageImpl* last_exposed_blank = nullptr;
 
 }  // namespace
@@ -23,7 +23,7 @@ c10::StorageImpl* storage_near_arena(const c10::TensorImpl& tensor) {
   return storage_near_arena(tensor.unsafe_storage().unsafeGetStorageImpl());
 }
 
-void let_loose(ManagedStorage& storage, const char* reason) {
+void mark_escaped(ManagedStorage& storage, const char* reason) {
   DeviceArena& arena = storage.arena();
   Value* const value = storage.value();
   arena.engine().make_writable({&value, 1});
@@ -32,8 +32,8 @@ void let_loose(ManagedStorage& storage, const char* reason) {
   Label& label = arena.labels()[*value];
   if (label.kind >= MemoryKind::kActivations) label.name = reason;
   label.cause = nullptr;
-  storage.let_loose();
-  arena.find_loose(arena.address_of(*value))->is_weights = label.kind == MemoryKind::kWeights;
+  storage.mark_escaped();
+  arena.find_escaped(arena.address_of(*value))->is_weights = label.kind == MemoryKind::kWeights;
 }
 
 void require_open(c10::StorageImpl& storage) {
@@ -52,33 +52,33 @@ void expose(c10::StorageImpl& storage, Taker taker, const char* reason) {
   if (arena == nullptr) return;
   if (is_within_remat()) return require_open(storage);
   if (taker != Taker::kOpaqueKernel && BorrowScope::any_has(storage)) return;
-  arena->with_turn([&] {
+  arena->with_op_lock([&] {
     ManagedStorage* managed = ManagedStorage::of(&storage);
     last_exposed_blank = managed != nullptr && managed->is_blank ? &storage : nullptr;
     if (managed != nullptr) {
-      let_loose(*managed, reason);
+      mark_escaped(*managed, reason);
     } else if (Value* value = arena->unmanaged_value(storage); value != nullptr && value->readers != nullptr) {
       arena->engine().make_writable({&value, 1});
     }
     const void* address = storage._mutable_data_ptr_no_checks().get();
-    if (LooseBlock* block = arena->find_loose(address)) block->context = kPointerIsOut;
+    if (EscapedBlock* block = arena->find_escaped(address)) block->context = kPointerIsOut;
     const c10::Stream stream = arena->current_stream();
     arena->catch_up(stream);
     arena->note_stream(address, stream);
-    if (taker == Taker::kStranger) arena->finish_own_work();
+    if (taker == Taker::kUnknownCode) arena->finish_own_work();
   });
 }
 
-ManagedStorage* adopt_loose(c10::StorageImpl& storage, const c10::TensorImpl* tensor, const char* reason) {
+ManagedStorage* adopt_escaped(c10::StorageImpl& storage, const c10::TensorImpl* tensor, const char* reason) {
   DeviceArena& arena = *DeviceArena::find(storage.device());
   const void* address = storage._mutable_data_ptr_no_checks().get();
-  const LooseBlock* block = arena.find_loose(address);
+  const EscapedBlock* block = arena.find_escaped(address);
   const bool is_unshared = block != nullptr && block->context != kPointerIsOut &&
                            block->context == this_thread().context && block->side_streams.empty();
-  // Recipes may read it already, with the checks that a loose block needs.
+  // Recipes may read it already, with the checks that an escaped block needs.
   if (!is_unshared || block->value == nullptr || block->value->readers != nullptr) return nullptr;
   if (!ManagedStorage::can_adopt(storage) || block_bytes(storage.nbytes()) != block->bytes) return nullptr;
-  Value* const value = arena.take_loose(address);
+  Value* const value = arena.take_escaped(address);
   if (arena.labels()[*value].kind >= MemoryKind::kActivations) arena.labels()[*value].name = reason;
   return &ManagedStorage::adopt(arena, value, storage, tensor);
 }
@@ -86,11 +86,11 @@ ManagedStorage* adopt_loose(c10::StorageImpl& storage, const c10::TensorImpl* te
 void adopt_filled(const c10::TensorImpl& tensor) {
   c10::StorageImpl* storage = storage_near_arena(tensor);
   if (storage == nullptr || std::exchange(last_exposed_blank, nullptr) != storage) return;
-  const Turn turn;
-  LooseBlock* block = DeviceArena::find(storage->device())->find_loose(storage->data());
+  const OpLock op_lock;
+  EscapedBlock* block = DeviceArena::find(storage->device())->find_escaped(storage->data());
   if (block == nullptr || !ManagedStorage::can_adopt(*storage)) return;
   block->context = this_thread().context;
-  adopt_loose(*storage, &tensor, kMadeFromData);
+  adopt_escaped(*storage, &tensor, kMadeFromData);
 }
 
 size_t count_holders(const c10::StorageImpl& storage) {
@@ -119,12 +119,13 @@ void mark_lasting(const c10::TensorImpl& tensor, MemoryKind kind, const char* na
   DeviceArena& arena = *DeviceArena::find(storage->device());
   if (!arena.is_active()) return;
   const ManagedStorage* managed = ManagedStorage::of(storage);
-  LooseBlock* loose = managed != nullptr ? nullptr : arena.find_loose(storage->_mutable_data_ptr_no_checks().get());
+  EscapedBlock* escaped =
+      managed != nullptr ? nullptr : arena.find_escaped(storage->_mutable_data_ptr_no_checks().get());
   if (kind == MemoryKind::kWeights && managed == nullptr) {
-    loose != nullptr ? void(loose->is_weights = true) : arena.mark_as_weights(tensor.unsafe_storage());
+    escaped != nullptr ? void(escaped->is_weights = true) : arena.mark_as_weights(tensor.unsafe_storage());
   }
   Value* value = managed != nullptr ? managed->value() : nullptr;
-  if (loose != nullptr) value = loose->value;
+  if (escaped != nullptr) value = escaped->value;
   if (value == nullptr) return;
   if (value->has_lineage) arena.engine().end_lineage(value);
   Label& label = arena.labels()[*value];

@@ -30,13 +30,13 @@ c10::impl::cow::COWDeleterContext* shared_context() {
   return context;
 }
 
-void expose_to_stranger(c10::StorageImpl* storage) { expose(*storage, Taker::kStranger, kBehindPointer); }
+void expose_to_unknown_code(c10::StorageImpl* storage) { expose(*storage, Taker::kUnknownCode, kBehindPointer); }
 
 template <class Storage>
 void set_trap_in(Storage& storage, std::byte* address) {
   if constexpr (kHasMaterializer<Storage>) {
     storage.set_data_ptr_noswap({address, storage.device()});
-    storage.set_materializer(expose_to_stranger);
+    storage.set_materializer(expose_to_unknown_code);
   } else {
     storage._mutable_data_ptr_no_checks().release_context();
     storage.set_data_ptr_noswap({address, shared_context(), c10::impl::cow::cow_deleter, storage.device()});
@@ -68,10 +68,10 @@ class ManagedStorage::Tracked final : public c10::StorageImpl {
 
   void release_resources() override {
     if (ManagedStorage* managed = of(this)) {
-      with_books([&](bool has_turn) {
+      with_state_lock([&](bool has_op_lock) {
         if (!managed->is_open()) managed->clear_trap();
         DeviceArena& arena = managed->arena();
-        arena.release(managed->detach(), has_turn);
+        arena.release(managed->detach(), has_op_lock);
       });
     }
     StorageImpl::release_resources();
@@ -181,12 +181,12 @@ void ManagedStorage::take_back(bool for_writing) {
   close();
 }
 
-void ManagedStorage::let_loose() {
+void ManagedStorage::mark_escaped() {
   storage_->_mutable_data_ptr_no_checks().release_context();
   storage_->set_data_ptr_noswap(owning_pointer(arena_->address_of(*value_), arena_->device()));
   // A const pointer from before may still be in use.
   if (shadow_ != nullptr) shadow_->mirror(arena_->address_of(*value_));
-  arena_->make_loose(value_).shadow = std::exchange(shadow_, nullptr);
+  arena_->add_escaped(value_).shadow = std::exchange(shadow_, nullptr);
   detach();
   // Another thread may be on its way into this trap, so it is the last to be used again.
   idle().push_front(idle().back());
@@ -209,7 +209,7 @@ c10::DataPtr ManagedStorage::allocate(size_t bytes) {
   if (is_open()) return allocator_for(storage.device()).allocate(bytes);
   const bool is_copy_on_write = !kHasMaterializer<c10::StorageImpl> && bytes == storage.nbytes();
   if (is_copy_on_write) shared_context()->increment_refcount();
-  expose_to_stranger(&storage);
+  expose_to_unknown_code(&storage);
   if (!is_copy_on_write) return allocator_for(storage.device()).allocate(bytes);
   // PyTorch puts this in place of the storage's pointer, and drops that one without freeing it.
   return owning_pointer(storage.data_ptr().get(), storage.device());

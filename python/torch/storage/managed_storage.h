@@ -3,7 +3,7 @@
 // While a kernel runs on it, the storage is *open*: it points to the value's block. At all other times it is *closed*,
 // and whoever wants its bytes sets off a trap:
 //
-//     a pointer to write through    PyTorch's copy-on-write hook. The storage is loose from then on (exposure.h)
+//     a pointer to write through    PyTorch's copy-on-write hook. The storage is escaped from then on (exposure.h)
 //     a const pointer, on the CPU   a page fault, which is served with a copy (shadow.h)
 //
 // A const pointer on a GPU sets off nothing. It is the block's address, or an invalid one if the value is absent.
@@ -24,7 +24,7 @@ class DeviceArena;
 // As in "float32[1, 100]".
 std::string shape_text(c10::ScalarType dtype, c10::IntArrayRef sizes);
 
-// It stands in the storage as its allocator, which both resizing and copy-on-write call. Each call needs a Turn.
+// It stands in the storage as its allocator, which both resizing and copy-on-write call. Each call needs the op lock.
 class ManagedStorage final : public c10::Allocator, public Shaped {
  public:
   // Whether adopt() can take it: PyTorch's own kind of storage, with no trap in it.
@@ -32,7 +32,7 @@ class ManagedStorage final : public c10::Allocator, public Shaped {
   // The storage gives up its pointer without freeing it. Messages show the tensor's shape, if there is one.
   static ManagedStorage& adopt(DeviceArena& arena, Value* value, c10::StorageImpl& storage,
                                const c10::TensorImpl* tensor);
-  // Null for any other storage. With no turn, only null can be relied on.
+  // Null for any other storage. Without the op lock, only null can be relied on.
   static ManagedStorage* of(c10::StorageImpl* storage) {
     c10::Allocator* allocator = storage->allocator();
     const bool is_ours = allocator != nullptr && &typeid(*allocator) == &typeid(ManagedStorage);
@@ -67,7 +67,7 @@ class ManagedStorage final : public c10::Allocator, public Shaped {
   bool is_lent_for_writing() const { return writing_loans_ > 0; }
 
   // PyTorch owns the block from now on, and this must not be used again. The value is resident and has no lineage.
-  void let_loose();
+  void mark_escaped();
 
   std::string shape() const override { return shape_text(dtype_, sizes_); }
   c10::DataPtr allocate(size_t bytes) override;

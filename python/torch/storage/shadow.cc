@@ -85,12 +85,12 @@ Shadow* Shadow::take(ManagedStorage& owner) {
 void Shadow::give_back() {
   drop_copy();
   owner_ = nullptr;
-  loose_bytes_ = nullptr;
+  escaped_bytes_ = nullptr;
   Registry::instance().idle_by_size[std::countr_zero(reserved_bytes_)].push_back(this);
 }
 
 void Shadow::mirror(const std::byte* bytes) {
-  if (owner_->arena().device().is_cpu()) loose_bytes_ = bytes;
+  if (owner_->arena().device().is_cpu()) escaped_bytes_ = bytes;
   owner_ = nullptr;
   drop_copy();
 }
@@ -109,7 +109,7 @@ bool Shadow::try_to_fill(bool may_recompute) {
   if (value != nullptr && value->on_host) {
     owner_->arena().engine().residency().host().read(*value, copy_from);
   } else {
-    copy_from(value != nullptr ? owner_->arena().address_of(*value) : loose_bytes_);
+    copy_from(value != nullptr ? owner_->arena().address_of(*value) : escaped_bytes_);
   }
   mprotect(copy, bytes_, PROT_READ);
   require(mremap(copy, bytes_, bytes_, MREMAP_MAYMOVE | MREMAP_FIXED, address_) != MAP_FAILED,
@@ -142,11 +142,11 @@ bool Shadow::serve(const std::byte* address) {
   Shadow* shadow = nullptr;
   bool is_served = false;
   {
-    std::optional<Books> books;
-    if (!this_thread().has_books) books.emplace();
+    std::optional<StateLock> state_lock;
+    if (!this_thread().has_state_lock) state_lock.emplace();
     shadow = Registry::instance().find(address);
     if (shadow == nullptr || address >= shadow->address_ + shadow->bytes_) return false;
-    if (shadow->owner_ != nullptr ? !shadow->owner_->arena().device().is_cpu() : shadow->loose_bytes_ == nullptr)
+    if (shadow->owner_ != nullptr ? !shadow->owner_->arena().device().is_cpu() : shadow->escaped_bytes_ == nullptr)
       return false;
     is_served = shadow->try_to_fill(false);
     // A copy can be read, so a second fault on the same one is a write.
@@ -155,11 +155,11 @@ bool Shadow::serve(const std::byte* address) {
       abort_read("it wrote through a const pointer. Call data_ptr() on that tensor first");
   }
   if (is_served) return true;
-  if (this_thread().has_turn) abort_read("it is not an argument of the kernel that is running");
+  if (this_thread().has_op_lock) abort_read("it is not an argument of the kernel that is running");
   // This thread may be one of a parallel loop's, where a kernel would split its work otherwise and give other bits.
   std::thread rebuilder([shadow] {
     try {
-      const Turn turn;
+      const OpLock op_lock;
       if (shadow->owner_ != nullptr) shadow->owner_->arena().do_at_any_cost([&] { shadow->try_to_fill(true); });
     } catch (const std::exception& error) {
       abort_read(error.what());

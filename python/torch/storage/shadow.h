@@ -15,18 +15,18 @@ namespace remat::internal {
 
 class ManagedStorage;
 
-// Unless it says otherwise, each call needs the books.
+// Unless it says otherwise, each call needs the state lock.
 class Shadow {
  public:
   // Null if the process has no addresses left.
   static Shadow* take(ManagedStorage& owner);
   void give_back();
-  // Its storage is loose from now on, with its bytes at that address.
+  // Its storage is escaped from now on, with its bytes at that address.
   void mirror(const std::byte* bytes);
 
   std::byte* address() const { return address_; }
   // Maps a copy that lasts until the storage is next opened, for a system call: those fail where a read would fault.
-  // It needs a Turn.
+  // It needs the op lock.
   void fill_and_keep();
   void drop_copy() {
     if (has_copy_) unmap_copy();
@@ -50,7 +50,7 @@ class Shadow {
   size_t reserved_bytes_;
   size_t bytes_ = 0;
   ManagedStorage* owner_ = nullptr;
-  const std::byte* loose_bytes_ = nullptr;
+  const std::byte* escaped_bytes_ = nullptr;
   bool has_copy_ = false;
   bool is_kept_ = false;
   uint64_t fills_ = 0;

@@ -1,4 +1,4 @@
-#include <remat/python/torch/arena/turn.h>
+#include <remat/python/torch/arena/locks.h>
 
 #include <remat/base/check.h>
 #include <remat/python/torch/arena/device_arena.h>
@@ -14,8 +14,8 @@ namespace remat::internal {
 namespace {
 
 struct Locks {
-  std::mutex turn;
-  std::mutex books;
+  std::mutex op;
+  std::mutex state;
   std::atomic<bool> is_in_kernel = false;
   std::vector<std::pair<DeviceArena*, Value*>> to_release;
   std::vector<std::shared_ptr<const void>> to_destroy;
@@ -32,14 +32,14 @@ void lock_without_python(std::mutex& mutex) {
   if (!mutex.try_lock()) without_python([&] { mutex.lock(); });
 }
 
-void take_books() {
-  lock_without_python(locks().books);
-  this_thread().has_books = true;
+void acquire_state_lock() {
+  lock_without_python(locks().state);
+  this_thread().has_state_lock = true;
 }
 
-void leave_books() {
-  this_thread().has_books = false;
-  locks().books.unlock();
+void release_state_lock() {
+  this_thread().has_state_lock = false;
+  locks().state.unlock();
 }
 
 void release_what_waits() {
@@ -51,18 +51,18 @@ void release_what_waits() {
   waiting.clear();
 }
 
-void begin_turn() {
-  this_thread().has_turn = true;
-  take_books();
+void enter_op_lock() {
+  this_thread().has_op_lock = true;
+  acquire_state_lock();
   release_what_waits();
 }
 
-void end_turn() {
+void leave_op_lock() {
   release_what_waits();
   const std::vector<std::shared_ptr<const void>> dying = std::exchange(locks().to_destroy, {});
-  leave_books();
-  this_thread().has_turn = false;
-  locks().turn.unlock();
+  release_state_lock();
+  this_thread().has_op_lock = false;
+  locks().op.unlock();
 }
 
 }  // namespace
@@ -80,35 +80,36 @@ ThreadState& this_thread() {
 
 bool is_within_remat() {
   const ThreadState& thread = this_thread();
-  return thread.has_turn || thread.has_books || (KernelPhase::is_on_any_thread() && at::in_parallel_region());
+  return thread.has_op_lock || thread.has_state_lock || (KernelPhase::is_on_any_thread() && at::in_parallel_region());
 }
 
-Books::Books() { take_books(); }
+StateLock::StateLock() { acquire_state_lock(); }
 
-Books::~Books() { leave_books(); }
+StateLock::~StateLock() { release_state_lock(); }
 
-Turn::Turn() : is_held_(true) {
-  require(!this_thread().has_turn, "remat: a kernel used a tensor that is not one of its arguments, or called remat");
-  lock_without_python(locks().turn);
-  begin_turn();
+OpLock::OpLock() : is_held_(true) {
+  require(!this_thread().has_op_lock,
+          "remat: a kernel used a tensor that is not one of its arguments, or called remat");
+  lock_without_python(locks().op);
+  enter_op_lock();
 }
 
-Turn::Turn(std::try_to_lock_t /*only_if_free*/)
-    : is_held_(!this_thread().has_turn && !this_thread().has_books && locks().turn.try_lock()) {
-  if (is_held_) begin_turn();
+OpLock::OpLock(std::try_to_lock_t /*only_if_free*/)
+    : is_held_(!this_thread().has_op_lock && !this_thread().has_state_lock && locks().op.try_lock()) {
+  if (is_held_) enter_op_lock();
 }
 
-Turn::~Turn() {
-  if (is_held_) end_turn();
+OpLock::~OpLock() {
+  if (is_held_) leave_op_lock();
 }
 
 KernelPhase::KernelPhase() {
   locks().is_in_kernel.store(true, std::memory_order_relaxed);
-  leave_books();
+  release_state_lock();
 }
 
 KernelPhase::~KernelPhase() {
-  take_books();
+  acquire_state_lock();
   locks().is_in_kernel.store(false, std::memory_order_relaxed);
 }
 
@@ -119,26 +120,26 @@ void release_later(DeviceArena& arena, Value* value) { locks().to_release.emplac
 void destroy_later(std::shared_ptr<const void> object) { locks().to_destroy.push_back(std::move(object)); }
 
 // A kernel may itself fork, to run a compiler. Its child then only calls exec.
-void take_turns_around_fork(void (*in_child)()) {
-  thread_local bool forks_within_turn = false;
+void lock_around_fork(void (*in_child)()) {
+  thread_local bool forks_with_op_lock = false;
   locks().in_child = in_child;
   pthread_atfork(
       [] {
-        forks_within_turn = this_thread().has_turn;
-        if (forks_within_turn) return;
-        lock_without_python(locks().turn);
-        lock_without_python(locks().books);
+        forks_with_op_lock = this_thread().has_op_lock;
+        if (forks_with_op_lock) return;
+        lock_without_python(locks().op);
+        lock_without_python(locks().state);
       },
       [] {
-        if (forks_within_turn) return;
-        locks().books.unlock();
-        locks().turn.unlock();
+        if (forks_with_op_lock) return;
+        locks().state.unlock();
+        locks().op.unlock();
       },
       [] {
-        if (forks_within_turn) return;
+        if (forks_with_op_lock) return;
         locks().in_child();
-        locks().books.unlock();
-        locks().turn.unlock();
+        locks().state.unlock();
+        locks().op.unlock();
       });
 }
 

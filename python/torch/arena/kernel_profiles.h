@@ -1,7 +1,7 @@
 // What kernels did before: how long they took and what they allocated.
 //
 // When each batch has another length, most shapes are new. So kernels that differ only in their sizes form a *family*,
-// and a newcomer starts from what its family knows.
+// and a kernel with new sizes starts from its family's measurements.
 #pragma once
 
 #include <remat/python/torch/arena/allocations.h>
@@ -15,7 +15,7 @@
 
 namespace remat::internal {
 
-struct Family {
+struct KernelFamily {
   Pattern pattern;                   // the latest member's
   double measured_per_modelled = 1;  // of its time
   std::shared_ptr<OpRecord> probe;   // the member whose timing comes next
@@ -23,25 +23,25 @@ struct Family {
   bool may_allocate = true;  // as the latest member did
 };
 
-struct Habit {
+struct KernelProfile {
   std::shared_ptr<OpRecord> record;
-  Family* family;
+  KernelFamily* family;
   std::optional<Pattern> pattern{};
 };
 
-class Habits {
+class KernelProfiles {
  public:
-  explicit Habits(OpLedger& ledger) : ledger_(ledger) {}
+  explicit KernelProfiles(OpLedger& ledger) : ledger_(ledger) {}
 
-  // A result holds until the next add().
-  Habit* find(uint64_t signature) {
-    const auto found = habits_.find(signature);
-    return found == habits_.end() ? nullptr : &found->second;
+  // The pointer is valid until the next add().
+  KernelProfile* find(uint64_t signature) {
+    const auto found = profiles_.find(signature);
+    return found == profiles_.end() ? nullptr : &found->second;
   }
 
-  Habit& add(const char* name, uint64_t signature, uint64_t family_signature, double modelled_ns) {
-    if (habits_.size() >= OpLedger::kLargest) habits_.clear();
-    Family& family = families_[family_signature];
+  KernelProfile& add(const char* name, uint64_t signature, uint64_t family_signature, double modelled_ns) {
+    if (profiles_.size() >= OpLedger::kLargest) profiles_.clear();
+    KernelFamily& family = families_[family_signature];
     if (family.probe && family.probe->is_timed()) {
       family.measured_per_modelled = std::exchange(family.probe, nullptr)->cost_ns() / family.probe_modelled_ns;
     }
@@ -51,7 +51,7 @@ class Habits {
       family.probe = record;
       family.probe_modelled_ns = modelled_ns;
     }
-    return habits_[signature] = {std::move(record), &family};
+    return profiles_[signature] = {std::move(record), &family};
   }
 
   // Kernels whose library found no room for its usual algorithm. It remembers the other one, but only on that thread.
@@ -59,8 +59,8 @@ class Habits {
 
  private:
   OpLedger& ledger_;
-  absl::flat_hash_map<uint64_t, Habit> habits_;
-  absl::node_hash_map<uint64_t, Family> families_;
+  absl::flat_hash_map<uint64_t, KernelProfile> profiles_;
+  absl::node_hash_map<uint64_t, KernelFamily> families_;
 };
 
 }  // namespace remat::internal
