@@ -15,8 +15,8 @@ struct LinkSpeed {
   // Of its slower direction.
   static LinkSpeed of(const Link& link) {
     constexpr size_t kBytes = size_t{1} << 30U;
-    const double latency_ns = link.copy_ns(Direction::kToHost, 0);
-    const double ns = std::max(link.copy_ns(Direction::kToHost, kBytes), link.copy_ns(Direction::kToDevice, kBytes));
+    const double latency_ns = link.time_ns(Lane::kToHost, 0);
+    const double ns = std::max(link.time_ns(Lane::kToHost, kBytes), link.time_ns(Lane::kToDevice, kBytes));
     return {latency_ns, (ns - latency_ns) / kBytes};
   }
 
@@ -24,19 +24,22 @@ struct LinkSpeed {
 };
 
 // It copies nothing, and only keeps time: for replays, and for judging plans.
-class ModelledLink final : public Link {
+class ModelledLink : public Link {
  public:
   explicit ModelledLink(LinkSpeed speed) : speed_(speed) {}
 
-  Ticket start(Direction /*direction*/, size_t /*device_offset*/, size_t /*host_offset*/, size_t /*bytes*/) override {
+  Ticket start_copy(Lane /*lane*/, size_t /*device_offset*/, size_t /*host_offset*/, size_t /*bytes*/,
+                    Tickets /*after*/) override {
     return 0;
   }
-  void join(Direction /*direction*/, Ticket /*ticket*/) noexcept override {}
+  Ticket start_work(Work /*work*/, size_t /*bytes*/, Tickets /*after*/) override { return 0; }
+  void join(Lane /*lane*/, Ticket /*ticket*/) noexcept override {}
+  const std::byte* wait(Tickets /*tickets*/) override { return nullptr; }
   void move_on_host(size_t /*to*/, size_t /*from*/, size_t /*bytes*/) override {}
   void set_capacity(size_t /*bytes*/) override {}
-  void work_on_host(Tickets /*after*/, size_t /*bytes*/, absl::FunctionRef<void(std::byte*)> /*work*/) override {}
-  double copy_ns(Direction /*direction*/, size_t bytes) const override { return speed_.copy_ns(bytes); }
-  double work_ns(size_t /*bytes*/) const override { return kInfinity; }
+  double time_ns(Lane lane, size_t bytes) const override {
+    return lane == Lane::kOnHost ? kInfinity : speed_.copy_ns(bytes);
+  }
 
  private:
   LinkSpeed speed_;

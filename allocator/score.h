@@ -19,7 +19,5 @@ inline constexpr double kLinkLatencyNs = 5000;
 constexpr double link_cost_ns(size_t bytes, double bytes_per_ns) {
   return kLinkLatencyNs + static_cast<double>(bytes) / bytes_per_ns;
 }
-// A copy from a GPU to pageable memory: a wait, then about 10 GB a second.
-constexpr double download_cost_ns(size_t bytes) { return 10'000.0 + static_cast<double>(bytes) / 10.0; }
 
 }  // namespace remat::internal

@@ -42,5 +42,8 @@ def flux_denoising_step(batch: int = 1, pixels: int = 1024, **changes: int) -> W
 
 def flux_lora(batch: int = 1, pixels: int = 1024, **changes: int) -> Workload:
     model, predict, flow = _flux(batch, pixels, changes)
+    # PyTorch 2.11 caches cuDNN's attention backward without the gradient's strides. This model has two layouts of
+    # those, so it would read past the gradient's end.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     model.add_adapter(peft.LoraConfig(r=16, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
     return Workload(model, lambda _: torch.nn.functional.mse_loss(predict().float(), flow))

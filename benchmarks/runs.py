@@ -13,7 +13,6 @@ COUNTS += ["moved_bytes", "offloaded_bytes", "reloaded_bytes", "updated_on_host_
 
 def counts_per_step(stats: dict[str, Any], steps: int) -> Figures:
     """From remat's statistics as JSON, which both front ends write alike."""
-    stats = {"move_ns": 0} | stats  # TODO: remove this line once the statistics have move_ns.
     return {name: stats[name] / steps for name in COUNTS} | {"ops": sum(op["runs"] for op in stats["ops"]) / steps}
 
 

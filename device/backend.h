@@ -3,6 +3,7 @@
 
 #include <absl/functional/function_ref.h>
 
+#include <remat/allocator/link.h>
 #include <remat/device/device.h>
 
 #include <cstddef>
@@ -40,6 +41,9 @@ struct Timing {
   uint64_t tag;
   double ns;
 };
+
+// Takes something that the statistics should tell the user.
+using AddNote = std::function<void(std::string)>;
 
 class Backend {
  public:
@@ -79,6 +83,9 @@ class Backend {
   // Leaves a kernel's fault to be raised later.
   virtual void wait() {}
   void synchronize();
+
+  // The back end outlives it. The default, in cpu_link.cc, copies within the host's memory.
+  virtual std::unique_ptr<Link> make_link(AddNote add_note);
 
   // False for a stand-in that has addresses but no memory behind them. Its downloads give zeros.
   virtual bool holds_values() const { return true; }

@@ -65,8 +65,7 @@ Pending::Pending(Collective collective, Tensor tensor) : tensor_(std::move(tenso
   if (!only_reads) on_device(storage.device, [&] { engine.make_writable({&value, 1}); });
   std::byte* const first = first_element(tensor_, access);
   if (!only_reads) ++storage.version;
-  engine.residency().lend(
-      value, start_on(context, collective, {first, static_cast<size_t>(tensor_.numel()), tensor_.dtype()}));
+  engine.lend(value, start_on(context, collective, {first, static_cast<size_t>(tensor_.numel()), tensor_.dtype()}));
 }
 
 Pending::~Pending() try { finish(); } catch (const Error&) {
@@ -76,7 +75,7 @@ Pending::~Pending() try { finish(); } catch (const Error&) {
 void Pending::finish() const {
   const Storage& storage = storage_of(tensor_);
   const auto lock = storage.context->lock();
-  storage.context->engine().residency().end_loan(storage.value);
+  storage.context->engine().end_loan(storage.value);
 }
 
 void broadcast_all(TensorList tensors, int from_rank) {

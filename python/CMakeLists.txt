@@ -1,19 +1,20 @@
 include(PyTorch.cmake)
 
-remat_add_layer(torch FOLDER torch USES inspect device LIBRARIES pytorch
+remat_add_layer(torch FOLDER torch USES inspect driver LIBRARIES pytorch
   SOURCES arena/allocations.cc arena/checksum.cc arena/cpu_allocator.cc arena/device_arena.cc
           arena/device_arena_budget.cc arena/memory_events.cc arena/locks.cc
           bindings/account.cc bindings/generators.cc bindings/module.cc bindings/modules.cc bindings/python_kernel.cc
           bindings/storages.cc
+          host/adam_formula.cc host/fused_adam.cc
           ops/aten_kernel.cc ops/custom_op.cc ops/direct_run.cc ops/dispatch.cc ops/first_run.cc
-          ops/first_run_attempts.cc ops/first_run_lineage.cc ops/first_use.cc ops/launch.cc ops/op_traits.cc
-          ops/origins.cc ops/parts.cc
+          ops/first_run_attempts.cc ops/first_run_late.cc ops/first_run_lineage.cc ops/first_use.cc ops/launch.cc
+          ops/op_traits.cc ops/origins.cc ops/parts.cc
           replay/rerun.cc replay/switches.cc
           storage/borrow.cc storage/exposure.cc storage/managed_storage.cc storage/shadow.cc)
 target_compile_definitions(remat_layer_torch PUBLIC REMAT_TORCH_CUDA=$<BOOL:${TORCH_CUDA_VERSION}>)
 if(TORCH_CUDA_VERSION)
   # The parts of the native back end that have no kernels.
-  foreach(part address_range arena_memory cuda_link driver gpu_hardware plain_allocation status)
+  foreach(part address_range arena_memory cuda_link driver gpu_hardware plain_allocation status timers)
     target_sources(remat_layer_torch PRIVATE ${PROJECT_SOURCE_DIR}/device/cuda/${part}.cc)
   endforeach()
   target_sources(remat_layer_torch PRIVATE torch/arena/cuda_allocator.cc torch/arena/cuda_backend.cc
@@ -23,7 +24,7 @@ endif()
 Python_add_library(_C MODULE WITH_SOABI)
 get_target_property(layers remat_layer_torch REMAT_ALL_LAYERS)
 list(TRANSFORM layers PREPEND remat_layer_)
-target_link_libraries(_C PRIVATE ${layers} Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(_C PRIVATE ${layers} Threads::Threads $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX> ${CMAKE_DL_LIBS})
 set_target_properties(_C PROPERTIES LINKER_LANGUAGE CXX)
 
 # PyTorch's own libraries are loaded by then, wherever they lie. Abseil is looked for where the build found it.

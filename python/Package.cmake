@@ -6,6 +6,8 @@ set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+# For the optimizer's work on the host. Without it, that runs on one thread.
+find_package(OpenMP QUIET COMPONENTS CXX)
 include(cmake/Options.cmake)
 include(cmake/Layers.cmake)
 foreach(folder base allocator device runtime python)

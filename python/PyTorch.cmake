@@ -20,7 +20,7 @@ target_link_libraries(pytorch INTERFACE Python::Module)
 set(libraries c10 torch_cpu torch_python)
 
 if(TORCH_CUDA_VERSION)
-  list(APPEND libraries c10_cuda)
+  list(APPEND libraries c10_cuda torch_cuda)
   # PyTorch's wheel brings CUDA's runtime in one of NVIDIA's wheels. That lacks the folder crt, which Triton's has.
   cmake_path(GET torch_folder PARENT_PATH packages)
   string(REGEX MATCH "^[0-9]+" major ${TORCH_CUDA_VERSION})

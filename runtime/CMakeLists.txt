@@ -1,10 +1,11 @@
 # These know nothing of tensors or devices.
 remat_add_layer(engine FOLDER engine USES allocator base
-  SOURCES candidates.cc debts.cc engine.cc engine_debts.cc engine_writes.cc host_tier.cc itinerary.cc lineage.cc
-          lineage_ancestry.cc patience.cc residency.cc residency_anchors.cc residency_host.cc residency_shortage.cc runner.cc)
+  SOURCES candidates.cc engine.cc engine_pending.cc engine_retained.cc engine_writes.cc evictor.cc host_tier.cc lineage.cc
+          lineage_ancestry.cc pending_writes.cc placer.cc prefetcher.cc residency.cc retained_inputs.cc runner.cc
+          shortage.cc thrash_guard.cc use_history.cc use_order.cc)
 remat_add_layer(planning FOLDER planning USES engine
-  SOURCES annealer.cc autopilot.cc dataflow.cc layout.cc online_schedule.cc packer.cc plan_library.cc planner.cc
-          player.cc policy.cc schedule.cc step_recorder.cc trips.cc)
+  SOURCES annealer.cc autopilot.cc dataflow.cc layout.cc offloads.cc online_schedule.cc packer.cc plan_library.cc
+          planner.cc player.cc policy.cc schedule.cc step_recorder.cc)
 if(REMAT_SANITIZE MATCHES address AND CMAKE_BUILD_TYPE STREQUAL "None")
   # With nothing inlined, the search for plans takes about twice as long under the sanitizer.
   target_compile_options(remat_layer_planning PRIVATE -O1)
@@ -21,7 +22,9 @@ remat_embed(report_page inspect/page/report.html inspect/page/report.css inspect
 target_include_directories(remat_layer_inspect PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 # These know of no op.
-remat_add_layer(tensor FOLDER tensor USES account device planning
+remat_add_layer(driver FOLDER driver USES account device planning
+  SOURCES driver.cc)
+remat_add_layer(tensor FOLDER tensor USES driver
   SOURCES context.cc device_info.cc device_lock.cc dims.cc dry_scope.cc dtype.cc executor.cc
           fusion/chain_builder.cc fusion/deferral.cc fusion/projection.cc fusion/sweep.cc memory.cc modes.cc spec.cc
           tensor.cc transfer.cc)

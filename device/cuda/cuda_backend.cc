@@ -2,9 +2,9 @@
 
 #include <remat/base/check.h>
 #include <remat/device/cuda/address_range.h>
+#include <remat/device/cuda/cuda_link.h>
 #include <remat/device/cuda/memory_kernels.h>
 #include <remat/device/cuda/plain_allocation.h>
-#include <remat/device/cuda/stopwatch.h>
 #include <remat/device/cuda/stream.h>
 
 #include <algorithm>
@@ -12,10 +12,6 @@
 namespace remat::internal {
 namespace {
 
-// What a pair of events adds to the work between them.
-constexpr double kTimerNs = 2600;
-constexpr double kShortestKernelNs = 1000;
-constexpr int kHeadStarts = 64;
 constexpr size_t kLargestQueuedCopy = size_t{64} << 20U;
 
 cudaDeviceProp open_device(int index) {
@@ -156,40 +152,8 @@ void CudaBackend::download(std::byte* host, const std::byte* from, size_t bytes)
 
 void CudaBackend::wait() { check(cudaStreamSynchronize(stream()), "cudaStreamSynchronize"); }
 
-void CudaBackend::start_timer() {
-  if (idle_timers_.empty()) idle_timers_.emplace_back();
-  if (head_starts_left_ > 0) stall_for_launches(stream(), 1);
-  check(cudaEventRecord(idle_timers_.back().start.get(), stream()), "cudaEventRecord");
-}
-
-void CudaBackend::stop_timer(uint64_t tag) {
-  Timer& timer = idle_timers_.back();
-  check(cudaEventRecord(timer.stop.get(), stream()), "cudaEventRecord");
-  // If the timer is running already, the GPU may have waited for the host since. After a head start, no later timing
-  // would be better.
-  if (head_starts_left_ > 0) {
-    --head_starts_left_;
-  } else if (cudaEventQuery(timer.start.get()) == cudaSuccess) {
-    head_starts_left_ = kHeadStarts;
-    return;
-  }
-  timer.tag = tag;
-  stopped_timers_.push_back(std::move(timer));
-  idle_timers_.pop_back();
-}
-
-std::optional<Timing> CudaBackend::finished_timer() {
-  if (stopped_timers_.empty()) return std::nullopt;
-  Timer& timer = stopped_timers_.front();
-  const cudaError_t status = cudaEventQuery(timer.stop.get());
-  if (status == cudaErrorNotReady) return std::nullopt;
-  check(status, "cudaEventQuery");
-  float milliseconds = 0;
-  check(cudaEventElapsedTime(&milliseconds, timer.start.get(), timer.stop.get()), "cudaEventElapsedTime");
-  const Timing timing{timer.tag, std::max(milliseconds * 1e6 - kTimerNs, kShortestKernelNs)};
-  idle_timers_.push_back(std::move(timer));
-  stopped_timers_.pop_front();
-  return timing;
+std::unique_ptr<Link> CudaBackend::make_link(AddNote add_note) {
+  return make_cuda_link(*this, index_, std::move(add_note));
 }
 
 }  // namespace remat::internal

@@ -7,6 +7,8 @@
 #include <remat/device/cuda/library_status.h>
 #include <remat/device/cuda/owned.h>
 #include <remat/device/cuda/staging.h>
+#include <remat/device/cuda/stopwatch.h>
+#include <remat/device/cuda/timers.h>
 
 #include <deque>
 #include <vector>
@@ -53,17 +55,13 @@ class CudaBackend final : public Backend {
   uint64_t graphed_launches() const override { return queue_.graphed_launches(); }
   FaultReport* fault_report() override { return static_cast<FaultReport*>(fault_.get()); }
 
-  void start_timer() override;
-  void stop_timer(uint64_t tag) override;
-  std::optional<Timing> finished_timer() override;
+  std::unique_ptr<Link> make_link(AddNote add_note) override;
+
+  void start_timer() override { timers_.start(stream()); }
+  void stop_timer(uint64_t tag) override { timers_.stop(stream(), tag); }
+  std::optional<Timing> finished_timer() override { return timers_.finished(); }
 
  private:
-  struct Timer {
-    Event start = make_event(cudaEventDefault);
-    Event stop = make_event(cudaEventDefault);
-    uint64_t tag = 0;
-  };
-
   // Leaves no launch, running or recorded, that holds an address in the arena.
   void let_go_of_addresses();
 
@@ -76,9 +74,7 @@ class CudaBackend final : public Backend {
   PinnedMemory fault_;
   Staging staging_;
   LaunchQueue queue_{*this};
-  std::vector<Timer> idle_timers_;  // the last one is the running one
-  std::deque<Timer> stopped_timers_;
-  int head_starts_left_ = 0;
+  CudaTimers timers_{[](cudaStream_t stream) { stall_for_launches(stream, 1); }};
 };
 
 inline CudaBackend& as_cuda(Backend& backend) { return static_cast<CudaBackend&>(backend); }

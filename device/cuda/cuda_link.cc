@@ -1,16 +1,17 @@
-// A stream for each direction, over host memory that is pinned a piece at a time.
+// A stream for each lane, over host memory that is pinned a piece at a time.
+#include <remat/device/cuda/cuda_link.h>
+
 #include <remat/allocator/score.h>
 #include <remat/base/bytes.h>
 #include <remat/base/check.h>
 #include <remat/device/cuda/owned.h>
 #include <remat/device/host_pages.h>
-#include <remat/device/links.h>
 
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <array>
-#include <chrono>
+#include <cfenv>
 #include <cstring>
 #include <deque>
 #include <vector>
@@ -38,12 +39,12 @@ class OnCard {
   bool is_changed_ = false;
 };
 
-// The speed of about the last gibibyte.
+// The speed over about a step's worth of bytes. It is lower while the other lanes are busy, and that must count too.
 class Speedometer {
  public:
   double bytes_per_ns() const { return bytes_ / ns_; }
   void add(size_t bytes, double ns) {
-    constexpr double kRememberedBytes = 1 << 30;
+    constexpr double kRememberedBytes = 32e9;
     const double kept = std::min(kRememberedBytes / bytes_, 1.0);
     bytes_ = bytes_ * kept + static_cast<double>(bytes);
     ns_ = ns_ * kept + ns;
@@ -55,65 +56,56 @@ class Speedometer {
   double ns_ = 1e5;
 };
 
-// One direction's copies. Each is timed, which is how the link knows its speed.
-class Lane {
+// Stretches of a stream's time, each between two events, in the order in which they were recorded.
+class Spans {
  public:
-  cudaStream_t stream() const { return stream_.get(); }
-  double bytes_per_ns() const { return speed_.bytes_per_ns(); }
-
-  template <class Enqueue>
-  Link::Ticket add(cudaStream_t after, size_t bytes, Enqueue enqueue) {
-    retire_finished();
-    if (idle_.empty()) idle_.emplace_back();
-    Copy& copy = idle_.back();
-    check(cudaEventRecord(copy.may_start.get(), after), "cudaEventRecord");
-    check(cudaStreamWaitEvent(stream(), copy.may_start.get()), "cudaStreamWaitEvent");
-    check(cudaEventRecord(copy.started.get(), stream()), "cudaEventRecord");
-    try {
-      enqueue();
-      check(cudaEventRecord(copy.ended.get(), stream()), "cudaEventRecord");
-    } catch (...) {
-      cudaStreamSynchronize(stream());  // some of its pieces may have begun
-      throw;
-    }
-    copy.bytes = bytes;
-    running_.push_back(std::move(copy));
-    idle_.pop_back();
-    return retired_ + running_.size();
-  }
-
-  void hold_back(cudaStream_t waiter, Link::Ticket ticket) const {
-    if (ticket > retired_) cudaStreamWaitEvent(waiter, running_[ticket - retired_ - 1].ended.get());
-  }
-  void wait_for(Link::Ticket ticket) const {
-    if (ticket > retired_)
-      check(cudaEventSynchronize(running_[ticket - retired_ - 1].ended.get()), "waiting for a copy");
-  }
-
- private:
-  struct Copy {
-    Event may_start = make_event(cudaEventDisableTiming);
+  struct Span {
     Event started = make_event(cudaEventDefault);
     Event ended = make_event(cudaEventDefault);
     size_t bytes = 0;
+    std::unique_ptr<std::function<void()>> callback{};  // lives until the span has ended
   };
 
-  void retire_finished() {
+  // `enqueue` takes the span. Returns its number, from 1.
+  template <class Enqueue>
+  uint64_t add(cudaStream_t stream, Enqueue enqueue) {
+    if (idle_.empty()) idle_.emplace_back();
+    check(cudaEventRecord(idle_.back().started.get(), stream), "cudaEventRecord");
+    enqueue(idle_.back());
+    check(cudaEventRecord(idle_.back().ended.get(), stream), "cudaEventRecord");
+    running_.push_back(std::move(idle_.back()));
+    idle_.pop_back();
+    return retired_ + running_.size();
+  }
+  // Null if it is known to have ended.
+  cudaEvent_t end_of(uint64_t number) const {
+    return number > retired_ ? running_[number - retired_ - 1].ended.get() : nullptr;
+  }
+  // Tells `count` the bytes and the time of each one that has ended since. It never waits.
+  template <class Count>
+  void retire(Count count) {
     for (; !running_.empty() && cudaEventQuery(running_[0].ended.get()) == cudaSuccess; ++retired_) {
       float milliseconds = 0;
       check(cudaEventElapsedTime(&milliseconds, running_[0].started.get(), running_[0].ended.get()), "timing a copy");
-      speed_.add(running_[0].bytes, std::max(milliseconds * 1e6 - kLinkLatencyNs, 0.0));
+      count(running_[0].bytes, std::max(milliseconds * 1e6 - kLinkLatencyNs, 0.0));
+      running_[0].callback = nullptr;
       idle_.push_back(std::move(running_[0]));
       running_.pop_front();
     }
   }
 
+ private:
+  std::deque<Span> running_;
+  std::vector<Span> idle_;
+  uint64_t retired_ = 0;
+};
+
+// One lane. Each job is timed, which is how the link knows its speed.
+struct LaneStream {
   using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
-  Stream stream_ = create_owned<Stream>("cudaStreamCreate", cudaStreamCreateWithFlags, unsigned{cudaStreamNonBlocking});
-  std::deque<Copy> running_;
-  std::vector<Copy> idle_;
-  Link::Ticket retired_ = 0;
-  Speedometer speed_;
+  Stream stream = create_owned<Stream>("cudaStreamCreate", cudaStreamCreateWithFlags, unsigned{cudaStreamNonBlocking});
+  Spans jobs;
+  Speedometer speed;
 };
 
 class CudaLink final : public Link {
@@ -126,33 +118,64 @@ class CudaLink final : public Link {
   CudaLink(const CudaLink&) = delete;
   CudaLink& operator=(const CudaLink&) = delete;
   ~CudaLink() override {
-    for (const Lane& lane : lanes_) cudaStreamSynchronize(lane.stream());
+    for (const LaneStream& lane : lanes_) cudaStreamSynchronize(lane.stream.get());
     unpin_all();
   }
 
-  Ticket start(Direction direction, size_t device_offset, size_t host_offset, size_t bytes) override {
+  Ticket start_copy(Lane lane, size_t device_offset, size_t host_offset, size_t bytes, Tickets after) override {
     const OnCard on_card(index_);
     backend_.flush();
     pin_up_to(host_offset + bytes);
-    Lane& lane = lanes_[static_cast<size_t>(direction)];
-    const bool to_host = direction == Direction::kToHost;
-    return lane.add(device_stream_, bytes, [&] {
+    cudaStream_t stream = lanes_[lane].stream.get();
+    check(cudaEventRecord(work_so_far_.get(), device_stream_), "cudaEventRecord");
+    check(cudaStreamWaitEvent(stream, work_so_far_.get()), "cudaStreamWaitEvent");
+    const bool to_host = lane == Lane::kToHost;
+    return add_job(lane, bytes, after, [&](Spans::Span& /*job*/) {
       // CUDA takes no copy across two pinned pieces.
       for (size_t done = 0, part = 0; done < bytes; done += part) {
         part = std::min(bytes - done, kPieceBytes - (host_offset + done) % kPieceBytes);
         std::byte* on_device = backend_.base() + device_offset + done;
         std::byte* on_host = pages_.base() + host_offset + done;
         check(cudaMemcpyAsync(to_host ? on_host : on_device, to_host ? on_device : on_host, part,
-                              to_host ? cudaMemcpyDeviceToHost : cudaMemcpyHostToDevice, lane.stream()),
+                              to_host ? cudaMemcpyDeviceToHost : cudaMemcpyHostToDevice, stream),
               "copying between the GPU and the host");
       }
     });
   }
 
-  // Launches that are held back then wait too, which is harmless: sending them here could throw.
-  void join(Direction direction, Ticket ticket) noexcept override {
+  // It runs on a thread of CUDA's, which may have inherited any rounding mode.
+  Ticket start_work(Work work, size_t bytes, Tickets after) override {
     const OnCard on_card(index_);
-    lanes_[static_cast<size_t>(direction)].hold_back(device_stream_, ticket);
+    return add_job(Lane::kOnHost, bytes, after, [&](Spans::Span& job) {
+      job.callback = std::make_unique<std::function<void()>>([work = std::move(work), host = pages_.base()] {
+        std::fesetenv(FE_DFL_ENV);
+        work(host);
+      });
+      const auto call = [](void* callback) { (*static_cast<std::function<void()>*>(callback))(); };
+      check(cudaLaunchHostFunc(lanes_[Lane::kOnHost].stream.get(), call, job.callback.get()), "cudaLaunchHostFunc");
+    });
+  }
+
+  // Launches that are held back then wait too, which is harmless: sending them here could throw.
+  void join(Lane lane, Ticket ticket) noexcept override {
+    cudaEvent_t ended = lanes_[lane].jobs.end_of(ticket);
+    if (ended == nullptr) return;
+    const OnCard on_card(index_);
+    const auto wait = [&](Spans::Span& /*stall*/) { cudaStreamWaitEvent(device_stream_, ended); };
+    try {
+      stalled_ns();
+      stalls_.add(device_stream_, wait);
+    } catch (const std::exception&) {
+      cudaStreamWaitEvent(device_stream_, ended);  // untimed
+    }
+  }
+
+  const std::byte* wait(Tickets tickets) override {
+    for (const Lane lane : kLanes) {
+      if (cudaEvent_t ended = lanes_[lane].jobs.end_of(tickets[lane]))
+        check(cudaEventSynchronize(ended), "waiting for a copy");
+    }
+    return pages_.base();
   }
 
   void move_on_host(size_t to, size_t from, size_t bytes) override {
@@ -169,21 +192,37 @@ class CudaLink final : public Link {
     madvise(pages_.base(), bytes, MADV_DONTFORK);
   }
 
-  void work_on_host(Tickets after, size_t bytes, absl::FunctionRef<void(std::byte*)> work) override {
-    for (size_t direction = 0; direction < lanes_.size(); ++direction) lanes_[direction].wait_for(after[direction]);
-    const auto began = std::chrono::steady_clock::now();
-    work(pages_.base());
-    host_speed_.add(bytes, std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - began).count());
+  double time_ns(Lane lane, size_t bytes) const override {
+    return link_cost_ns(bytes, lanes_[lane].speed.bytes_per_ns());
   }
-
-  double work_ns(size_t bytes) const override { return static_cast<double>(bytes) / host_speed_.bytes_per_ns(); }
-  double copy_ns(Direction direction, size_t bytes) const override {
-    return link_cost_ns(bytes, lanes_[static_cast<size_t>(direction)].bytes_per_ns());
+  std::optional<double> stalled_ns() override {
+    stalls_.retire([&](size_t /*bytes*/, double ns) { stalled_ns_ += ns; });
+    return stalled_ns_;
   }
 
  private:
+  template <class Enqueue>
+  Ticket add_job(Lane lane, size_t bytes, Tickets after, Enqueue enqueue) {
+    cudaStream_t stream = lanes_[lane].stream.get();
+    for (const Lane each : kLanes) {
+      LaneStream& other = lanes_[each];
+      other.jobs.retire([&](size_t done, double ns) { other.speed.add(done, ns); });
+      cudaEvent_t ended = each == lane ? nullptr : other.jobs.end_of(after[each]);
+      if (ended != nullptr) check(cudaStreamWaitEvent(stream, ended), "cudaStreamWaitEvent");
+    }
+    try {
+      return lanes_[lane].jobs.add(stream, [&](Spans::Span& job) {
+        job.bytes = bytes;
+        enqueue(job);
+      });
+    } catch (...) {
+      cudaStreamSynchronize(stream);  // some of its pieces may have begun
+      throw;
+    }
+  }
+
   void finish_all() {
-    for (const Lane& lane : lanes_) check(cudaStreamSynchronize(lane.stream()), "waiting for copies");
+    for (const LaneStream& lane : lanes_) check(cudaStreamSynchronize(lane.stream.get()), "waiting for copies");
   }
 
   void pin_up_to(size_t end) {
@@ -212,8 +251,10 @@ class CudaLink final : public Link {
   HostPages pages_;
   size_t pinned_pieces_ = 0;
   bool pinning_failed_ = false;
-  std::array<Lane, 2> lanes_;
-  Speedometer host_speed_;
+  PerLane<LaneStream> lanes_{};
+  Event work_so_far_ = make_event(cudaEventDisableTiming);
+  Spans stalls_;  // of the device's stream
+  double stalled_ns_ = 0;
 };
 
 }  // namespace

@@ -155,7 +155,8 @@ struct UpdateKernel {
 template <class Rule>
 class Update final : public Op {
  public:
-  Update(std::vector<Rule> rules, std::span<const UpdateItem> items) : rules_(std::move(rules)) {
+  Update(std::vector<Rule> rules, std::span<const UpdateItem> items, bool is_part)
+      : rules_(std::move(rules)), is_part_(is_part) {
     for (const UpdateItem& item : items) {
       const DType moments = item.first_moment.defined() ? item.first_moment.dtype() : kFloat32;
       parts_.push_back({{item.rule, item.parameter.dtype(), moments}, item.step, item.number});
@@ -163,6 +164,7 @@ class Update final : public Op {
   }
   const char* name() const override { return Rule::kName; }
   Specs outputs(std::span<const Spec> /*inputs*/) const override { return {}; }
+  bool may_wait() const override { return is_part_; }
   bool may_run_on_host() const override { return cpu_follows_ieee(); }
 
   void run(const Launch& launch) const override {
@@ -223,6 +225,7 @@ class Update final : public Op {
 
   std::vector<Rule> rules_;
   std::vector<Part> parts_;
+  bool is_part_;  // of a step that is sure to find room
 };
 
 template <class Rule, class Settings>
@@ -247,7 +250,8 @@ void update(std::span<const UpdateItem> items, std::span<const Settings> setting
     const auto part = [&](const Tensors& all, size_t each) {
       return std::span(all).subspan(each * first, each * (end - first));
     };
-    execute(std::make_shared<Update<Rule>>(rules, items.subspan(first, end - first)), part(grads, 1), part(state, 3));
+    execute(std::make_shared<Update<Rule>>(rules, items.subspan(first, end - first), most_bytes != SIZE_MAX),
+            part(grads, 1), part(state, 3));
   }
 }
 

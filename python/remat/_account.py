@@ -40,6 +40,7 @@ class Stats:
     compute_ns: int
     moves: int
     moved_bytes: int
+    move_ns: int
     preserved_bytes: int
     set_aside_bytes: int
     host_budget_bytes: int

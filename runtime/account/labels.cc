@@ -3,12 +3,10 @@
 namespace remat::internal {
 
 Labels::Labels(Engine& engine)
-    : labels_(engine.lineage().values()),
-      origins_(engine.lineage().recipes()),
-      subscription_(engine.observers(), *this) {}
+    : labels_(engine.values()), origins_(engine.recipes()), subscription_(engine.observers(), *this) {}
 
 std::string Labels::shape_of(const Value& value) const {
-  return value.live && labels_[value].holder != nullptr ? labels_[value].holder->shape() : "";
+  return value.is_held() && labels_[value].holder != nullptr ? labels_[value].holder->shape() : "";
 }
 
 void Labels::on_create(const Value& value, const char* name, size_t asked_bytes) {

@@ -18,7 +18,7 @@ struct Held {
 
 const char* reason_text(Shortage::Reason reason, const Label& label) {
   if (reason == Shortage::Reason::kNoLineage) return label.name;
-  if (reason == Shortage::Reason::kDebt) return "released inputs that live tensors are recomputed from";
+  if (reason == Shortage::Reason::kRetained) return "released inputs that live tensors are recomputed from";
   return reason == Shortage::Reason::kInUse ? "operands in use" : "tensors whose recomputation would not fit";
 }
 
@@ -49,8 +49,8 @@ std::vector<HeldBytes> Labels::by_reason(const std::vector<const Value*>& values
   std::map<std::string_view, uint64_t> bytes;
   for (const Value* value : values) {
     if (value->is_evictable()) continue;
-    bytes[reason_text(value->is_debt() ? Shortage::Reason::kDebt : Shortage::Reason::kNoLineage, labels_[*value])] +=
-        value->bytes;
+    bytes[reason_text(value->is_retained() ? Shortage::Reason::kRetained : Shortage::Reason::kNoLineage,
+                      labels_[*value])] += value->bytes;
   }
   std::vector<HeldBytes> held;
   for (const auto& [reason, total] : bytes) held.push_back({std::string(reason), total});

@@ -8,7 +8,7 @@
 #include <memory>
 #include <mutex>
 
-namespace remat {
+namespace remat::internal {
 
 const char* pass_name(Pass pass) { return std::array{"forward", "backward", "update"}.at(static_cast<size_t>(pass)); }
 
@@ -17,7 +17,6 @@ const char* kind_name(MemoryKind kind) {
       static_cast<size_t>(kind));
 }
 
-namespace internal {
 namespace {
 
 struct TagRegistry {
@@ -96,5 +95,4 @@ std::string ModuleTag::type() const {
   return type_.empty() && known != nullptr ? short_name(*known) : type_;
 }
 
-}  // namespace internal
-}  // namespace remat
+}  // namespace remat::internal

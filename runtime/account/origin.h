@@ -12,14 +12,15 @@ namespace remat {
 enum class Pass : uint8_t { kForward, kBackward, kUpdate };
 // Buffers count as weights. Batches, and the gradients of activations, count as activations.
 enum class MemoryKind : uint8_t { kWeights, kGradients, kOptimizerState, kActivations, kWorkspace };
+
+namespace internal {
+
 inline constexpr size_t kMemoryKinds = 5;
 
 // "forward", "backward" or "update".
 const char* pass_name(Pass pass);
 // "weights", "gradients", "optimizer state", "activations" or "workspace".
 const char* kind_name(MemoryKind kind);
-
-namespace internal {
 
 using ModuleId = uint32_t;
 inline constexpr ModuleId kNoModule = 0;

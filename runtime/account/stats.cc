@@ -36,6 +36,7 @@ std::string Stats::to_json() const {
                               {"compute_ns", compute_ns},
                               {"moves", moves},
                               {"moved_bytes", moved_bytes},
+                              {"move_ns", move_ns},
                               {"preserved_bytes", preserved_bytes},
                               {"set_aside_bytes", set_aside_bytes},
                               {"host_budget_bytes", host_budget_bytes},
@@ -90,7 +91,7 @@ std::ostream& operator<<(std::ostream& out, const Stats& stats) {
     if (stats.updated_on_host_bytes > 0) row("updated on host", format_bytes(stats.updated_on_host_bytes));
   }
   row("evictions", std::to_string(stats.evictions), format_bytes(stats.evicted_bytes));
-  row("moves", std::to_string(stats.moves), format_bytes(stats.moved_bytes));
+  row("moves", std::to_string(stats.moves), format_bytes(stats.moved_bytes) + " in " + format_time(stats.move_ns));
   row("recomputations", std::to_string(stats.recomputations));
   row("compute time", format_time(stats.compute_ns));
   row("recompute time", format_time(stats.recompute_ns), absl::StrFormat("%.1f%% extra", extra));

@@ -54,6 +54,7 @@ struct Stats {
   uint64_t reloaded_bytes = 0;
   uint64_t stall_ns = 0;               // that the device waited for those copies
   uint64_t updated_on_host_bytes = 0;  // of weights and optimizer state, by the host's processor
+  uint64_t move_ns = 0;
 
   std::string to_json() const;
 };

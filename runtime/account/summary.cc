@@ -9,21 +9,23 @@ Stats summarize(Engine& engine, const Labels& labels, const std::string& policy,
     return std::tie(b.recompute_ns, b.compute_ns, a.name) < std::tie(a.recompute_ns, a.compute_ns, b.name);
   });
   const Counters& counters = engine.counters();
+  const HostTier& host = engine.host();
   Stats stats;
   stats.policy = policy;
   stats.budget_bytes = engine.arena().capacity();
   stats.peak_bytes = counters.peak_bytes;
   stats.resident_bytes = engine.arena().used_bytes();
-  stats.unevictable_bytes = engine.residency().unevictable_bytes();
-  stats.unevictable = labels.by_reason(engine.residency().placed_values());
+  stats.unevictable_bytes = engine.unevictable_bytes();
+  stats.unevictable = labels.by_reason(engine.placed_values());
   stats.evictions = counters.evictions;
   stats.evicted_bytes = counters.evicted_bytes;
   stats.recomputations = counters.recomputations;
   stats.moves = counters.moves;
   stats.moved_bytes = counters.moved_bytes;
+  stats.move_ns = static_cast<uint64_t>(counters.move_ns);
   stats.preserved_bytes = counters.preserved_bytes;
-  stats.set_aside_bytes = engine.bytes_set_aside();
-  stats.host_bytes = engine.residency().host().used_bytes();
+  stats.set_aside_bytes = host.sole_bytes() - host.live_sole_bytes();
+  stats.host_bytes = host.has_budget() ? host.used_bytes() : 0;
   stats.host_peak_bytes = counters.host_peak_bytes;
   stats.offloads = counters.offloads;
   stats.offloaded_bytes = counters.offloaded_bytes;
@@ -38,12 +40,6 @@ Stats summarize(Engine& engine, const Labels& labels, const std::string& policy,
   }
   stats.ops = std::move(ops);
   return stats;
-}
-
-void add_distinct_note(std::vector<std::string>& notes, std::string note) {
-  constexpr size_t kMostNotes = 64;
-  const bool is_new = std::find(notes.begin(), notes.end(), note) == notes.end();
-  if (is_new && notes.size() < kMostNotes) notes.push_back(std::move(note));
 }
 
 }  // namespace remat::internal

@@ -6,6 +6,8 @@
 
 #include <remat/runtime/engine/call.h>
 
+#include <optional>
+
 namespace remat::internal {
 
 // Where a block should go: an offset, or one of these. An offset that is taken counts as kAnywhere.
@@ -31,10 +33,12 @@ class Advisor {
 
   // What it expected is void: an op failed, or the budget changed.
   virtual void abandon() {}
-  // The engine has begun or ceased to use the host, so its plans are for another kind of room.
+  // A budget has changed in a way that the free bytes at a step's start do not show.
   virtual void forget_plans() {}
   // Whether it will drop this value itself. Otherwise the engine does so when the value is released.
   virtual bool controls(const Value& /*value*/) const { return false; }
+  // If it counts on values without lineage to make way for its own: the bytes that must be ready to leave by now.
+  virtual std::optional<size_t> coming_bytes() const { return std::nullopt; }
 };
 
 }  // namespace remat::internal

@@ -25,7 +25,7 @@ struct Placement {
   // For a task that allocates: the advisor's hints, and the outputs themselves. A resident one may not be spoilt.
   std::span<const size_t> hints{};
   std::span<Value* const> output_values{};
-  // For a run on the host: where the offsets count from.
+  // For a run on the host, which comes on any thread and with no lock: where the offsets count from.
   std::byte* host = nullptr;
 };
 
@@ -64,7 +64,9 @@ struct Call {
   bool allocates = false;
   // It writes its state, and is sure to have no output.
   bool only_writes = false;
-  // It has no output and no workspace, and the host's processor would write the same bits to its state.
+  // It only writes, its operands have no lineage, and its task can run at any later time; see pending_writes.h.
+  bool may_wait = false;
+  // It may wait, and the host's processor would write the same bits to its state.
   bool may_run_on_host = false;
 };
 

@@ -39,19 +39,20 @@ void Candidates::remove(Value* value) {
   bytes_ -= value->bytes;
 }
 
-Value* Candidates::choose(double now_ns, size_t needed_bytes, size_t room) {
+Value* Candidates::choose(const Need& need) {
   ++choices_;
   // The smallest values are passed over while even all of them together would make no difference.
+  const size_t needed_bytes = need.end == SIZE_MAX ? need.bytes : 0;
   size_t smallest_class = 0;
   for (size_t passed_bytes = 0; smallest_class < by_size_.size(); ++smallest_class) {
     passed_bytes += by_size_[smallest_class].size() << (smallest_class + 1);
     if (passed_bytes >= needed_bytes / 4 && passed_bytes > 0) break;
   }
-  const auto among = [&](Among values) { return Search{now_ns, room, smallest_class, values}; };
+  const auto among = [&](Among values) { return Search{need, smallest_class, values}; };
   if (count_ > kExactUpTo) {
     // The winner is nearly always ordinary, and checking it alone saves most of the walks.
     Value* best = best_of_sample(among(Among::kAll));
-    if (best != nullptr && is_last_resort(*best, room)) best = best_of_sample(among(Among::kOrdinary));
+    if (best != nullptr && is_last_resort(*best, need.room)) best = best_of_sample(among(Among::kOrdinary));
     if (best == nullptr) best = best_of_sample(among(Among::kReplaceable));
     if (best != nullptr && claims_[*best].urgency == 0) return best;
   }
@@ -90,7 +91,7 @@ bool Candidates::is_last_resort(Value& value, size_t room) {
 
 bool Candidates::is_irreplaceable(const Value& value, size_t room) const {
   return is_needed(value) && lineage_.has_lost_ancestry(value, room) &&
-         (patience_.searched_too_long() || !lineage_.rebuild_fits(value, room));
+         (guard_.searched_too_long() || !lineage_.rebuild_fits(value, room));
 }
 
 std::vector<Value*> Candidates::all() const {
@@ -103,8 +104,10 @@ void Candidates::consider(Value* value, Search& search) {
   lineage_.count_work(1);
   const Claim& claim = claims_[*value];
   if (claim.pins > 0 || (search.best != nullptr && claim.urgency > search.best_urgency)) return;
-  if (memos_[*value].irreplaceable_in == search.room && is_needed(*value)) return;
-  if ((search.among == Among::kOrdinary && was_last_resort(*value)) || patience_.searched_too_long()) return;
+  if (search.end != SIZE_MAX && (value->block->offset < search.begin || value->block->offset >= search.end)) return;
+  const bool needs_rebuild = !value->on_host && value->bytes > search.host_room;
+  if (needs_rebuild && memos_[*value].irreplaceable_in == search.room && is_needed(*value)) return;
+  if ((search.among == Among::kOrdinary && was_last_resort(*value)) || guard_.searched_too_long()) return;
   const bool contested = search.best != nullptr && claim.urgency == search.best_urgency;
   const double staleness_ns = search.now_ns - claim.last_use_ns + 1;
   const double weight = value->live ? 1 : kReleasedWeight;
@@ -122,7 +125,7 @@ void Candidates::consider(Value* value, Search& search) {
     score = cost * score_per_ns;
   }
   if (search.among == Among::kOrdinary && is_last_resort(*value, search.room)) return;
-  if (search.among == Among::kReplaceable && is_irreplaceable(*value, search.room)) {
+  if (search.among == Among::kReplaceable && needs_rebuild && is_irreplaceable(*value, search.room)) {
     memos_[*value].irreplaceable_in = search.room;
     return;
   }

@@ -2,7 +2,7 @@
 
 #include <remat/allocator/eviction_candidate.h>
 #include <remat/runtime/engine/lineage.h>
-#include <remat/runtime/engine/patience.h>
+#include <remat/runtime/engine/thrash_guard.h>
 
 #include <array>
 #include <random>
@@ -13,15 +13,16 @@ namespace remat::internal {
 // How much the running program needs a value.
 struct Claim {
   double last_use_ns = 0;
-  uint32_t pins = 0;     // while there is any, it is not evicted
-  uint32_t urgency = 0;  // 0 unless a pending recipe wants it; the sooner that runs, the higher
+  uint32_t pins = 0;       // while there is any, it is not evicted
+  uint32_t urgency = 0;    // 0 unless a pending recipe wants it; the sooner that runs, the higher
+  bool is_upload = false;  // no op made it
 };
 
 // The resident values that are evictable, and the choice of which to evict.
 class Candidates {
  public:
-  Candidates(Lineage& lineage, const Arena& arena, const Patience& patience, const PerValue<Claim>& claims)
-      : lineage_(lineage), arena_(arena), patience_(patience), claims_(claims), memos_(lineage.values()) {}
+  Candidates(Lineage& lineage, const Arena& arena, const ThrashGuard& guard, const PerValue<Claim>& claims)
+      : lineage_(lineage), arena_(arena), guard_(guard), claims_(claims), memos_(lineage.values()) {}
 
   // An empty function stands for dtr_score.
   void set_score(EvictionScore score) { score_ = std::move(score); }
@@ -33,14 +34,23 @@ class Candidates {
   // The bytes that would be free with every value evicted.
   size_t room() const { return arena_.free_bytes() + bytes_; }
 
+  struct Need {
+    double now_ns;
+    size_t bytes;
+    size_t room;       // for a rebuild
+    size_t host_room;  // a value that fits there is never irreplaceable
+    // Only blocks that begin in this range count.
+    size_t begin;
+    size_t end;
+  };
   // The value to evict, or null. Values that no recipe waits for go first, by score; then those that are wanted
   // latest; then, in the same order, those with lost ancestry. Pinned and irreplaceable values never go.
   //
   // Among a few hundred values the choice is exact; among more it is the best of a sample, so that its time does not
-  // grow with their number. It finds nothing once patience has run out.
-  Value* choose(double now_ns, size_t needed_bytes, size_t room);
+  // grow with their number. It finds nothing once the ThrashGuard has tripped.
+  Value* choose(const Need& need);
 
-  // The cost of evicting the value to open a hole, if that is under `ceiling`. A last resort is not for sale.
+  // The cost of evicting the value to open a hole, if that is under `ceiling`. It is infinite for a last resort.
   double price_in_a_window(Value& value, double ceiling);
 
   // Whether the value is needed, and rebuilding it would not fit.
@@ -59,9 +69,7 @@ class Candidates {
     uint32_t costed_in = 0;              // as this round of choices found
     uint32_t position = 0;               // in by_size_
   };
-  struct Search {
-    double now_ns;
-    size_t room;
+  struct Search : Need {
     size_t smallest_class;
     Among among;
     bool is_sample = false;
@@ -83,7 +91,7 @@ class Candidates {
 
   Lineage& lineage_;
   const Arena& arena_;
-  const Patience& patience_;
+  const ThrashGuard& guard_;
   const PerValue<Claim>& claims_;
   PerValue<Memo> memos_;
   EvictionScore score_;

@@ -11,6 +11,7 @@ struct Counters {
   uint64_t evicted_bytes = 0;
   uint64_t moves = 0;
   uint64_t moved_bytes = 0;
+  double move_ns = 0;
   uint64_t recomputations = 0;
   uint64_t preserved_bytes = 0;  // copied because a write would have changed a recipe's input
   uint64_t planned_stages = 0;
@@ -20,6 +21,7 @@ struct Counters {
   uint64_t offloads = 0;  // copies to the host
   uint64_t offloaded_bytes = 0;
   uint64_t reloaded_bytes = 0;
+  uint64_t late_writes = 0;  // pending ones that the device has run
   uint64_t updated_on_host_bytes = 0;
   double stall_ns = 0;  // that the device waited for copies, by the ops' costs and the link's speed
 };

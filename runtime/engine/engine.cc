@@ -1,6 +1,7 @@
 #include <remat/runtime/engine/engine.h>
 
-#include <remat/base/error.h>
+#include <remat/base/bytes.h>
+#include <remat/base/check.h>
 
 #include <absl/cleanup/cleanup.h>
 
@@ -8,29 +9,26 @@
 
 namespace remat::internal {
 
-Engine::Engine(Memory& memory, size_t capacity)
-    : memory_(memory),
-      lineage_(observers_),
-      residency_(lineage_, observers_, memory, capacity),
-      runner_(lineage_, residency_, observers_, memory) {}
+Engine::Engine(Memory& memory, size_t capacity) : memory_(memory), residency_(lineage_, observers_, memory, capacity) {}
 
+// After a failure it frees what a plain device would not hold at all, one kind at a time, and tries again.
 template <class Attempt>
-auto Engine::retrying_without_debts(std::span<Value* const> operands, Attempt attempt) {
-  const bool was_short = residency_.is_short();
+auto Engine::with_retries(std::span<Value* const> operands, Attempt attempt) {
+  const bool was_over_budget = is_over_budget();
   const uint64_t evictions = counters().evictions;
-  for (bool has_freed_debts = false;;) {
+  for (bool has_freed_retained = false;;) {
     try {
       return attempt();
     } catch (const OutOfMemory&) {
       advisor_->abandon();
-      // Freeing debts places values, so it too can meet a planted failure.
-      const auto may_retry = [&] { return !residency_.failure_was_planted(); };
-      if (may_retry() && residency_.end_loans()) continue;
-      if (may_retry() && !std::exchange(has_freed_debts, true) && free_debts_after_failure(operands)) continue;
-      if (may_retry() && start_using_host()) continue;
-      residency_.patience().start_afresh();
+      // These steps place values, so they too can meet a planted failure.
+      const auto may_retry = [&] { return !failure_was_planted(); };
+      if (may_retry() && placer_.end_loans()) continue;
+      if (may_retry() && try_to_finish_writes()) continue;
+      if (may_retry() && !std::exchange(has_freed_retained, true) && free_retained_after_failure(operands)) continue;
+      residency_.guard.start_afresh();
       // A program that catches this and asks for less may still be one that fits a plain device.
-      if (counters().evictions == evictions) residency_.set_short(was_short);
+      if (counters().evictions == evictions) residency_.is_over_budget = was_over_budget;
       throw;
     } catch (...) {
       advisor_->abandon();
@@ -41,13 +39,13 @@ auto Engine::retrying_without_debts(std::span<Value* const> operands, Attempt at
 
 void Engine::place_new(Value* value, size_t hint) {
   live_bytes_ += value->bytes;
-  residency_.patience().begin_op(residency_.now_ns());
+  residency_.guard.begin_op(residency_.now_ns);
   place_or_forget(value, hint);
 }
 
 void Engine::place_or_forget(Value* value, size_t hint) {
   try {
-    residency_.place(value, hint);
+    placer_.place(value, hint);
   } catch (...) {
     forget(value);
     throw;
@@ -56,10 +54,12 @@ void Engine::place_or_forget(Value* value, size_t hint) {
 }
 
 Value* Engine::allocate(size_t bytes, const char* name) {
-  return retrying_without_debts({}, [&] {
+  return with_retries({}, [&] {
+    keep_room_for_writes(bytes);
     make_way(block_bytes(bytes), arena().capacity());
     const PlacementHints hints = advisor_->before_allocation(bytes);
     Value* value = lineage_.add_value(bytes, name);
+    residency_.claims[*value].is_upload = true;
     place_new(value, hints.empty() ? PlacementHint::kWithLasting : hints[0]);
     observers_.tell<&Observer::on_allocate>(value);
     return value;
@@ -67,7 +67,7 @@ Value* Engine::allocate(size_t bytes, const char* name) {
 }
 
 Value* Engine::add_blank(size_t bytes, Call call) {
-  Recipe* recipe = add_recipe_for(call);
+  Recipe* recipe = add_recipe_for(call, {});
   Value* value = lineage_.add_value(bytes, call.name);
   recipe->outputs.push_back({value, value->bytes, value->id});
   Lineage::adopt_outputs(recipe);
@@ -79,7 +79,7 @@ Value* Engine::allocate_inside(size_t bytes, const char* name, size_t hint) {
   Value* value = lineage_.add_value(bytes, name);
   value->was_computed = runner_.is_recomputing();
   live_bytes_ += value->bytes;
-  if (live_bytes_ - doubled_bytes_ > arena().capacity()) residency_.set_short(true);
+  if (live_bytes_ - doubled_bytes_ > arena().capacity()) set_over_budget();
   place_or_forget(value, hint);
   return value;
 }
@@ -88,11 +88,11 @@ void Engine::release_inside(Value* value) {
   observers_.tell<&Observer::on_release>(*value);
   live_bytes_ -= value->bytes;
   value->live = false;
-  lineage_.collect(value, [this](Value* dead) { on_destroy(dead); });
+  collect(value);
 }
 
 Values Engine::execute(Call call) {
-  return retrying_without_debts(call.inputs, [&] { return try_execute(call); });
+  return with_retries(call.inputs, [&] { return try_execute(call); });
 }
 
 // Settles which values have lineage, and so whether a write makes a new version.
@@ -112,13 +112,13 @@ void Engine::prepare(Call& call) {
     call.state = {&call.target, 1};
     detach_from_recipes(call.state);
     make_way(bytes, arena().capacity());
-  } else if (call.overwritten_input < 0 && !residency_.is_short()) {
+  } else if (call.overwritten_input < 0 && !is_over_budget()) {
     residency_.drop(call.target);  // the new version takes its room, as it would on a plain device
   }
 }
 
-Recipe* Engine::add_recipe_for(Call& call) {
-  Recipe* recipe = lineage_.add_recipe(call.inputs);
+Recipe* Engine::add_recipe_for(Call& call, std::span<Value* const> inputs) {
+  Recipe* recipe = lineage_.add_recipe(inputs);
   recipe->task = std::move(call.task);
   recipe->name = call.name;
   recipe->signature = call.signature;
@@ -130,15 +130,18 @@ Recipe* Engine::add_recipe_for(Call& call) {
 }
 
 Values Engine::try_execute(Call& call) {
+  keep_room_for_writes(added_bytes(call));
+  const bool waits = should_wait(call);
+  if (!waits) finish_writes_before(call.inputs, call.target != nullptr ? std::span(&call.target, 1) : call.state);
   prepare(call);
-  residency_.host().begin_call(call);
   const PlacementHints hints = advisor_->before_call(call);
-  if (call.may_run_on_host && residency_.try_to_run_on_host(call)) {
+  if (waits) {
+    put_off(call);
     observers_.tell<&Observer::on_call>(call, Values());
     return {};
   }
 
-  Recipe* recipe = add_recipe_for(call);
+  Recipe* recipe = add_recipe_for(call, call.inputs);
   Values outputs;
   for (const size_t bytes : call.output_bytes) {
     Value* output = outputs.emplace_back(lineage_.add_value(bytes, call.name));
@@ -151,17 +154,16 @@ Values Engine::try_execute(Call& call) {
   doubled_bytes_ = call.replaced_bytes + (call.overwritten_input >= 0 ? outputs[0]->bytes : 0);
   const absl::Cleanup ended = [&] { doubled_bytes_ = 0; };
 
-  const auto on_destroy_value = [this](Value* value) { on_destroy(value); };
   try {
     runner_.run_first(recipe, call.state, hints);
   } catch (...) {
     call.task = std::move(recipe->task);
-    if (!keeps_recipe) lineage_.collect(recipe, on_destroy_value);
+    if (!keeps_recipe) collect(recipe);
     for (Value* output : outputs) forget(output);
     throw;
   }
   if (call.allocates) conclude(call, *recipe, outputs);
-  if (!keeps_recipe) lineage_.collect(recipe, on_destroy_value);
+  if (!keeps_recipe) collect(recipe);
   observers_.tell<&Observer::on_call>(call, outputs);
   return outputs;
 }
@@ -179,24 +181,26 @@ void Engine::conclude(Call& call, Recipe& recipe, Values& outputs) {
   if (!call.replayable) return;
   for (Value* output : outputs) recipe.outputs.push_back({output, output->bytes, output->id});
   Lineage::adopt_outputs(&recipe);
-  for (Value* output : outputs) residency_.offer(output);
+  for (Value* output : outputs) residency_.note_lineage(output);
 }
 
 void Engine::release(Value* value) {
   observers_.tell<&Observer::on_release>(*value);
-  forget(value);
+  value->awaits_release = residency_.pending.uses(*value).any();
+  value->awaits_release ? cancel_writes_if_unseen() : forget(value);
   advisor_->after_letting_go();
 }
 
 void Engine::forget(Value* value) {
   value->live = false;
   live_bytes_ -= value->bytes;
-  // Any release may leave a debt with smaller dependents. That can wait for the next debt while memory is spare.
-  needs_review_ = needs_review_ || residency_.is_short() || (value->is_debt() && value->readers != nullptr);
+  if (value->on_host) residency_.host.note_change(*value);
+  // Any release may leave a retained input with smaller dependents. While memory is spare, that can wait for the next.
+  needs_review_ = needs_review_ || is_over_budget() || (value->is_retained() && value->readers != nullptr);
   if (value->readers == nullptr) {
-    lineage_.collect(value, [this](Value* dead) { on_destroy(dead); });
-  } else if (value->is_debt()) {
-    debts_.add(value);
+    collect(value);
+  } else if (value->is_retained()) {
+    retained_.add(value);
   } else if (!advisor_->controls(*value)) {
     residency_.drop(value);
   }
@@ -204,19 +208,20 @@ void Engine::forget(Value* value) {
 
 void Engine::on_destroy(Value* value) {
   observers_.tell<&Observer::on_destroy>(*value);
-  if (value->is_debt() && debts_.count() > 0) debts_.remove(value);
-  residency_.on_destroy(value);
+  if (value->is_retained() && retained_.count() > 0) retained_.remove(value);
+  residency_.forget(value);
 }
 
 void Engine::open_spare_hole(size_t bytes) {
-  if (residency_.is_short() || live_bytes_ > arena().capacity()) return;
+  if (is_over_budget() || live_bytes_ > arena().capacity()) return;
   bytes = align_down(std::min(bytes, arena().capacity() - live_bytes_));
   make_way(bytes, arena().capacity());
-  if (bytes > 0 && arena().best_hole_outside(bytes, 0, 0) == nullptr) residency_.join_holes(bytes);
+  placer_.join_holes(bytes);
 }
 
 void Engine::materialize(std::span<Value* const> values) {
-  retrying_without_debts(values, [&] {
+  with_retries(values, [&] {
+    finish_writes_before(values, {});
     advisor_->before_read(values);
     runner_.materialize(values);
   });
@@ -229,29 +234,46 @@ size_t Engine::locate(Value* value) {
 }
 
 size_t Engine::locate_for_writing(Value* value) {
+  with_retries({&value, 1}, [&] { finish_writes_before({}, {&value, 1}); });
   const size_t offset = locate(value);
-  residency_.prepare_write(value);
+  prepare_write(value);
   return offset;
 }
 
 void Engine::end_lineage(Value* value) {
-  retrying_without_debts({&value, 1}, [&] { lose_lineage(value); });
+  with_retries({&value, 1}, [&] { lose_lineage(value); });
+  note_lasting(value);
+}
+
+void Engine::note_lasting(Value* value) {
+  if (residency_.involves_host() && !residency_.order.has_used(*value))
+    residency_.order.note_use(value, UseOrder::Use::kLasting);
+}
+
+bool Engine::try_to_end_lineage_from(std::span<Value* const> sources, size_t byte_limit) {
+  const std::optional<std::vector<Value*>> dependents = lineage_.nearest_live_dependents(sources, byte_limit);
+  return dependents && try_to_end_lineage(*dependents);
 }
 
 void Engine::make_writable(std::span<Value* const> values) {
-  retrying_without_debts(values, [&] { detach_from_recipes(values); });
+  with_retries(values, [&] {
+    finish_writes_before({}, values);
+    detach_from_recipes(values);
+  });
+}
+
+// For writes that may wait, so it finishes no earlier one.
+void Engine::detach_operands(std::span<Value* const> read, std::span<Value* const> written) {
+  for (Value* value : read) with_retries({&value, 1}, [&] { lose_lineage(value); });
+  with_retries(written, [&] { detach_from_recipes(written); });
 }
 
 void Engine::lose_lineage(Value* value) {
   if (value->has_lineage) runner_.materialize({&value, 1});
   observers_.tell<&Observer::on_end_lineage>(*value);
   if (!value->has_lineage) return;
-  if (!residency_.uses_host()) residency_.host().forget(value);  // nothing watches for writes to it
-  residency_.exempt(value);
-  value->has_lineage = false;
-  value->depth = 0;
-  residency_.note_use(value);
-  lineage_.collect(value->producer, [this](Value* dead) { on_destroy(dead); });
+  residency_.end_lineage(value);
+  collect(value->producer);
   advisor_->after_letting_go();
 }
 
@@ -261,61 +283,81 @@ bool Engine::evict(Value* value) {
   return true;
 }
 
+void Engine::send(Value* value) {
+  if (value->is_evictable() && value->resident && !value->on_host && host().can_take(*value))
+    residency_.host.send(value);
+}
+
+void Engine::fetch(Value* value, size_t hint) {
+  if (value->is_evictable() && !value->resident && value->on_host) placer_.try_to_fetch(value, hint);
+}
+
+void Engine::recompute(Value* value, PlacementHints hints) {
+  if (value->is_evictable() && !value->resident) runner_.recompute(value->producer, hints);
+}
+
 void Engine::evict_all() {
-  start_using_host();
-  if (residency_.uses_host()) residency_.offload_all();
-  for (Value* value : residency_.evictable_values()) residency_.evict(value);
+  evictor_.offload_all();
+  for (Value* value : residency_.candidates.all()) residency_.evict(value);
 }
 
-bool Engine::start_using_host() {
-  if (!residency_.start_using_host()) return false;
-  advisor_->forget_plans();
-  residency_.patience().start_afresh();
-  return true;
+void Engine::finish() {
+  with_retries({}, [&] { finish_all_writes(); });
+  residency_.settle_all();
 }
 
-void Engine::stop_using_host_if_empty() {
-  if (residency_.stop_using_host_if_empty()) advisor_->forget_plans();
-}
-
-void Engine::set_host_capacity(Link& link, size_t capacity) {
+void Engine::set_host_budget(size_t bytes) {
+  bytes = align_down(bytes);
+  if (bytes == host().budget()) return;
   advisor_->abandon();
-  const size_t before = residency_.host().capacity();
-  residency_.resize_host(link, capacity);
-  if (residency_.host().capacity() != before) advisor_->forget_plans();
-  stop_using_host_if_empty();
-}
-
-// Whenever a part is short of room, all but a part's bytes of the arena are in use. So the host holds no more than what
-// is left of all values, and must then take one more.
-size_t Engine::prepare_parts(std::span<Value* const> read, std::span<Value* const> written, size_t largest_item) {
-  if (!residency_.uses_host()) return SIZE_MAX;
-  for (Value* value : read) end_lineage(value);
-  make_writable(written);
-  const size_t each = std::max(part_bytes(), largest_item);
-  size_t largest = 0;
-  for (const Value* value : residency_.placed_values()) largest = std::max(largest, value->bytes);
-  for (const Value* value : residency_.host().values()) largest = std::max(largest, value->bytes);
-  const bool is_sure =
-      each <= arena().capacity() && held_bytes() + each + largest <= arena().capacity() + residency_.host().capacity();
-  return is_sure ? part_bytes() : SIZE_MAX;
+  finish();
+  const auto fits = [&] {
+    return host().live_sole_bytes() <= bytes && host().sole_bytes() <= (bytes > 0 ? bytes : HostTier::kAllowance);
+  };
+  const bool may_fit = host().live_sole_bytes() <= bytes + residency_.candidates.room();
+  for (Value* value : host().values()) {
+    if (fits() || !may_fit) break;
+    if (value->resident || value->has_lineage) continue;
+    residency_.guard.begin_op(residency_.now_ns);
+    const size_t lacking = value->bytes - std::min(value->bytes, arena().free_bytes());
+    if (!evictor_.try_to_free({.bytes = lacking, .may_send = false})) continue;
+    placer_.fetch(value);
+    if (value->live) continue;
+    residency_.host.forget(value);
+    retained_.add(value);
+  }
+  residency_.settle_all();
+  if (!fits()) {
+    shortages_.fail(concat("the ", format_bytes(host().sole_bytes()), " on the host fit neither a host budget of ",
+                           format_bytes(bytes), " nor"),
+                    host().sole_bytes());
+  }
+  residency_.host.set_budget(*memory_.link(), bytes);
+  advisor_->forget_plans();
 }
 
 void Engine::set_capacity(size_t capacity) {
-  residency_.end_loans();
+  placer_.end_loans();
   advisor_->abandon();
-  const bool was_short = residency_.is_short();
+  const size_t before = arena().capacity();
+  with_retries({}, [&] { finish_all_writes(); });
+  const bool was_over_budget = std::exchange(residency_.is_over_budget, false);
   try {
-    residency_.set_short(false);
-    stop_using_host_if_empty();
-    retrying_without_debts({}, [&] {
+    with_retries({}, [&] {
       make_way(0, align_down(capacity));
-      residency_.resize(capacity);
+      placer_.resize(capacity);
     });
   } catch (...) {
-    residency_.set_short(was_short);
+    residency_.is_over_budget = was_over_budget;
     throw;
   }
+  if (host().has_budget() && arena().capacity() != before) advisor_->forget_plans();
+}
+
+void Engine::restart_counters() {
+  residency_.counters = {.peak_bytes = arena().used_bytes(),
+                         .overhead_ns = counters().overhead_ns,
+                         .host_peak_bytes = std::min(host().used_bytes(), host().budget())};
 }
 
 }  // namespace remat::internal

@@ -1,5 +1,5 @@
-// What happens when a value without lineage is overwritten while recipes still read it. Either its old bytes are kept
-// for them as a debt, or the nearest live dependents lose their lineage, whichever holds fewer bytes.
+// What happens when a value without lineage is overwritten while recipes still read it. Either its old bytes are
+// retained for them, or the nearest live dependents lose their lineage, whichever holds fewer bytes.
 #include <remat/runtime/engine/engine.h>
 
 #include <remat/base/error.h>
@@ -30,37 +30,36 @@ void Engine::detach_from_recipes(std::span<Value* const> values) {
     read_bytes += value->bytes;
   }
   if (read.empty()) return;
-  const size_t byte_limit = std::max(read_bytes + debts_.bytes(), negligible_bytes(arena()));
-  const std::optional<std::vector<Value*>> dependents = lineage_.nearest_live_dependents(read, byte_limit);
-  if (dependents && try_to_end_lineage(*dependents)) return;
+  const size_t byte_limit = std::max(read_bytes + retained_.bytes(), negligible_bytes(arena()));
+  if (try_to_end_lineage_from(read, byte_limit)) return;
   for (Value* value : read) {
     if (value->readers != nullptr) part_from_readers(value);
   }
 }
 
 void Engine::part_from_readers(Value* value) {
-  if (value->is_outsider()) {
+  if (value->is_external()) {
     const std::vector<Value*> dependents = *lineage_.nearest_live_dependents({&value, 1}, SIZE_MAX);
     for (Value* dependent : dependents) lose_lineage(dependent);
     return;
   }
-  const bool is_short = residency_.is_short();
-  const size_t room = is_short ? residency_.room() : arena().capacity() - std::min(held_bytes(), arena().capacity());
-  if (value->bytes <= room && (is_short || try_to_pay_for_copy(memory_.copy_ns(value->bytes)))) return preserve(value);
-  if (!is_short && try_to_set_aside(value)) return;
+  const bool is_over = is_over_budget();
+  const size_t room = is_over ? residency_.room() : arena().capacity() - std::min(held_bytes(), arena().capacity());
+  if (value->bytes <= room && (is_over || try_to_pay_for_copy(memory_.copy_ns(value->bytes)))) return preserve(value);
+  if (!is_over && try_to_set_aside(value)) return;
   // A copy that is not worth its time is still better than a failure.
-  if (!try_to_end_lineage(*lineage_.nearest_live_dependents({&value, 1}, SIZE_MAX))) preserve(value);
+  if (!try_to_end_lineage_from({&value, 1}, SIZE_MAX)) preserve(value);
 }
 
 void Engine::preserve(Value* value) {
-  if (residency_.uses_host()) runner_.materialize({&value, 1});
-  ++residency_.claim(*value).pins;
-  const absl::Cleanup unpin = [&] { --residency_.claim(*value).pins; };
+  if (value->on_host) runner_.materialize({&value, 1});
+  ++residency_.claims[*value].pins;
+  const absl::Cleanup unpin = [&] { --residency_.claims[*value].pins; };
   Value* copy = lineage_.add_twin(*value);
   place_new(copy, PlacementHint::kWithLasting);
   const absl::Cleanup leave_it_to_its_readers = [&] { forget(copy); };
   memory_.copy(copy->block->offset, value->block->offset, value->bytes);
-  residency_.counters().preserved_bytes += copy->bytes;
+  residency_.counters.preserved_bytes += copy->bytes;
   Lineage::transfer_readers(value, copy);
 }
 

@@ -7,15 +7,18 @@
 
 namespace remat::internal {
 
-void HostTier::resize(Link& link, size_t capacity) {
+void HostTier::set_budget(Link& link, size_t budget) {
   link_ = &link;
+  const size_t capacity = budget > 0 ? budget : kAllowance;
+  if (budget == 0) drop_spares(SIZE_MAX);
   if (capacity < arena_.capacity()) {
     drop_spares(arena_.capacity() - capacity);
     compact(arena_, *this);
   }
   link.set_capacity(capacity);
   arena_.resize(capacity);
-  counters_.host_peak_bytes = used_bytes();
+  budget_ = budget;
+  counters_.host_peak_bytes = std::min(used_bytes(), budget);
 }
 
 std::vector<Value*> HostTier::values() const {
@@ -47,118 +50,129 @@ void HostTier::send(Value* value) {
   }
   stays_[*value].block = block;
   try {
-    start(Direction::kToHost, value);
+    start_copy(Lane::kToHost, value);
   } catch (...) {
     arena_.release(std::exchange(stays_[*value].block, nullptr));
     throw;
   }
   value->on_host = true;
+  note_change(*value);
   ++counters_.offloads;
   counters_.offloaded_bytes += value->bytes;
-  counters_.host_peak_bytes = std::max(counters_.host_peak_bytes, used_bytes());
+  if (has_budget()) counters_.host_peak_bytes = std::max(counters_.host_peak_bytes, used_bytes());
 }
 
 void HostTier::fetch(Value* value) {
-  start(Direction::kToDevice, value);
+  start_copy(Lane::kToDevice, value);
   counters_.reloaded_bytes += value->bytes;
 }
 
-double HostTier::next_start_ns(Direction direction) const {
-  return std::max(now_ns(), busy_until_ns_.at(static_cast<size_t>(direction)));
+HostTier::Job HostTier::add_job(Lane lane, Link::Ticket ticket, size_t bytes, double not_before_ns) {
+  busy_until_ns_[lane] = std::max({busy_until_ns_[lane], now_ns(), not_before_ns}) + time_ns(lane, bytes);
+  return {lane, ticket, busy_until_ns_[lane]};
 }
 
-void HostTier::start(Direction direction, Value* value) {
+// All that can be under way for the value is the host's work on it, which a fetch then follows.
+void HostTier::start_copy(Lane lane, Value* value) {
   Stay& stay = stays_[*value];
-  const Link::Ticket ticket = link_->start(direction, value->block->offset, stay.block->offset, value->bytes);
-  const double begins_ns = next_start_ns(direction);
-  const double ends_ns = begins_ns + link_->copy_ns(direction, value->bytes);
-  busy_until_ns_.at(static_cast<size_t>(direction)) = ends_ns;
-  stay.under_way = {direction, ticket, ends_ns};
-  stay.latest_copies.at(static_cast<size_t>(direction)) = ticket;
-  observers_.tell<&Observer::on_copy>(*value, direction, begins_ns - now_ns(), ends_ns - now_ns());
+  stay.latest[lane] = link_->start_copy(lane, value->block->offset, stay.block->offset, value->bytes, stay.latest);
+  stay.under_way = add_job(lane, stay.latest[lane], value->bytes, stay.under_way ? stay.under_way->ends_ns : 0);
+  const double ends_ns = stay.under_way->ends_ns - now_ns();
+  observers_.tell<&Observer::on_copy>(*value, lane, std::max(ends_ns - time_ns(lane, value->bytes), 0.0), ends_ns);
 }
 
-void HostTier::join(const Value& value) noexcept {
-  Stay& stay = stays_[value];
-  if (!stay.under_way) return;
-  link_->join(stay.under_way->direction, stay.under_way->ticket);
-  const double wait_ns = std::max(stay.under_way->ends_ns - now_ns(), 0.0);
+void HostTier::run(std::unique_ptr<Task>& task, std::span<Value* const> inputs, std::span<Value* const> state) {
+  std::vector<size_t> offsets;
+  Link::Tickets after{};
+  double not_before_ns = 0;
+  size_t bytes = 0;
+  for (const std::span<Value* const> operands : {inputs, state}) {
+    for (const Value* value : operands) {
+      const Stay& stay = stays_[*value];
+      offsets.push_back(stay.block->offset);
+      for (const Lane lane : kLanes) after[lane] = std::max(after[lane], stay.latest[lane]);
+      if (stay.under_way) not_before_ns = std::max(not_before_ns, stay.under_way->ends_ns);
+      bytes += value->bytes;
+    }
+  }
+  const auto owner = std::make_shared<std::unique_ptr<Task>>();
+  const auto work = [owner, task = task.get(), offsets = std::move(offsets), count = inputs.size()](std::byte* host) {
+    const std::span<const size_t> all(offsets);
+    task->run({.inputs = all.first(count), .outputs = {}, .state = all.subspan(count), .host = host});
+  };
+  const Job job = add_job(Lane::kOnHost, link_->start_work(work, bytes, after), bytes, not_before_ns);
+  *owner = std::move(task);
+  for (const Value* value : inputs) stays_[*value].last_reader = job;
+  for (const Value* value : state) {
+    stays_[*value].under_way = job;
+    stays_[*value].latest[Lane::kOnHost] = job.ticket;
+    counters_.updated_on_host_bytes += value->bytes;
+  }
+}
+
+void HostTier::join(const Value& value, std::optional<Job>& job) noexcept {
+  if (!job) return;
+  link_->join(job->lane, job->ticket);
+  const double wait_ns = std::max(job->ends_ns - now_ns(), 0.0);
   other_ns_ += wait_ns;
-  if (lead_ns_) *lead_ns_ += wait_ns;
   counters_.stall_ns += wait_ns;
   counters_.overhead_ns += wait_ns;
-  stay.under_way.reset();
+  job.reset();
   observers_.tell<&Observer::on_wait>(value, wait_ns);
 }
 
 void HostTier::settle_for_reading(const Value& value) noexcept {
   if (!value.on_host) return;
-  const std::optional<Copy>& copy = stays_[value].under_way;
-  if (copy && copy->direction == Direction::kToDevice) join(value);
+  std::optional<Job>& job = stays_[value].under_way;
+  if (job && job->lane == Lane::kToDevice) join(value, job);
 }
 
-void HostTier::read(const Value& value, absl::FunctionRef<void(const std::byte*)> read) {
-  join(value);
-  const Stay& stay = stays_[value];
-  link_->work_on_host(stay.latest_copies, value.bytes, [&](std::byte* host) { read(host + stay.block->offset); });
+const std::byte* HostTier::read(const Value& value) {
+  return link_->wait(stays_[value].latest) + stays_[value].block->offset;
 }
 
 void HostTier::forget(Value* value) noexcept {
   if (!value->on_host) return;
   Stay& stay = stays_[*value];
-  join(*value);
+  join(*value, stay.under_way);
+  join(*value, stay.last_reader);
   arena_.release(stay.block);
-  sole_bytes_ -= stay.is_sole ? value->bytes : 0;
-  stay = {};
   value->on_host = false;
+  note_change(*value);
+  stay = {};
   observers_.tell<&Observer::on_leave_host>(*value);
 }
 
-void HostTier::note_residence(const Value& value) {
-  if (!value.on_host) return;
-  bool& is_sole = stays_[value].is_sole;
-  sole_bytes_ -= is_sole ? value.bytes : 0;
-  is_sole = !value.resident && !value.has_lineage;
-  sole_bytes_ += is_sole ? value.bytes : 0;
+void HostTier::hand_over(Value* from, Value* to) {
+  settle(*from);
+  std::swap(stays_[*from], stays_[*to]);
+  std::swap(from->on_host, to->on_host);
+  stays_[*to].block->owner = to;
+  note_change(*to);
 }
 
-bool HostTier::try_to_run(const Call& call) {
-  if (!has_lead()) return false;
-  std::vector<size_t> offsets;
-  Link::Tickets after{};
-  size_t bytes = 0;
-  for (const std::span<Value* const> operands : {call.inputs, call.state}) {
-    for (const Value* value : operands) {
-      if (value->resident || !value->on_host) return false;
-      const Stay& stay = stays_[*value];
-      offsets.push_back(stay.block->offset);
-      for (size_t i = 0; i < after.size(); ++i) after[i] = std::max(after[i], stay.latest_copies[i]);
-      bytes += value->bytes;
-    }
-  }
-  const double lead_left_ns = lead_ns_.value_or(0) - link_->work_ns(bytes);
-  if (lead_left_ns <= 0) return false;
-  lead_ns_ = lead_left_ns;
-  const std::span<const size_t> all(offsets);
-  link_->work_on_host(after, bytes, [&](std::byte* host) {
-    call.task->run(
-        {.inputs = all.first(call.inputs.size()), .outputs = {}, .state = all.last(call.state.size()), .host = host});
-  });
-  for (const Value* value : call.state) counters_.updated_on_host_bytes += value->bytes;
-  return true;
+// A retained input keeps its copy while it is resident too, so that it can always leave again.
+void HostTier::note_change(const Value& value) {
+  Stay& stay = stays_[value];
+  const auto count = [&](bool& counts, bool counts_now, size_t& total) {
+    total -= std::exchange(counts, counts_now) ? value.bytes : 0;
+    total += counts_now ? value.bytes : 0;
+  };
+  count(stay.is_sole, value.on_host && !value.has_lineage && !(value.resident && value.live), sole_bytes_);
+  count(stay.is_live_sole, stay.is_sole && value.live, live_sole_bytes_);
 }
 
 double HostTier::leaving_ns(const Value& value) const {
-  if (!value.on_host)
-    return next_start_ns(Direction::kToHost) - now_ns() + link_->copy_ns(Direction::kToHost, value.bytes);
-  const std::optional<Copy>& copy = stays_[value].under_way;
-  return copy ? std::max(copy->ends_ns - now_ns(), 0.0) : 0;
+  if (!value.on_host) return backlog_ns(Lane::kToHost) + time_ns(Lane::kToHost, value.bytes);
+  const std::optional<Job>& job = stays_[value].under_way;
+  return job ? std::max(job->ends_ns - now_ns(), 0.0) : 0;
 }
 
 // A move on the host stops both the link and the device, so a hole is opened by dropping clean values' copies if it
 // can.
 double HostTier::eviction_price(const Block& block, double /*ceiling*/) {
-  return static_cast<const Value*>(block.owner)->resident ? 0 : kInfinity;
+  const Value& value = *static_cast<const Value*>(block.owner);
+  return value.resident && !stays_[value].is_sole ? 0 : kInfinity;
 }
 
 void HostTier::move(Block* block, Block* hole, size_t offset) {

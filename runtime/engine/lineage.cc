@@ -41,7 +41,7 @@ Value* Lineage::add_twin(const Value& original) {
   return twin;
 }
 
-Value* Lineage::add_outsider(const char* name) {
+Value* Lineage::add_external(const char* name) {
   Value* value = new_value(0, next_id_++);
   value->bytes = 0;
   value->resident = true;
@@ -58,12 +58,17 @@ Value* Lineage::add_scratch(const Recipe& recipe, size_t bytes, uint64_t id) {
 Recipe* Lineage::add_recipe(std::span<Value* const> inputs) {
   Recipe* recipe = recipes_.acquire();
   observers_.tell<&Observer::on_create_recipe>(*recipe);
+  set_inputs(recipe, inputs);
+  return recipe;
+}
+
+void Lineage::set_inputs(Recipe* recipe, std::span<Value* const> inputs) {
+  for (Use& input : recipe->inputs) unlink_reader(input);
   recipe->inputs.resize(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     recipe->inputs[i].recipe = recipe;
     link_reader(recipe->inputs[i], inputs[i]);
   }
-  return recipe;
 }
 
 void Lineage::adopt_outputs(Recipe* recipe) {

@@ -27,12 +27,14 @@ class Lineage {
   // The same, to hold the bytes of `original`.
   Value* add_twin(const Value& original);
   // The same, but it counts as resident and never gets a block.
-  Value* add_outsider(const char* name);
+  Value* add_external(const char* name);
   // A value for one run of the recipe. It takes no new id, and nothing may read it.
   Value* add_scratch(const Recipe& recipe, size_t bytes, uint64_t id);
   void remove_scratch(Value* scratch) { values_.recycle(scratch); }
   // A recipe that reads `inputs` and has no outputs yet.
   Recipe* add_recipe(std::span<Value* const> inputs);
+  // Changes the inputs of one that has no outputs. Both the old and the new are live.
+  static void set_inputs(Recipe* recipe, std::span<Value* const> inputs);
   // Gives the recipe's outputs their lineage.
   static void adopt_outputs(Recipe* recipe);
 
@@ -75,6 +77,7 @@ class Lineage {
   // The steps that all walks have taken. Unlike a clock, it repeats from run to run.
   uint64_t work() const { return work_; }
   void count_work(uint64_t steps) { work_ += steps; }
+  uint64_t next_id() const { return next_id_; }
   size_t value_count() const { return values_.in_use(); }
   size_t recipe_count() const { return recipes_.in_use(); }
   // For side tables.

@@ -20,7 +20,7 @@ namespace remat::internal {
 
 // A request has failed, and OutOfMemory is about to be thrown.
 struct Shortage {
-  enum class Reason : uint8_t { kNoLineage, kDebt, kInUse, kIrreplaceable };
+  enum class Reason : uint8_t { kNoLineage, kRetained, kInUse, kIrreplaceable };
   struct Holder {
     const Value* value;
     Reason reason;  // why it cannot be evicted
@@ -65,8 +65,8 @@ class Observer {
   // An op writes in place: `to` now has the block.
   virtual void on_hand_over(const Value& /*from*/, const Value& /*to*/) {}
 
-  // The host. A copy's times count from now, and each is followed by one wait.
-  virtual void on_copy(const Value& /*value*/, Direction /*direction*/, double /*begins_ns*/, double /*ends_ns*/) {}
+  // The host. A copy's times count from now. Each is followed by one wait, and work on the host may be too.
+  virtual void on_copy(const Value& /*value*/, Lane /*lane*/, double /*begins_ns*/, double /*ends_ns*/) {}
   virtual void on_wait(const Value& /*value*/, double /*ns*/) {}
   virtual void on_leave_host(const Value& /*value*/) {}
 

@@ -10,7 +10,7 @@
 namespace remat::internal {
 namespace {
 
-size_t offset_of(const Value& value) { return value.is_outsider() ? 0 : value.block->offset; }
+size_t offset_of(const Value& value) { return value.is_external() ? 0 : value.block->offset; }
 
 // Such a value is about to be wanted again, as each layer's output is in a DenseNet.
 bool feeds_evicted_value(const Value& value) {
@@ -45,16 +45,14 @@ void Runner::materialize(std::span<Value* const> values) {
   rebuild_inputs();
   for (Value* value : values) {
     residency_.touch(value);
-    residency_.host().settle_for_reading(*value);
+    residency_.host.settle_for_reading(*value);
   }
 }
 
 void Runner::run_first(Recipe* recipe, std::span<Value* const> state, PlacementHints hints) {
   const Cleanup cleanup(*this);
   push_frame(recipe);
-  if (residency_.uses_host()) {
-    for (Value* value : state) want(value);
-  }
+  for (Value* value : state) want(value);
   rebuild_inputs();
   run(recipe, state, hints, true);
 }
@@ -72,20 +70,20 @@ void Runner::push_frame(Recipe* recipe) {
 }
 
 void Runner::want(Value* value) {
-  wanted_.push_back({value, std::exchange(residency_.claim(*value).urgency, static_cast<uint32_t>(frames_.size()))});
+  wanted_.push_back({value, std::exchange(residency_.claims[*value].urgency, static_cast<uint32_t>(frames_.size()))});
 }
 
 void Runner::pin_resident_inputs() {
   for (Wanted& input : std::span(wanted_).subspan(frames_.back().begin)) {
     if (input.pinned || !input.value->resident) continue;
     input.pinned = true;
-    ++residency_.claim(*input.value).pins;
+    ++residency_.claims[*input.value].pins;
   }
 }
 
 void Runner::pop_frame() {
   for (; wanted_.size() > frames_.back().begin; wanted_.pop_back()) {
-    Claim& claim = residency_.claim(*wanted_.back().value);
+    Claim& claim = residency_.claims[*wanted_.back().value];
     claim.urgency = wanted_.back().former_urgency;
     if (wanted_.back().pinned) --claim.pins;
   }
@@ -111,14 +109,14 @@ void Runner::fetch_inputs() {
     Value* value = wanted_[i].value;
     if (value->resident || !value->on_host) continue;
     pin_resident_inputs();
-    residency_.fetch(value);
+    placer_.fetch(value);
   }
 }
 
 // Ends when the bottom frame's inputs are all resident.
 void Runner::rebuild_inputs() {
-  Patience& patience = residency_.patience();
-  patience.begin_op(residency_.now_ns());
+  ThrashGuard& guard = residency_.guard;
+  guard.begin_op(residency_.now_ns);
   while (true) {
     if (lacks_input()) {
       // Inputs that keep evicting each other are pinned, which ends in success or in OutOfMemory.
@@ -131,10 +129,8 @@ void Runner::rebuild_inputs() {
       return;
     } else {
       Recipe* recipe = frames_.back().recipe;
-      patience.count_recomputation();
-      if (patience.has_run_out()) {
-        residency_.throw_out_of_memory(patience.complaint(), recipe->outputs[0].bytes, residency_.arena().capacity());
-      }
+      guard.count_recomputation();
+      if (guard.has_tripped()) shortages_.fail(guard.complaint(), recipe->outputs[0].bytes);
       run(recipe, {}, {}, false);
       pop_frame();
     }
@@ -154,21 +150,23 @@ bool Runner::can_overwrite(const Recipe& recipe, bool first_run) const {
 // The recipe is the top frame's, and its inputs are resident.
 void Runner::run(Recipe* recipe, std::span<Value* const> state, PlacementHints hints, bool first_run) {
   pin_resident_inputs();
-  const bool in_place = can_overwrite(*recipe, first_run) && (hints.empty() || hints[0] >= PlacementHint::kInPlace);
+  // A plan may keep the old version, but not at the price of an eviction in a program that fits.
+  const bool keeps_old = !hints.empty() && hints[0] < PlacementHint::kInPlace && residency_.is_over_budget;
+  const bool in_place = !keeps_old && can_overwrite(*recipe, first_run);
 
   // A kernel writes all its outputs, so one that no longer exists gets a scratch block, like the workspace.
   absl::InlinedVector<Value*, 2> scratch;
   absl::InlinedVector<Value*, 4> written;
   const absl::Cleanup unpin = [&] {
     for (Value* value : written) {
-      --residency_.claim(*value).pins;
+      --residency_.claims[*value].pins;
       if (!value->resident) residency_.drop(value);
     }
     for (Value* value : scratch) lineage_.remove_scratch(value);
   };
   const auto will_write = [&](Value* value, size_t bytes, uint64_t id) {
     if (value == nullptr) value = scratch.emplace_back(lineage_.add_scratch(*recipe, bytes, id));
-    ++residency_.claim(*written.emplace_back(value)).pins;
+    ++residency_.claims[*written.emplace_back(value)].pins;
   };
   for (const Recipe::Output& output : recipe->outputs) {
     // An update starts from the old bytes, so one that is resident, and runs for a sibling's sake, goes there too.
@@ -181,17 +179,23 @@ void Runner::run(Recipe* recipe, std::span<Value* const> state, PlacementHints h
   const std::span<Value*> to_place = std::span(written).subspan(in_place ? 1 : 0);
   size_t bytes = 0;
   for (const Value* value : to_place) bytes += value->resident ? 0 : value->bytes;
-  if (bytes > 0) residency_.make_room(bytes, *written[0]);
+  if (bytes > 0) placer_.make_room(bytes, *written[0]);
   for (size_t i = in_place ? 1 : 0; i < written.size(); ++i) {
     if (written[i]->resident) continue;
     // The hints may be for another number of outputs than a forecast has.
     const bool is_output = i < recipe->outputs.size();
-    size_t place = residency_.usual_place(written[i]->bytes);
+    size_t place = placer_.usual_place(written[i]->bytes);
     if (is_output ? i + 1 < hints.size() : !hints.empty()) place = is_output ? hints[i] : hints.back();
-    residency_.place(written[i], place);
+    placer_.place(written[i], place);
   }
 
-  if (residency_.may_be_copying()) await_operands(*recipe, written, state);
+  if (residency_.involves_host()) {
+    using Use = UseOrder::Use;
+    await_operands(*recipe, written, state,
+                   first_run       ? Use::kFirstRun
+                   : hints.empty() ? Use::kUnplanned
+                                   : Use::kPlanned);
+  }
 
   // Blocks could move until here.
   absl::InlinedVector<size_t, 16> offsets;
@@ -202,7 +206,8 @@ void Runner::run(Recipe* recipe, std::span<Value* const> state, PlacementHints h
       residency_.hand_over(old, written[0]);
     } else {
       memory_.copy(written[0]->block->offset, old->block->offset, old->bytes);
-      residency_.counters().overhead_ns += move_cost_ns(old->bytes);
+      residency_.counters.move_ns += memory_.copy_ns(old->bytes);
+      residency_.counters.overhead_ns += move_cost_ns(old->bytes);
     }
   }
   for (const Value* value : written) offsets.push_back(value->block->offset);
@@ -215,13 +220,14 @@ void Runner::run(Recipe* recipe, std::span<Value* const> state, PlacementHints h
                             .first_run = first_run,
                             .hints = hints,
                             .output_values = std::span(written).first(recipe->outputs.size())};
+  runs_begun_ += first_run ? 1 : 0;
   recipe->allocates ? run_anchored(*recipe, placement, written, state) : recipe->task->run(placement);
 
-  residency_.advance_clock(recipe->cost_ns);
+  residency_.now_ns += recipe->cost_ns;
   observers_.tell<&Observer::on_run>(*recipe, first_run);
   if (!first_run) {
-    ++residency_.counters().recomputations;
-    residency_.counters().overhead_ns += recipe->cost_ns;
+    ++residency_.counters.recomputations;
+    residency_.counters.overhead_ns += recipe->cost_ns;
   }
   for (const Use& input : recipe->inputs) {
     residency_.touch(input.value);
@@ -235,12 +241,16 @@ void Runner::run(Recipe* recipe, std::span<Value* const> state, PlacementHints h
 }
 
 // The copies for later ops start first, so that they run beside this one.
-void Runner::await_operands(const Recipe& recipe, std::span<Value* const> written, std::span<Value* const> state) {
-  for (const Wanted& operand : std::span(wanted_).subspan(frames_.back().begin)) residency_.note_use(operand.value);
-  residency_.look_ahead();
-  for (const Use& input : recipe.inputs) residency_.host().settle_for_reading(*input.value);
-  for (const Value* value : written) residency_.host().settle(*value);
-  for (Value* value : state) residency_.prepare_write(value);
+void Runner::await_operands(const Recipe& recipe, std::span<Value* const> written, std::span<Value* const> state,
+                            UseOrder::Use use) {
+  for (const Wanted& operand : std::span(wanted_).subspan(frames_.back().begin)) {
+    residency_.touch(operand.value);
+    residency_.order.note_use(operand.value, use);
+  }
+  prefetcher_.look_ahead(recipe.cost_ns);
+  for (const Use& input : recipe.inputs) residency_.host.settle_for_reading(*input.value);
+  for (const Value* value : written) residency_.host.settle(*value);
+  for (Value* value : state) residency_.host.forget(value);
 }
 
 // The task will allocate, and that must not move what its kernels already point to.
@@ -261,9 +271,11 @@ void Runner::run_anchored(Recipe& recipe, const Placement& placement, std::span<
   recipe.task->run(placement);
 }
 
+// With no host budget, the Evictor would not take a retained input that was set aside.
 void Runner::drop_revived() {
   for (Value* value : revived_) {
-    if (value->is_evictable() && !feeds_evicted_value(*value)) residency_.drop(value);
+    if (value->is_evictable() ? !feeds_evicted_value(*value) : value->on_host && !residency_.host.has_budget())
+      residency_.drop(value);
   }
   revived_.clear();
 }

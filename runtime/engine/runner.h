@@ -19,11 +19,11 @@
 // A value on the host ends a rebuild as a resident one does. It is fetched last, just before the frame that reads it.
 //
 // A released value that came back on the way, as a may have, is dropped at the end, unless another evicted value is
-// made from it. Patience says when a rebuild has gone on too long.
+// made from it. The ThrashGuard says when a rebuild has gone on too long.
 #pragma once
 
 #include <remat/runtime/engine/lineage.h>
-#include <remat/runtime/engine/residency.h>
+#include <remat/runtime/engine/prefetcher.h>
 
 #include <span>
 #include <vector>
@@ -33,8 +33,15 @@ namespace remat::internal {
 // An exception leaves no pin and no block behind.
 class Runner {
  public:
-  Runner(Lineage& lineage, Residency& residency, const Observers& observers, Memory& memory)
-      : lineage_(lineage), residency_(residency), observers_(observers), memory_(memory) {}
+  Runner(Lineage& lineage, Residency& residency, Placer& placer, Prefetcher& prefetcher, const Shortages& shortages,
+         const Observers& observers, Memory& memory)
+      : lineage_(lineage),
+        residency_(residency),
+        placer_(placer),
+        prefetcher_(prefetcher),
+        shortages_(shortages),
+        observers_(observers),
+        memory_(memory) {}
 
   // Makes all of `values` resident at once.
   void materialize(std::span<Value* const> values);
@@ -44,6 +51,8 @@ class Runner {
   void recompute(Recipe* recipe, PlacementHints hints);
   // Whether the task that is running has run before.
   bool is_recomputing() const { return is_recomputing_; }
+  // The first runs whose task has been started, whether or not it ended.
+  uint64_t runs_begun() const { return runs_begun_; }
 
  private:
   // A recipe waiting for its inputs, which are wanted_[begin..], up to the next frame's. Frames run last first.
@@ -67,7 +76,8 @@ class Runner {
   void push_absent_ancestry();
   void fetch_inputs();
   void rebuild_inputs();
-  void await_operands(const Recipe& recipe, std::span<Value* const> written, std::span<Value* const> state);
+  void await_operands(const Recipe& recipe, std::span<Value* const> written, std::span<Value* const> state,
+                      UseOrder::Use use);
   void run(Recipe* recipe, std::span<Value* const> state, PlacementHints hints, bool first_run);
   void run_anchored(Recipe& recipe, const Placement& placement, std::span<Value* const> written,
                     std::span<Value* const> state);
@@ -76,9 +86,13 @@ class Runner {
 
   Lineage& lineage_;
   Residency& residency_;
+  Placer& placer_;
+  Prefetcher& prefetcher_;
+  const Shortages& shortages_;
   const Observers& observers_;
   Memory& memory_;
   bool is_recomputing_ = false;
+  uint64_t runs_begun_ = 0;
   std::vector<Frame> frames_;
   std::vector<Wanted> wanted_;
   std::vector<Value*> revived_;  // released values that were recomputed or read on the way to others

@@ -45,20 +45,22 @@ struct Value {
   uint32_t slot = 0;
   uint32_t depth = 0;  // the longest chain of recipes behind it
 
-  bool live = true;           // the program holds it
-  bool has_lineage = false;   // its producer can make it again; without that, a recomputation stops here
-  bool resident = false;      // it has a block, and the block holds its bytes
-  bool was_computed = false;  // it has been resident
-  bool on_host = false;       // the host has its bytes; see host_tier.h
+  bool live = true;             // the program holds it
+  bool awaits_release = false;  // the program has let it go, but it stays live for a pending write
+  bool has_lineage = false;     // its producer can make it again; without that, a recomputation stops here
+  bool resident = false;        // it has a block, and the block holds its bytes
+  bool was_computed = false;    // it has been resident
+  bool on_host = false;         // the host has its bytes; see host_tier.h
 
+  bool is_held() const { return live && !awaits_release; }
   // Whether its bytes may leave the arena without being kept anywhere.
   bool is_evictable() const { return has_lineage; }
   // Whether it can be read with no recomputation.
   bool is_at_hand() const { return resident || on_host; }
   // Its bytes lie outside the arena, where the engine can neither copy nor free them.
-  bool is_outsider() const { return bytes == 0; }
-  // It holds memory for the sake of recipes alone; see debts.h.
-  bool is_debt() const { return !live && !has_lineage; }
+  bool is_external() const { return bytes == 0; }
+  // It holds memory for the sake of recipes alone; see retained_inputs.h.
+  bool is_retained() const { return !live && !has_lineage; }
 };
 
 struct Recipe {

@@ -14,7 +14,7 @@ struct Timeline;
 }
 
 struct BytesByKind {
-  std::array<uint64_t, kMemoryKinds> bytes{};
+  std::array<uint64_t, internal::kMemoryKinds> bytes{};
 
   uint64_t operator[](MemoryKind kind) const { return bytes[static_cast<size_t>(kind)]; }
   uint64_t& operator[](MemoryKind kind) { return bytes[static_cast<size_t>(kind)]; }

@@ -51,7 +51,8 @@ Cells cells_of(const ProfileRow& row, const std::string& pass) {
 const ProfileRow& Profile::module(const std::string& name, Pass pass) const {
   const auto found = std::find_if(modules.begin(), modules.end(),
                                   [&](const ProfileRow& row) { return row.name == name && row.pass == pass; });
-  internal::require(found != modules.end(), "the profile has no ", pass_name(pass), " row for a module \"", name, "\"");
+  internal::require(found != modules.end(), "the profile has no ", internal::pass_name(pass), " row for a module \"",
+                    name, "\"");
   return *found;
 }
 
@@ -65,21 +66,22 @@ std::ostream& operator<<(std::ostream& out, const Profile& profile) {
   }
   std::vector<Cells> table{{"module", "type", "pass", "asked for", "aligned", "workspace", "running total",
                             "at the peak", "evictions", "recompute ms", "shapes"}};
-  for (const ProfileRow& row : profile.modules) table.push_back(cells_of(row, pass_name(row.pass)));
+  for (const ProfileRow& row : profile.modules) table.push_back(cells_of(row, internal::pass_name(row.pass)));
   table.push_back(cells_of(profile.total, ""));
   print_table(out, "lllrrrrrrrl", table);
 
   table = {{"kind", "at the peak"}};
-  for (size_t kind = 0; kind < kMemoryKinds; ++kind) {
-    table.push_back({kind_name(static_cast<MemoryKind>(kind)), std::to_string(profile.total.at_peak.bytes[kind])});
+  for (size_t kind = 0; kind < internal::kMemoryKinds; ++kind) {
+    table.push_back(
+        {internal::kind_name(static_cast<MemoryKind>(kind)), std::to_string(profile.total.at_peak.bytes[kind])});
   }
   table.push_back({"total", std::to_string(profile.peak_bytes())});
   print_table(out, "lr", table);
 
   table = {{"largest at the peak", "pass", "op", "kind", "shape", "bytes"}};
   for (const TensorAtPeak& tensor : profile.largest_at_peak) {
-    table.push_back({tensor.module, pass_name(tensor.pass), tensor.op, kind_name(tensor.kind), tensor.shape,
-                     std::to_string(tensor.bytes)});
+    table.push_back({tensor.module, internal::pass_name(tensor.pass), tensor.op, internal::kind_name(tensor.kind),
+                     tensor.shape, std::to_string(tensor.bytes)});
   }
   print_table(out, "lllllr", table);
   return out;

@@ -13,10 +13,10 @@ constexpr size_t kLargestListed = 20;
 
 Profiler::Profiler(Engine& engine, const Labels& labels)
     : engine_(engine), labels_(labels), subscription_(engine.observers(), *this) {
-  for (const Value* value : engine.residency().placed_values()) admit(*value, false);
+  for (const Value* value : engine.placed_values()) admit(*value, false);
   peak_bytes_ = engine.arena().used_bytes();
   placements_at_peak_ = placements_;
-  if (engine.residency().host().is_on()) note_host_level();
+  if (engine.host().has_budget()) note_host_level();
 }
 
 std::array<ProfileRow*, 3> Profiler::rows(uint32_t module_row, uint32_t op_row) {
@@ -97,13 +97,13 @@ void Profiler::on_hand_over(const Value& from, const Value& to) {
 }
 
 void Profiler::note_host_level() {
-  const size_t bytes = engine_.residency().host().used_bytes();
+  const size_t bytes = engine_.host().used_bytes();
   host_.host_peak_bytes = std::max<uint64_t>(host_.host_peak_bytes, bytes);
   if (timeline_has_room()) timeline_.host_levels.push_back({timeline_.end_ns, bytes});
 }
 
-void Profiler::on_copy(const Value& value, Direction direction, double begins_ns, double ends_ns) {
-  const bool is_sent = direction == Direction::kToHost;
+void Profiler::on_copy(const Value& value, Lane lane, double begins_ns, double ends_ns) {
+  const bool is_sent = lane == Lane::kToHost;
   (is_sent ? host_.offloaded_bytes : host_.reloaded_bytes) += value.bytes;
   if (is_sent) note_host_level();
   if (!timeline_has_room()) return;
@@ -147,7 +147,7 @@ void Profiler::note_call(Origin origin, std::vector<std::string> inputs, std::ve
 }
 
 Profile Profiler::finish() {
-  for (const Value* value : engine_.residency().placed_values()) on_drop(*value);
+  for (const Value* value : engine_.placed_values()) on_drop(*value);
   Profile profile;
   std::stable_sort(dropped_since_peak_.begin(), dropped_since_peak_.end(),
                    [](const HeldAtPeak& a, const HeldAtPeak& b) { return a.tenancy.bytes > b.tenancy.bytes; });

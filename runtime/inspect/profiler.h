@@ -42,7 +42,7 @@ class Profiler final : private Observer {
   void on_move(const Value& value) override;
   void on_evict(const Value& value) override { residents_.at(&value).is_evicted = true; }
   void on_hand_over(const Value& from, const Value& to) override;
-  void on_copy(const Value& value, Direction direction, double begins_ns, double ends_ns) override;
+  void on_copy(const Value& value, Lane lane, double begins_ns, double ends_ns) override;
   void on_wait(const Value& value, double ns) override;
   void on_leave_host(const Value& /*value*/) override { note_host_level(); }
   void on_run(const Recipe& recipe, bool first_run) override;

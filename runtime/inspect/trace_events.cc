@@ -44,7 +44,7 @@ class TraceEvents {
          {"name", name},
          {"ts", microseconds(begin_ns)},
          {"dur", microseconds(end_ns - begin_ns)},
-         {"args", {{"module", module.name}, {"pass", pass_name(module.pass)}}}},
+         {"args", {{"module", module.name}, {"pass", internal::pass_name(module.pass)}}}},
         track);
   }
 
@@ -84,9 +84,9 @@ class TraceEvents {
     BytesByKind held;
     for (const auto& [ns, change] : changes) {
       nlohmann::ordered_json counters;
-      for (size_t kind = 0; kind < kMemoryKinds; ++kind) {
+      for (size_t kind = 0; kind < internal::kMemoryKinds; ++kind) {
         held.bytes[kind] += change.bytes[kind];
-        if (change.bytes[kind] != 0) counters[kind_name(static_cast<MemoryKind>(kind))] = held.bytes[kind];
+        if (change.bytes[kind] != 0) counters[internal::kind_name(static_cast<MemoryKind>(kind))] = held.bytes[kind];
       }
       counters["total"] = held.total();
       add({{"ph", "C"}, {"name", "bytes"}, {"ts", microseconds(ns)}, {"args", counters}}, kModules);

@@ -3,12 +3,20 @@
 #include <algorithm>
 
 namespace remat::internal {
+namespace {
+
+// A step that fits has no need of the search's thread, unless it moves many blocks.
+bool is_worth_a_plan(const Step& step, double overhead_ns) {
+  if (overhead_ns == 0 || step.pressure != Step::Pressure::kFits) return overhead_ns > 0;
+  double kernels_ns = 0;
+  for (const Step::Event& event : step.events) kernels_ns += event.cost_ns;
+  return overhead_ns > kernels_ns / 200;
+}
+
+}  // namespace
 
 Autopilot::Autopilot(Engine& engine)
-    : engine_(engine),
-      residency_(engine.residency()),
-      recorder_(engine.lineage()),
-      subscription_(engine.observers(), *this) {
+    : engine_(engine), recorder_(engine.values()), subscription_(engine.observers(), *this) {
   engine.set_advisor(this);
 }
 
@@ -20,7 +28,7 @@ void Autopilot::set_enabled(bool enabled) {
 
 void Autopilot::impose(std::shared_ptr<const Plan> plan) {
   imposed_ = true;
-  recorder_.open({});
+  recorder_.open(0, {});
   take_plan(std::move(plan));
 }
 
@@ -29,7 +37,10 @@ PlacementHints Autopilot::before_call(const Call& call) {
   if (recorder_.is_open() && !imposed_ && recorder_.is_ended_by(call)) end_step();
   // It needs nothing of a plan. Gradients are added so in every micro-batch but the first, and those stay alike.
   const auto has_lineage = [](const Value* value) { return value->has_lineage; };
-  if (call.only_writes && std::none_of(call.inputs.begin(), call.inputs.end(), has_lineage)) return {};
+  if (call.only_writes && std::none_of(call.inputs.begin(), call.inputs.end(), has_lineage)) {
+    if (recorder_.is_open()) recorder_.add_write(call);
+    return {};
+  }
   if (!recorder_.is_open()) {
     if (!enabled_ || !call.replayable || (call.output_bytes.empty() && !call.allocates)) return {};
     begin_step();
@@ -39,18 +50,16 @@ PlacementHints Autopilot::before_call(const Call& call) {
   return follow();
 }
 
+// The room is what the older values leave, wherever they are now. So it is the same at the start of each step.
 void Autopilot::begin_step() {
-  const Arena& arena = residency_.arena();
-  overhead_at_start_ns_ = residency_.counters().overhead_ns;
-  if (residency_.uses_host()) {
-    // Whatever is there now can leave, but the values on their way need room too.
-    room_ = align_down(arena.capacity() - residency_.window_bytes());
-  } else {
-    room_ = residency_.is_short() ? arena.joinable_bytes() : arena.free_bytes();
-  }
-  const HostTier& host = residency_.host();
-  recorder_.open(host.is_on() ? Step::Host{host.capacity(), LinkSpeed::of(host.link()), residency_.uses_host()}
-                              : Step::Host{});
+  const Arena& arena = engine_.arena();
+  const HostTier& host = engine_.host();
+  overhead_at_start_ns_ = engine_.counters().overhead_ns;
+  const size_t away = host.live_sole_bytes();
+  const bool has_fixed_places = away == 0 && engine_.is_over_budget();
+  room_ = has_fixed_places ? arena.joinable_bytes() : arena.free_bytes() - std::min(away, arena.free_bytes());
+  recorder_.open(arena.capacity(),
+                 host.has_budget() ? Step::Host{host.budget(), LinkSpeed::of(host.link())} : Step::Host{});
 }
 
 PlacementHints Autopilot::before_allocation(size_t bytes) {
@@ -72,6 +81,8 @@ void Autopilot::on_call(const Call& call, std::span<Value* const> outputs) {
 void Autopilot::end_stage(std::span<Value* const> outputs, const Call* call) {
   if (!recorder_.is_open()) return;
   recorder_.adopt(outputs, call);
+  if (engine_.is_over_budget())
+    recorder_.raise_pressure(engine_.is_streaming() ? Step::Pressure::kStreams : Step::Pressure::kEvicts);
   if (!imposed_ && recorder_.prints().size() >= StepRecorder::kMostStages) abandon();
 }
 
@@ -100,10 +111,10 @@ void Autopilot::end_step() {
   if (!recorder_.is_open()) return;
   const bool was_planned = plan_ && plan_->stages.size() == recorder_.prints().size();
   abandon();
-  if (!residency_.is_short()) return;  // a plan might evict, and a program that fits must lose nothing
+  const double overhead_ns = engine_.counters().overhead_ns - overhead_at_start_ns_;
+  if (!was_planned && !is_worth_a_plan(recorder_.step(), overhead_ns)) return;
   try {
-    library_.observe({recorder_.step(), recorder_.prints(), room_,
-                      residency_.counters().overhead_ns - overhead_at_start_ns_, was_planned});
+    library_.observe({recorder_.step(), recorder_.prints(), room_, overhead_ns, was_planned});
   } catch (const std::exception& error) {
     library_.note_failure(error);
     set_enabled(false);  // no thread or no host memory for planning; this may be inside a tensor's destructor
@@ -121,8 +132,8 @@ void Autopilot::choose_plan() {
   entry_ = better;
   take_plan(entry_->plan);
   if (stage == 0) {
-    base_ = residency_.uses_host() ? 0 : residency_.vacate(std::min(plan_->height, room_));
-    overhead_at_start_ns_ = residency_.counters().overhead_ns;
+    base_ = plan_->pressure == Step::Pressure::kStreams ? 0 : engine_.vacate(std::min(plan_->height, room_));
+    overhead_at_start_ns_ = engine_.counters().overhead_ns;
   }
 }
 
@@ -134,21 +145,15 @@ PlacementHints Autopilot::placed(const Plan::Run& run) {
 }
 
 void Autopilot::make_way_for(const Plan::Run& run) {
-  const auto evictable = [&](uint32_t index, bool resident) {
-    Value* value = recorder_.values()[index];
-    return value != nullptr && value->resident == resident && value->is_evictable() ? value : nullptr;
-  };
-  HostTier& host = residency_.host();
+  const std::span<Value* const> values = recorder_.values();
   for (const uint32_t index : run.sends) {
-    Value* value = evictable(index, true);
-    if (value != nullptr && !value->on_host && host.can_take(*value)) host.send(value);
+    if (values[index] != nullptr) engine_.send(values[index]);
   }
   for (const uint32_t index : run.drops) {
-    if (Value* value = evictable(index, true)) residency_.evict(value);
+    if (values[index] != nullptr) engine_.evict(values[index]);
   }
   for (const Plan::Fetch& fetch : run.fetches) {
-    Value* value = evictable(fetch.value, false);
-    if (value != nullptr && value->on_host) residency_.try_to_fetch(value, placed(fetch.offset));
+    if (values[fetch.value] != nullptr) engine_.fetch(values[fetch.value], placed(fetch.offset));
   }
 }
 
@@ -157,7 +162,7 @@ PlacementHints Autopilot::follow() {
   if (!plan_) return {};
   const std::span<Value* const> values = recorder_.values();
   const size_t stage = recorder_.prints().size() - 1;
-  if (!plan_->coming_bytes.empty()) residency_.set_on_plan(true, plan_->coming_bytes[stage]);
+  if (!plan_->coming_bytes.empty()) coming_bytes_ = plan_->coming_bytes[stage];
   const std::vector<Plan::Run>& runs = plan_->stages[stage];
   for (const Plan::Run& run : runs) {
     make_way_for(run);
@@ -166,24 +171,23 @@ PlacementHints Autopilot::follow() {
     // In this step a value may have lost its lineage, and be on the host. The engine then fetches it when it is needed.
     const auto absent = std::ranges::find_if(
         outputs, [](const Value* value) { return value != nullptr && !value->resident && value->is_evictable(); });
-    if (absent != outputs.end()) engine_.runner().recompute((*absent)->producer, placed(run));
+    if (absent != outputs.end()) engine_.recompute(*absent, placed(run));
   }
-  ++residency_.counters().planned_stages;
+  engine_.count_planned_stage();
   return placed(runs.back());
 }
 
 void Autopilot::take_plan(std::shared_ptr<const Plan> plan) {
   plan_ = std::move(plan);
-  residency_.set_short(true);
-  residency_.set_on_plan(true);
+  coming_bytes_.reset();
+  if (plan_->pressure != Step::Pressure::kFits) engine_.set_over_budget();
 }
 
 void Autopilot::leave_plan() {
   if (!plan_) return;
   plan_ = nullptr;
-  residency_.set_on_plan(false);
   for (Value* value : recorder_.values()) {
-    if (value != nullptr && !value->live && value->is_evictable()) residency_.drop(value);
+    if (value != nullptr && !value->live && value->is_evictable()) engine_.drop(value);
   }
 }
 

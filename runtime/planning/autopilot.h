@@ -31,7 +31,10 @@ class Autopilot final : private Advisor, private Observer {
   void after_letting_go() override;
   void abandon() override;
   void forget_plans() override { set_enabled(enabled_); }
-  bool controls(const Value& value) const override { return plan_ && recorder_.made(value); }
+  bool controls(const Value& value) const override {
+    return plan_ && plan_->pressure != Step::Pressure::kFits && recorder_.made(value);
+  }
+  std::optional<size_t> coming_bytes() const override { return plan_ ? coming_bytes_ : std::nullopt; }
 
   void on_call(const Call& call, std::span<Value* const> outputs) override;
   void on_allocate(Value* value) override { end_stage({&value, 1}); }
@@ -50,7 +53,6 @@ class Autopilot final : private Advisor, private Observer {
   void leave_plan();
 
   Engine& engine_;
-  Residency& residency_;
   bool enabled_ = true;
   bool imposed_ = false;
   StepRecorder recorder_;
@@ -60,6 +62,7 @@ class Autopilot final : private Advisor, private Observer {
   const PlanLibrary::Entry* entry_ = nullptr;  // the plan's
   size_t base_ = 0;                            // where the plan's offsets start
   std::vector<size_t> offsets_;
+  std::optional<size_t> coming_bytes_;
   bool call_is_a_stage_ = false;
   PlanLibrary library_;
   Subscription subscription_;

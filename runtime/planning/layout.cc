@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <set>
 
 namespace remat::internal {
 
@@ -18,37 +17,45 @@ Layout::Layout(const Dataflow& flow, const std::vector<Recomputation>& recomputa
   for (uint32_t op = 0; op < flow.ops.size(); ++op) runs_.push_back({op, op});
   std::sort(runs_.begin(), runs_.end());
   planned_.resize(runs_.size() + 1);
-  for (const Trip& trip : flow.trips) {
-    const uint32_t back = index_of({trip.back_at, 0});
-    const uint32_t away = index_of({trip.away_from, 0});
-    const uint32_t producer = flow.values[trip.value].producer;
-    planned_[index_of({producer, producer}) + 1].sends.push_back(trip.value);
-    planned_[away].drops.push_back(trip.value);
-    absences_[trip.value] = {away, request({back, planned_[back].fetches.size(), true}, flow.values[trip.value].bytes)};
-    planned_[back].fetches.push_back({trip.value, PlacementHint::kAnywhere});
+  for (const Offload& offload : flow.offloads) {
+    const uint32_t back = index_of({offload.back_at, 0});
+    const uint32_t away = index_of({offload.away_from, 0});
+    const uint32_t producer = flow.values[offload.value].producer;
+    planned_[index_of({producer, producer}) + 1].sends.push_back(offload.value);
+    planned_[away].drops.push_back(offload.value);
+    absences_[offload.value] = {away,
+                                request({back, planned_[back].fetches.size(), true}, flow.values[offload.value].bytes)};
+    planned_[back].fetches.push_back({offload.value, PlacementHint::kAnywhere});
   }
   for (Plan::Run& run : planned_) std::sort(run.sends.begin(), run.sends.end());
   for (uint32_t index = 0; index < runs_.size(); ++index) describe(index);
 }
 
-std::vector<size_t> Layout::coming_bytes(double ahead_ns) const {
+std::vector<int64_t> Layout::levels_by_run() const {
   std::vector<int64_t> levels(runs_.size() + 1);
   for (const Interval& interval : intervals_) {
     levels[interval.first] += interval.bytes;
     levels[interval.last + 1] -= interval.bytes;
   }
   std::partial_sum(levels.begin(), levels.end(), levels.begin());
+  return levels;
+}
+
+std::vector<size_t> Layout::levels() const {
+  const std::vector<int64_t> by_run = levels_by_run();
+  std::vector<size_t> levels(flow_.ops.size());
+  for (size_t run = 0; run < runs_.size(); ++run)
+    levels[runs_[run].stage] = std::max(levels[runs_[run].stage], static_cast<size_t>(by_run[run]));
+  return levels;
+}
+
+std::vector<size_t> Layout::coming_bytes(double ns_per_byte) const {
+  const std::vector<int64_t> levels = levels_by_run();
   std::vector<size_t> coming(flow_.ops.size());
-  std::multiset<int64_t> in_sight;
-  double sight_ns = 0;
-  for (size_t run = 0, end = 0; run < runs_.size(); ++run) {
-    for (; end < runs_.size() && (end == run || sight_ns < ahead_ns); ++end) {
-      in_sight.insert(levels[end]);
-      sight_ns += flow_.ops[runs_[end].op].cost_ns;
-    }
-    coming[runs_[run].stage] = std::max(coming[runs_[run].stage], static_cast<size_t>(*in_sight.rbegin()));
-    in_sight.erase(in_sight.find(levels[run]));
-    sight_ns -= flow_.ops[runs_[run].op].cost_ns;
+  int64_t ahead = 0;
+  for (size_t run = runs_.size(); run-- > 0;) {
+    ahead = std::max(levels[run], ahead - static_cast<int64_t>(flow_.ops[runs_[run].op].cost_ns / ns_per_byte));
+    coming[runs_[run].stage] = static_cast<size_t>(ahead - levels[run]);
   }
   return coming;
 }
@@ -63,6 +70,7 @@ Plan Layout::to_plan(const Packing& packing, size_t room) const {
     place = offset == Packing::kUnplaced ? PlacementHint::kAnywhere : static_cast<size_t>(offset);
   }
   Plan plan{.stages = std::vector<std::vector<Plan::Run>>(flow_.ops.size()),
+            .pressure = flow_.pressure,
             .room = room,
             .height = room - flow_.reserve_bytes};
   for (size_t index = 0; index < runs_.size(); ++index)
@@ -100,7 +108,7 @@ void Layout::describe(uint32_t index) {
       interval = absence->interval_after;
     }
     intervals_[interval].last = index_of(schedule_.end_of_instance(value, run));
-    planned_[intervals_[interval].last + 1].drops.push_back(value);
+    if (flow_.pressure != Step::Pressure::kFits) planned_[intervals_[interval].last + 1].drops.push_back(value);
   }
   if (op.workspace_bytes > 0) request({index, planned.output_count, false}, op.workspace_bytes);
 }

@@ -14,8 +14,10 @@ class Layout {
 
   const Schedule& schedule() const { return schedule_; }
   const std::vector<Interval>& intervals() const { return intervals_; }
-  // By stage, the most bytes at once from its start until `ahead_ns` after its end.
-  std::vector<size_t> coming_bytes(double ahead_ns) const;
+  // By stage, the most bytes at once.
+  std::vector<size_t> levels() const;
+  // By stage, how much more than at its start it will take, less what a link of that speed can send away by then.
+  std::vector<size_t> coming_bytes(double ns_per_byte) const;
   Plan to_plan(const Packing& packing, size_t room) const;
 
  private:
@@ -25,7 +27,7 @@ class Layout {
     size_t slot;
     bool is_fetch;
   };
-  // A trip splits its value's first instance in two intervals.
+  // An offload splits its value's first instance in two intervals.
   struct Absence {
     uint32_t first_run;
     size_t interval_after;
@@ -33,6 +35,7 @@ class Layout {
 
   size_t request(Request request, int64_t bytes);
   uint32_t index_of(Recomputation run) const;
+  std::vector<int64_t> levels_by_run() const;
   void describe(uint32_t index);
 
   const Dataflow& flow_;

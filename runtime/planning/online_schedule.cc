@@ -33,7 +33,7 @@ std::vector<Recomputation> online_schedule(const Step& step, const Dataflow& flo
   RunLog log;
   Memory memory;
   Engine engine(memory, room);
-  engine.residency().set_short(true);
+  engine.set_over_budget();
   engine.set_depth_limit(UINT32_MAX);  // the step says where lineage ends
   Player player(engine, step, [&](size_t /*event*/) { return std::make_unique<LoggedOp>(log); });
   uint32_t stages = 0;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <remat/runtime/planning/step.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -26,9 +28,11 @@ struct Plan {
 
   // Each stage's recomputations, then its own run.
   std::vector<std::vector<Run>> stages;
-  size_t room = 0;    // what it was made for
-  size_t height = 0;  // its offsets lie in [0, height); small values go above
-  // Beside streamed values there are no offsets. This is then, by stage, the most that its own values will soon take.
+  Step::Pressure pressure = Step::Pressure::kEvicts;  // of the step that it was made for
+  size_t room = 0;                                    // and that step's
+  size_t height = 0;                                  // its offsets lie in [0, height); small values go above
+  // Weights that are streamed come and go all over the arena, so a plan beside them has no offsets. It has, by stage,
+  // the bytes of theirs that must be ready to leave, if the link is to keep up with the growth of its own.
   std::vector<size_t> coming_bytes{};
   double overhead_ns = 0;  // in recomputations, moves and stalls, when the engine followed it
 };

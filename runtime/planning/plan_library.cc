@@ -103,7 +103,6 @@ const PlanLibrary::Entry* PlanLibrary::find_relative(const std::vector<Fingerpri
 }
 
 void PlanLibrary::observe(const Sighting& sighting) {
-  if (sighting.overhead_ns == 0 && !sighting.was_planned) return;
   const Fingerprint whole = sighting.prints.back();
   const auto last_relative = std::find_if(recent_.rbegin(), recent_.rend(),
                                           [&](const Fingerprint& seen) { return seen.structure == whole.structure; });

@@ -1,5 +1,9 @@
-// Chooses recomputations for a limit, then places the blocks. Blocks that do not pack are placed by moving others, so
-// a lower limit can be the faster one: several are tried.
+// One search serves every step. It chooses the recomputations for a *limit* on the step's own bytes, lays the result
+// out, and judges it by playing it on the engine. Only the limits that it tries differ:
+//
+//     the room                     and a little less if the blocks do not pack, since those are placed by moves
+//     the room, and more           by what the link can carry away and bring back with no stall (offloads.h)
+//     shares of the whole arena    if the weights are streamed: the rest holds weights, which then need no fetch
 #include <remat/runtime/planning/planner.h>
 
 #include <remat/allocator/score.h>
@@ -7,9 +11,9 @@
 #include <remat/runtime/planning/annealer.h>
 #include <remat/runtime/planning/autopilot.h>
 #include <remat/runtime/planning/layout.h>
+#include <remat/runtime/planning/offloads.h>
 #include <remat/runtime/planning/online_schedule.h>
 #include <remat/runtime/planning/player.h>
-#include <remat/runtime/planning/trips.h>
 
 #include <algorithm>
 #include <cmath>
@@ -25,22 +29,28 @@ constexpr int kRounds = 5;
 constexpr int kRungs = 5;
 constexpr uint64_t kWorkOfALongSearch = 8;  // in short ones
 constexpr double kRungRatio = 1.025;
+constexpr double kShareRatio = 0.8;
 
-std::optional<double> overhead_when_followed(const Step& step, const Plan& plan) {
-  Memory memory;
-  ModelledLink link(step.host.link);
-  Engine engine(memory, plan.room);
-  engine.set_host_capacity(link, step.host.bytes);
+// Weights are fetched ahead only once their order is known, and lie as they will only after a round of that.
+std::optional<double> overhead_when_followed(const Step& step, const Plan& plan) try {
+  const bool streams = step.pressure == Step::Pressure::kStreams;
+  ModelledMemory memory(step.host.link);
+  Engine engine(memory, streams ? step.capacity : plan.room);
+  engine.set_host_budget(step.host.bytes);
   engine.set_depth_limit(UINT32_MAX);  // the step says where lineage ends
   Autopilot autopilot(engine);
-  autopilot.impose(std::make_shared<Plan>(plan));
   Player player(engine, step);
-  try {
+  const auto shared = std::make_shared<Plan>(plan);
+  double before_ns = 0;
+  for (int round = 0; round < (streams ? 3 : 1); ++round) {
+    player.release_all();
+    autopilot.impose(shared);
+    before_ns = engine.counters().overhead_ns;
     for (size_t event = 0; event < step.events.size(); ++event) player.play(event);
-  } catch (const OutOfMemory&) {
-    return std::nullopt;
   }
-  return engine.residency().uses_host() ? std::nullopt : std::optional(engine.counters().overhead_ns);
+  return engine.counters().overhead_ns - before_ns;
+} catch (const OutOfMemory&) {
+  return std::nullopt;
 }
 
 // Near the smallest budget, searches end far apart, so several short ones compete. One starts from what the score does,
@@ -84,135 +94,109 @@ double work_for(const Dataflow& flow, double effort) {
   return effort * std::min(kMostWork, kWorkPerOp * static_cast<double>(flow.ops.size()));
 }
 
-// What it leaves behind without lineage, as gradients, goes to the host like the rest, and takes none of its room.
-Step without_what_it_leaves(Step step) {
-  for (Step::ValueFacts& facts : step.values) {
-    if (facts.lost_lineage_at != Step::kNever && facts.released_at == Step::kNever) facts.bytes = kAlignment;
-  }
-  for (Step::Event& event : step.events) {
-    if (event.output_count > 0 && step.values[event.first_output].bytes == kAlignment) event.overwritten_input = -1;
-  }
-  return step;
+void keep_better(std::optional<Plan>& best, std::optional<Plan> other) {
+  if (other && (!best || other->overhead_ns < best->overhead_ns)) best = std::move(other);
 }
 
-// Streamed values come and go all over the arena, so a step beside them gets no offsets. It leaves some holes instead.
-constexpr size_t kBytesPerHole = 24;
-
-size_t without_holes(size_t bytes) { return align_down(bytes - bytes / kBytesPerHole); }
-
-int64_t space_between_holes(const Dataflow& flow, size_t bytes) {
-  return static_cast<int64_t>(without_holes(bytes)) - static_cast<int64_t>(flow.reserve_bytes);
-}
-
-struct OwnShare {
-  size_t bytes;
-  std::optional<Annealer::Result> schedule{};  // one that fits it, unless the share is the whole room
-};
-
-// Room that the step's own values leave holds streamed ones, which then need no fetch. That is worth more
-// recomputation for as long as the fetches take longer than the kernels that they run beside.
-OwnShare own_share_of(size_t room, const Step& step, const Dataflow& flow, uint64_t work, const std::stop_token& stop) {
-  constexpr double kOverlap = 0.9;
-  constexpr double kShrink = 0.8;
-  double compute_ns = 0;
-  for (const Dataflow::Op& op : flow.ops) compute_ns += op.cost_ns;
-  const auto stall_ns = [&](size_t own, double recompute_ns) {
-    const double held = static_cast<double>(room - own) / static_cast<double>(step.streamed.bytes + 1);
-    const double fetch_ns = static_cast<double>(step.streamed.visited_bytes) * (1 - held) * step.host.link.ns_per_byte;
-    return std::max(fetch_ns - kOverlap * (compute_ns + recompute_ns), 0.0);
-  };
-  OwnShare best{room};
-  double best_ns = kInfinity;
-  for (size_t own = room; space_between_holes(flow, own) > 0 && stall_ns(best.bytes, 0) > 0;
-       own = align_down(static_cast<size_t>(kShrink * static_cast<double>(own)))) {
-    std::optional<Annealer::Result> found = Annealer(flow, {}, 0).search(space_between_holes(flow, own), work, 1, stop);
-    const double total_ns = found ? found->cost_ns + stall_ns(own, found->cost_ns) : kInfinity;
-    if (total_ns >= best_ns) break;
-    best = {own, std::move(found)};
-    best_ns = total_ns;
-  }
-  return best;
-}
-
-std::optional<Plan> plan_beside_streams(const Step& whole, size_t room, double effort, const std::stop_token& stop) {
-  const Step step = without_what_it_leaves(whole);
-  const Dataflow flow(step, room);
-  if (space_between_holes(flow, room) <= 0) return std::nullopt;
-  const auto work = static_cast<uint64_t>(kShortSearch * work_for(flow, effort));
-  OwnShare own = own_share_of(room, step, flow, work, stop);
-  const int64_t space = space_between_holes(flow, own.bytes);
-  const std::vector<Recomputation> start =
-      best_start(flow, online_schedule(step, flow, without_holes(own.bytes), stop), space, work, stop);
-  std::optional<Annealer::Result> found = Annealer(flow, start, 0).search(space, 4 * work, 1, stop);
-  // On a slow link the share is near the smallest that works, where a second search may not have the first one's luck.
-  if (own.schedule && (!found || own.schedule->cost_ns < found->cost_ns)) found = std::move(own.schedule);
-  if (!found) return std::nullopt;
-  const Layout layout(flow, found->recomputations);
-  Plan plan = layout.to_plan({std::vector(layout.intervals().size(), Packing::kUnplaced)}, room);
-  // Time enough to send away an eighth of the room.
-  plan.coming_bytes = layout.coming_bytes(static_cast<double>(room) / 8 * step.host.link.ns_per_byte);
-  for (size_t& bytes : plan.coming_bytes) bytes += bytes / kBytesPerHole;
-  plan.overhead_ns = found->cost_ns;
-  return plan;
-}
-
-// One step's search, in a room that nothing else comes into.
 class Search {
  public:
   Search(const Step& step, size_t room, double effort, const std::stop_token& stop, const Plan* relative)
       : step_(step), flow_(step, room), room_(room), work_(work_for(flow_, effort)), stop_(stop), relative_(relative) {}
 
-  bool has_space() const { return flow_.reserve_bytes < room_; }
-  std::optional<Plan> without_trips() const { return refine(flow_, start_within(0)); }
+  std::optional<Plan> run() const {
+    if (flow_.reserve_bytes >= room_) return std::nullopt;
+    if (step_.pressure == Step::Pressure::kFits) return judge(flow_, {}).plan;
+    if (step_.pressure == Step::Pressure::kStreams) return in_best_share();
+    // Both are made, so that a host budget never gives a worse plan.
+    std::future<std::optional<Plan>> other;
+    if (step_.host.bytes > 0) other = std::async([&] { return with_offloads(); });
+    std::optional<Plan> best = refine(flow_, start_within(space()), space());
+    if (other.valid()) keep_better(best, other.get());
+    return best;
+  }
 
-  // Trips are chosen for a schedule that counts on all that the link can carry. More recomputations then make up for
+ private:
+  struct Verdict {
+    std::optional<Plan> plan;
+    bool is_packed;
+  };
+
+  int64_t space() const { return static_cast<int64_t>(room_ - flow_.reserve_bytes); }
+  uint64_t share(double part) const { return static_cast<uint64_t>(work_ * part); }
+
+  // Offloads are chosen for a schedule that counts on all that the link can carry. More recomputations then make up for
   // what they fall short by. Near the smallest budget that can fail, and then it counts on less.
-  std::optional<Plan> with_trips() const {
+  std::optional<Plan> with_offloads() const {
     const int64_t most = most_bytes_away(flow_, step_.host);
     for (const int64_t hoped : {most, most / 3}) {
-      const Layout hopeful(flow_, start_within(hoped));
+      const Layout hopeful(flow_, start_within(space() + hoped));
       Dataflow flow = flow_;
-      flow.take_trips(choose_trips(flow_, hopeful, space(), step_.host, stop_));
-      if (flow.trips.empty()) break;
-      if (std::optional<Plan> plan = refine(flow, hopeful.schedule().recomputations())) return plan;
+      flow.take_offloads(choose_offloads(flow_, hopeful, space(), step_.host, stop_));
+      if (flow.offloads.empty()) break;
+      if (std::optional<Plan> plan = refine(flow, hopeful.schedule().recomputations(), space())) return plan;
     }
     return std::nullopt;
   }
 
- private:
-  int64_t space() const { return static_cast<int64_t>(room_ - flow_.reserve_bytes); }
-  uint64_t share(double part) const { return static_cast<uint64_t>(work_ * part); }
+  // Each smaller share starts from the last one's schedule. It ends when the recomputations alone cost more than the
+  // best plan's whole overhead.
+  std::optional<Plan> in_best_share() const {
+    std::optional<Plan> best;
+    std::vector<Recomputation> start = start_within(space());
+    std::vector<Recomputation> best_start = start;
+    int64_t best_limit = space();
+    for (int64_t limit = space(); !stop_.stop_requested();) {
+      const std::optional<Annealer::Result> found =
+          Annealer(flow_, start, 0).search(limit, share(kShortSearch), 1, stop_);
+      if (!found || (best && found->cost_ns >= best->overhead_ns)) break;
+      start = found->recomputations;
+      std::optional<Plan> plan = judge(flow_, start).plan;
+      if (plan && (!best || plan->overhead_ns < best->overhead_ns)) {
+        best = std::move(plan);
+        best_start = start;
+        best_limit = limit;
+      }
+      limit = static_cast<int64_t>(kShareRatio * static_cast<double>(found->peak_bytes));
+      if (limit == 0) break;
+    }
+    keep_better(best, refine(flow_, best_start, best_limit));
+    return best;
+  }
 
-  std::vector<Recomputation> start_within(int64_t extra_bytes) const {
-    const int64_t limit = space() + extra_bytes;
+  std::vector<Recomputation> start_within(int64_t limit) const {
     if (relative_ != nullptr) {
       const uint64_t work = kWorkOfALongSearch * share(kShortSearch);
       if (auto adapted = adapt(*relative_, flow_, limit, work, stop_)) return std::move(adapted->recomputations);
     }
-    const size_t room = room_ + align_down(static_cast<size_t>(extra_bytes));
+    const size_t room = align_down(static_cast<size_t>(limit) + flow_.reserve_bytes);
     return best_start(flow_, online_schedule(step_, flow_, room, stop_), limit, share(kShortSearch), stop_);
   }
 
-  std::optional<Plan> refine(const Dataflow& flow, const std::vector<Recomputation>& start) const {
+  std::optional<Plan> refine(const Dataflow& flow, const std::vector<Recomputation>& start, int64_t limit) const {
     Annealer annealer(flow, start, 0);
     std::optional<Plan> best;
-    int64_t limit = space();
     for (int round = 0; round < kRounds && !stop_.stop_requested(); ++round) {
       const std::optional<Annealer::Result> found =
           annealer.search(limit, share(round == 0 ? 0.15 : 0.06), round == 0 ? 1 : 0.5, stop_);
       if (!found || (best && found->cost_ns >= best->overhead_ns)) break;
-      const Layout layout(flow, found->recomputations);
-      const Packing packing = pack(layout.intervals(), space(), share(0.04), stop_);
-      Plan plan = layout.to_plan(packing, room_);
-      const std::optional<double> overhead = overhead_when_followed(step_, plan);
-      if (overhead && (!best || *overhead < best->overhead_ns)) {
-        plan.overhead_ns = *overhead;
-        best = std::move(plan);
-      }
-      if (packing.unplaced_bytes == 0) break;
+      Verdict verdict = judge(flow, found->recomputations);
+      keep_better(best, std::move(verdict.plan));
+      if (verdict.is_packed) break;
       limit = std::min(limit, found->peak_bytes) - space() / 200 * (round + 1);
     }
     return best;
+  }
+
+  Verdict judge(const Dataflow& flow, const std::vector<Recomputation>& recomputations) const {
+    const Layout layout(flow, recomputations);
+    const bool streams = step_.pressure == Step::Pressure::kStreams;
+    const Packing packing = streams ? Packing{std::vector(layout.intervals().size(), Packing::kUnplaced)}
+                                    : pack(layout.intervals(), space(), share(0.04), stop_);
+    Plan plan = layout.to_plan(packing, room_);
+    if (streams) plan.coming_bytes = layout.coming_bytes(step_.host.link.ns_per_byte);
+    const std::optional<double> overhead_ns = overhead_when_followed(step_, plan);
+    plan.overhead_ns = overhead_ns.value_or(kInfinity);
+    return {overhead_ns ? std::optional(std::move(plan)) : std::nullopt, packing.unplaced_bytes == 0};
   }
 
   const Step& step_;
@@ -227,16 +211,8 @@ class Search {
 
 std::optional<Plan> make_plan(const Step& step, size_t room, double effort, const std::stop_token& stop,
                               const Plan* relative) {
-  if (step.host.streams) return plan_beside_streams(step, room, effort, stop);
-  const Search search(step, room, effort, stop, relative);
-  if (!search.has_space()) return std::nullopt;
-  if (step.host.bytes == 0) return search.without_trips();
-  // Both are made, so that a host budget never gives a worse plan.
-  std::future<std::optional<Plan>> other = std::async([&] { return search.with_trips(); });
-  std::optional<Plan> plain = search.without_trips();
-  std::optional<Plan> travelling = other.get();
-  return travelling && (!plain || travelling->overhead_ns < plain->overhead_ns) ? std::move(travelling)
-                                                                                : std::move(plain);
+  if (step.pressure == Step::Pressure::kStreams) room = align_down(step.capacity - transit_bytes_in(step.capacity));
+  return Search(step, room, effort, stop, relative).run();
 }
 
 }  // namespace remat::internal

@@ -13,9 +13,12 @@ class Player {
   // Makes the task for the event with this index.
   using MakeTask = std::function<std::unique_ptr<Task>(size_t)>;
 
+  // If the step streams its weights, and the engine has a host budget, it allocates them.
   Player(Engine& engine, const Step& step, MakeTask make_task = {});
 
   void play(size_t event_index, const char* name = "");
+  // Releases what the step has left, so that it can be played again.
+  void release_all();
   // Null unless it is live.
   Value* value(uint32_t index) const { return values_[index]; }
 
@@ -24,7 +27,9 @@ class Player {
   const Step& step_;
   MakeTask make_task_;
   std::vector<Value*> values_;
+  std::vector<Value*> weights_;
   std::vector<Value*> inputs_;
+  std::vector<Value*> state_;
   std::vector<size_t> output_bytes_;
 };
 

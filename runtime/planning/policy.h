@@ -3,7 +3,6 @@
 #include <remat/runtime/planning/autopilot.h>
 
 #include <string>
-#include <utility>
 
 namespace remat::internal {
 
@@ -19,10 +18,6 @@ class Policy {
   const std::string& name() const { return name_; }
   // A replay cannot call a user's score.
   std::string name_for_replay() const { return name_ == kCustom ? "dtr" : name_; }
-  // Call before each op. A forward pass that follows a backward one begins a new step.
-  void note_direction(bool is_backward) {
-    if (std::exchange(was_backward_, is_backward) && !is_backward) end_step();
-  }
   void end_step() { autopilot_.end_step(); }
   PlanLibrary& plans() { return autopilot_.library(); }
 
@@ -32,7 +27,6 @@ class Policy {
   Engine& engine_;
   Autopilot autopilot_;
   std::string name_ = "auto";
-  bool was_backward_ = false;
 };
 
 }  // namespace remat::internal

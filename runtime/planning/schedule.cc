@@ -32,12 +32,12 @@ Schedule::Schedule(const Dataflow& flow)
     for (const uint32_t input : flow.ops[op].inputs) uses_[input].push_back({op, op});
     for (const uint32_t output : flow.ops[op].outputs) output_bytes_[op] += flow.values[output].bytes;
   }
-  for (const Trip& trip : flow.trips) {
+  for (const Offload& offload : flow.offloads) {
     // It counts as held throughout, and its room as given back meanwhile.
-    const Run back{trip.back_at, trip.back_at};
-    uses_[trip.value].insert(first_not_before(uses_[trip.value], back), back);
-    free_after({trip.away_from - 1, trip.away_from - 1}, flow.values[trip.value].bytes);
-    free_after({trip.back_at - 1, trip.back_at - 1}, -flow.values[trip.value].bytes);
+    const Run back{offload.back_at, offload.back_at};
+    uses_[offload.value].insert(first_not_before(uses_[offload.value], back), back);
+    free_after({offload.away_from - 1, offload.away_from - 1}, flow.values[offload.value].bytes);
+    free_after({offload.back_at - 1, offload.back_at - 1}, -flow.values[offload.value].bytes);
   }
   for (uint32_t value = 0; value < flow.values.size(); ++value) {
     const Dataflow::Value& facts = flow.values[value];
@@ -71,8 +71,8 @@ Schedule::Run Schedule::end_of_instance(uint32_t value, Run position) const {
 
 bool Schedule::is_in_place(Run run) const {
   const uint32_t old = flow_.ops[run.op].overwritten;
-  return old != Step::kNever && flow_.ops[flow_.values[old].producer].can_run_again_at(run.stage) &&
-         end_of_instance(old, run) == run;
+  return old != Step::kNever && end_of_instance(old, run) == run &&
+         (flow_.pressure == Step::Pressure::kFits || flow_.ops[flow_.values[old].producer].can_run_again_at(run.stage));
 }
 
 bool Schedule::is_useful(Run run) const {
@@ -110,7 +110,7 @@ void Schedule::add(Run run) {
   for (const uint32_t input : flow_.ops[run.op].inputs) {
     edit_uses(input, run, [&](Runs& uses, auto at) { uses.insert(at, run); });
   }
-  cost_ns_ += flow_.ops[run.op].cost_ns;
+  cost_ns_ += flow_.cost_ns(run);
   work_ += kWorkPerEdit + slots.size();
 }
 
@@ -126,7 +126,7 @@ void Schedule::remove(Run run) {
   recomputations_.pop_back();
   slots_[run.stage].erase(&removed);
   mark_stale(run.stage);
-  cost_ns_ -= flow_.ops[run.op].cost_ns;
+  cost_ns_ -= flow_.cost_ns(run);
   work_ += kWorkPerEdit + slots_[run.stage].size();
 }
 

@@ -13,14 +13,17 @@ bool keeps_inputs(const Call& call) { return call.allocates ? call.replayable : 
 
 }  // namespace
 
-void StepRecorder::open(const Step::Host& host) {
+void StepRecorder::open(size_t capacity, const Step::Host& host) {
   open_ = true;
   ++serial_;
   step_.events.clear();
   step_.inputs.clear();
   step_.values.clear();
+  step_.weight_uses.clear();
+  step_.weight_bytes.clear();
+  step_.capacity = capacity;
   step_.host = host;
-  step_.streamed = {};
+  step_.pressure = Step::Pressure::kFits;
   values_.clear();
   prints_.clear();
   live_bytes_ = most_live_bytes_ = 0;
@@ -36,7 +39,6 @@ void StepRecorder::add_run(const Call& call) {
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     load += call.inputs[i]->bytes;
     if (!made(*call.inputs[i])) {
-      count_visit(*call.inputs[i]);
       if (keeps_inputs(call)) {
         marks_[*call.inputs[i]].step = serial_;
         marks_[*call.inputs[i]].index = Step::kNever;
@@ -46,19 +48,32 @@ void StepRecorder::add_run(const Call& call) {
     if (static_cast<int>(i) == call.overwritten_input) event.overwritten_input = static_cast<int>(event.input_count);
     step_.add_input(index_of(*call.inputs[i]));
   }
-  for (const Value* value : call.state) count_visit(*value);
+  add_weight_uses(call);
   if (!call.allocates) {
     for (const size_t bytes : call.output_bytes) step_.add_output(block_bytes(bytes));
   }
   finish_stage(call.name, load);
 }
 
-void StepRecorder::count_visit(const Value& value) {
-  if (!step_.host.streams || value.has_lineage) return;
-  Mark& mark = marks_[value];
-  mark.visits = std::exchange(mark.visited_in, serial_) == serial_ ? mark.visits + 1 : 1;
-  if (mark.visits == 1) step_.streamed.bytes += value.bytes;
-  if (mark.visits <= 2) step_.streamed.visited_bytes += value.bytes;
+void StepRecorder::add_write(const Call& call) {
+  if (step_.host.bytes == 0) return;
+  step_.add_event(Step::Kind::kWrite).cost_ns = call.cost_ns;
+  add_weight_uses(call);
+}
+
+void StepRecorder::add_weight_uses(const Call& call) {
+  if (step_.host.bytes == 0) return;
+  for (const bool is_written : {false, true}) {
+    for (const Value* value : is_written ? call.state : call.inputs) {
+      if (value->has_lineage || value->is_external() || made(*value)) continue;
+      Mark& mark = marks_[*value];
+      if (std::exchange(mark.weight_in, serial_) != serial_) {
+        mark.weight = static_cast<uint32_t>(step_.weight_bytes.size());
+        step_.weight_bytes.push_back(value->bytes);
+      }
+      step_.add_weight_use({mark.weight, is_written});
+    }
+  }
 }
 
 void StepRecorder::add_allocation(size_t bytes) {

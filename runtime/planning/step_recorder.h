@@ -23,10 +23,10 @@ class StepRecorder {
   static constexpr size_t kTinyBytes = 1024;
   static constexpr uint32_t kMostStages = 1 << 16;
 
-  explicit StepRecorder(Lineage& lineage) : marks_(lineage.values()) {}
+  explicit StepRecorder(Slots<Value>& values) : marks_(values) {}
 
   bool is_open() const { return open_; }
-  void open(const Step::Host& host);
+  void open(size_t capacity, const Step::Host& host);
   void close() { open_ = false; }
 
   // Each begins a stage.
@@ -34,6 +34,9 @@ class StepRecorder {
   void add_allocation(size_t bytes);
   // False, adding nothing, if the read is no part of the step.
   bool add_read(std::span<Value* const> values);
+  // For a call that is no stage, since it only writes.
+  void add_write(const Call& call);
+  void raise_pressure(Step::Pressure pressure) { step_.pressure = std::max(step_.pressure, pressure); }
   // The values that the current stage made, and its call if it has one.
   void adopt(std::span<Value* const> outputs, const Call* call = nullptr);
 
@@ -54,14 +57,14 @@ class StepRecorder {
 
  private:
   struct Mark {
-    uint64_t step = 0;   // the last one that made or read the value
-    uint32_t index = 0;  // among that step's values; kNever if it outlives steps, as a weight does
-    uint64_t visited_in = 0;
-    uint32_t visits = 0;
+    uint64_t step = 0;       // the last one that made or read the value
+    uint32_t index = 0;      // among that step's values; kNever if it outlives steps, as a weight does
+    uint64_t weight_in = 0;  // the last step that had it among its weights
+    uint32_t weight = 0;
   };
 
   uint32_t index_of(const Value& value) const { return marks_[value].index; }
-  void count_visit(const Value& value);
+  void add_weight_uses(const Call& call);
   void finish_stage(const char* name, size_t load);
 
   PerValue<Mark> marks_;

@@ -64,7 +64,7 @@ TraceRecorder::CostOf settled_costs(Context& context) { return context.ledger().
 std::optional<Forecast> forecast_of(const TraceRecorder& recorder, Context& context) {
   const auto trace = std::make_shared<Trace>(recorder.trace(settled_costs(context)));
   if (trace->op_count() == 0) return std::nullopt;
-  return Forecast(trace, context.policy().name_for_replay(), context.engine().residency().host().capacity());
+  return Forecast(trace, context.policy().name_for_replay(), context.engine().host().budget());
 }
 
 }  // namespace remat::internal

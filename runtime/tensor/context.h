@@ -1,11 +1,7 @@
 #pragma once
 
 #include <remat/base/error.h>
-#include <remat/device/backend.h>
-#include <remat/runtime/account/labels.h>
-#include <remat/runtime/account/op_ledger.h>
-#include <remat/runtime/account/stats.h>
-#include <remat/runtime/planning/policy.h>
+#include <remat/runtime/driver/driver.h>
 #include <remat/runtime/tensor/device_lock.h>
 #include <remat/runtime/tensor/fusion/deferral.h>
 
@@ -24,7 +20,7 @@ struct DebugOptions {
 };
 
 // All that one device owns. Hold lock() around every other call.
-class Context final : private Memory {
+class Context final : public Driver {
  public:
   Context(Device device, std::unique_ptr<Backend> backend);
   explicit Context(Device device) : Context(device, make_backend(device)) {}
@@ -41,23 +37,15 @@ class Context final : private Memory {
   std::unique_lock<DeviceMutex> lock();
 
   Device device() const { return device_; }
-  Backend& backend() { return *backend_; }
-  Engine& engine() { return engine_; }
-  Policy& policy() { return policy_; }
-  Labels& labels() { return labels_; }
-  OpLedger& ledger() { return ledger_; }
   Deferral& deferral() { return deferral_; }
   DebugOptions& debug() { return debug_; }
-  std::byte* address(size_t offset) const { return backend_->base() + offset; }
+  std::byte* address(size_t offset) const { return backend().base() + offset; }
 
-  std::optional<size_t> budget() const { return budget_; }
   void set_budget(std::optional<size_t> budget);
   void set_host_budget(size_t bytes);
   void release_free_pages();
-  // Something that the statistics should tell the user. Only the first few are kept, once each.
-  void add_note(std::string note);
-  Stats stats();
-  void reset_stats();
+  Stats stats() { return Driver::stats(device_.str()); }
+  using Driver::reset_stats;
 
   // A value without lineage, for bytes from elsewhere. `holder` outlives its release.
   Value* allocate(size_t bytes, const Shaped& holder);
@@ -65,29 +53,11 @@ class Context final : private Memory {
   void check_guard(const std::byte* block, size_t used_bytes);
 
  private:
-  void commit(size_t offset, size_t bytes) override;
-  void copy(size_t to, size_t from, size_t bytes) override;
   void discard(size_t offset, size_t bytes) override;
-  void download(std::byte* host, size_t from, size_t bytes) override;
-  void upload(size_t to, const std::byte* host, size_t bytes) override;
-  bool can_offload() const override { return device_.is_remat(); }
-  double copy_ns(size_t bytes) const override;
-  double download_ns(size_t bytes) const override;
-  double free_copies_ns() const override { return device_.is_cuda() ? Memory::free_copies_ns() : 0; }
 
   DeviceMutex mutex_;
   Device device_;
-  std::unique_ptr<Backend> backend_;
-  std::unique_ptr<Link> link_;  // made when first needed
-  std::optional<size_t> budget_;
-  size_t host_budget_ = 0;
   DebugOptions debug_;
-  std::vector<std::string> notes_;
-  uint64_t graphed_before_reset_ = 0;
-  Engine engine_;
-  Policy policy_{engine_};
-  Labels labels_{engine_};
-  OpLedger ledger_{engine_};
   // A CPU is bound by arithmetic, so it has nothing to gain.
   Deferral deferral_{*this, device_.is_cuda() ? Deferral::kUsualLeastElements : Deferral::kOff};
 };

@@ -95,29 +95,30 @@ Values submit_task(Context& context, std::unique_ptr<OpTask> task, Call call, Pa
     call.signature = task->record().signature();
     call.cost_ns = task->record().cost_ns();
     call.replayable = call.replayable && context.device().is_remat() && task->op().is_deterministic();
+    call.only_writes = call.may_wait = task->op().may_wait();
     call.may_run_on_host = task->op().may_run_on_host();
     call.task = std::move(task);
-    context.policy().note_direction(pass == Pass::kBackward);
+    context.note_pass(pass);
     Values outputs = context.engine().execute(std::move(call));
     if (context.debug().evict_after_each_op) context.engine().evict_all();
     return outputs;
   });
 }
 
-size_t Problem::luxury_bytes() const {
+size_t Problem::optional_workspace_bytes() const {
   Engine& engine = context.engine();
   return std::min(engine.arena().capacity() / 32,
-                  engine.residency().is_short() ? spare_bytes() : room_beside(engine.live_bytes(), *this));
+                  engine.is_over_budget() ? spare_bytes() : room_beside(engine.live_bytes(), *this));
 }
 
 size_t Problem::spare_bytes() const {
   Engine& engine = context.engine();
-  // Debts would give way to all that a plain device has room for.
-  size_t held = std::min(engine.residency().unevictable_bytes() + evictable_input_bytes, engine.live_bytes());
-  if (engine.residency().uses_host()) {
+  // Retained inputs would give way to all that a plain device has room for.
+  size_t held = std::min(engine.unevictable_bytes() + evictable_input_bytes, engine.live_bytes());
+  if (engine.is_streaming()) {
     size_t input_bytes = 0;
     for (const Spec& input : inputs) input_bytes += align_up(input.bytes() + context.debug().guard_bytes);
-    held = std::max(held - std::min(held, engine.residency().host().room()), input_bytes);
+    held = std::max(held - std::min(held, engine.host().room()), input_bytes);
   }
   return room_beside(held, *this);
 }
@@ -169,7 +170,7 @@ size_t prepare_parts(const char* op, TensorList inputs, TensorList state, size_t
   const auto lock = context.lock();
   context.deferral().settle(inputs, state);
   // A stand-in is never short, but its trace may be replayed in any budget.
-  if (!context.backend().holds_values() && context.engine().residency().host().is_on()) return 0;
+  if (!context.backend().holds_values() && context.engine().host().has_budget()) return 0;
   return on_device(context.device(), [&] {
     return context.engine().prepare_parts(values_in(context, inputs), values_in(context, state), largest_item);
   });

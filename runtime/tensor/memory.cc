@@ -71,14 +71,17 @@ void empty_cache(Device device) {
 }
 
 void synchronize(Device device) {
-  with_context(device, [](Context& context) { context.backend().synchronize(); });
+  with_context(device, [](Context& context) {
+    context.engine().finish();
+    context.backend().synchronize();
+  });
 }
 
 Stats stats(Device device) {
   const std::shared_ptr<Context> context = Context::of(device);
   const auto lock = context->lock();
   // Where tensors have been evicted, deferred work may need recomputations.
-  if (!context->engine().residency().is_short()) context->deferral().finish();
+  if (!context->engine().is_over_budget()) context->deferral().finish();
   return context->stats();
 }
 

@@ -48,7 +48,7 @@ struct Problem {
   size_t evictable_input_bytes;
 
   // The workspace that an op may take for speed alone. It never makes a program that fits run short.
-  size_t luxury_bytes() const;
+  size_t optional_workspace_bytes() const;
   // The largest workspace that would fit beside the operands, were all else evicted.
   size_t spare_bytes() const;
 };
@@ -80,7 +80,9 @@ class Op {
   virtual uint64_t variant() const { return 0; }
   // False if two runs may differ. The outputs are then never evicted.
   virtual bool is_deterministic() const { return true; }
-  // For an op with no output and no workspace: whether its CPU kernel writes the bits that its GPU kernel would.
+  // For an op with no output and no workspace: whether the engine may put it off (pending_writes.h),
+  virtual bool may_wait() const { return false; }
+  // and whether its CPU kernel writes the bits that its GPU kernel would.
   virtual bool may_run_on_host() const { return false; }
 
   // Null unless the op is elementwise: it has one output, to which its inputs broadcast, and it cannot fail.

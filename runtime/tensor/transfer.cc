@@ -41,8 +41,7 @@ void copy_bytes(const Tensor& target, const Tensor& source) {
   from.backend().activate();
   // Finding one must not send the other to the host.
   const std::array both{from.deferral().value_of(storage_of(source), Access::kRead), storage_of(target).value};
-  if (&to == &from && to.engine().residency().host().is_on())
-    on_device(to.device(), [&] { to.engine().materialize(both); });
+  if (&to == &from && to.engine().host().has_budget()) on_device(to.device(), [&] { to.engine().materialize(both); });
   const std::byte* read = first_element(source, Access::kRead);
   to.backend().activate();
   std::byte* written = first_element(target, Access::kWrite);

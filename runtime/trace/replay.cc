@@ -19,20 +19,16 @@ LinkSpeed link_of(double gb_per_s) {
   return {kLinkLatencyNs, 1 / gb_per_s};
 }
 
-struct ReplayedMemory final : Memory {
-  bool can_offload() const override { return true; }
-};
-
 class Replay final : private Observer {
  public:
   Replay(const Trace& trace, const ReplayOptions& options)
       : trace_(trace),
         options_(options),
-        link_(link_of(options.link_gb_per_s)),
+        memory_(link_of(options.link_gb_per_s)),
         engine_(memory_, options.budget),
         player_(engine_, trace.events, [this](size_t event) { return make_task(event); }) {
     policy_.set(options.policy);
-    engine_.set_host_capacity(link_, options.host_budget);
+    engine_.set_host_budget(options.host_budget);
     policy_.plans().set_effort(options.planning_effort);
     // A trace's steps end, so its lineage is bounded; and its format has no way to say that lineage was cut.
     engine_.set_depth_limit(UINT32_MAX);
@@ -42,7 +38,7 @@ class Replay final : private Observer {
   ReplayResult run(const AroundLastStep& around_last_step) {
     ReplayResult result;
     for (size_t event = 0; event < trace_.constant_count; ++event) play(event);
-    engine_.residency().settle_all();
+    engine_.finish();
     for (size_t step = 0; step < options_.steps; ++step) {
       const auto start = std::chrono::steady_clock::now();
       if (const auto search = policy_.plans().search_in_progress(); search.valid()) search.wait();
@@ -85,8 +81,7 @@ class Replay final : private Observer {
 
   void count_recomputation() {
     if (++recomputations_in_step_ <= options_.most_recomputations) return;
-    engine_.residency().throw_out_of_memory(
-        concat("the step needs more than ", options_.most_recomputations, " recomputations"), 0, options_.budget);
+    engine_.fail(concat("the step needs more than ", options_.most_recomputations, " recomputations"));
   }
 
   void play(size_t index) {
@@ -111,7 +106,7 @@ class Replay final : private Observer {
       play(event);
       compute_ns += trace_.events.events[event].cost_ns;
       if (event != step.last_stage) continue;
-      engine_.residency().settle_all();  // so that a step's time holds all of its copies
+      engine_.finish();  // so that a step's time holds all of its copies
       schedule_ = nullptr;
     }
     return {compute_ns, engine_.counters().overhead_ns - overhead_before, 0};
@@ -149,8 +144,8 @@ class Replay final : private Observer {
   }
   void on_place(const Value& value) override { write("place", value, true); }
   void on_drop(const Value& value) override { write("drop", value, false); }
-  void on_copy(const Value& value, Direction direction, double /*begins_ns*/, double /*ends_ns*/) override {
-    write(direction == Direction::kToHost ? "send" : "fetch", value, false);
+  void on_copy(const Value& value, Lane lane, double /*begins_ns*/, double /*ends_ns*/) override {
+    write(lane == Lane::kToHost ? "send" : "fetch", value, false);
   }
   void on_wait(const Value& value, double /*ns*/) override { write("wait", value, false); }
   void on_leave_host(const Value& value) override { write("forget", value, false); }
@@ -163,8 +158,7 @@ class Replay final : private Observer {
   const Trace& trace_;
   const ReplayOptions& options_;
   std::vector<OpStats> ops_;
-  ReplayedMemory memory_;
-  ModelledLink link_;
+  ModelledMemory memory_;
   Engine engine_;
   Policy policy_{engine_};
   Labels labels_{engine_};

@@ -10,17 +10,17 @@ namespace remat::internal {
 // What cannot be evicted takes room whether the step reads it or not.
 TraceRecorder::TraceRecorder(Engine& engine, const Labels& labels, bool has_lineage, size_t most_events)
     : labels_(labels), has_lineage_(has_lineage), most_events_(most_events), subscription_(engine.observers(), *this) {
-  for (const Value* value : engine.residency().placed_values()) {
+  for (const Value* value : engine.placed_values()) {
     if (!value->is_evictable()) note(*value, Tensor::Source::kFound);
   }
-  for (const Value* value : engine.residency().host().values()) {
+  for (const Value* value : engine.host().values()) {
     if (!value->is_evictable()) note(*value, Tensor::Source::kFound);
   }
 }
 
 uint64_t TraceRecorder::note(const Value& value, Tensor::Source source) {
   const Label& label = labels_[value];
-  tensors_.emplace(value.id, Tensor{source, value.bytes - label.padding, label, value.live ? &value : nullptr});
+  tensors_.emplace(value.id, Tensor{source, value.bytes - label.padding, label, value.is_held() ? &value : nullptr});
   return value.id;
 }
 

@@ -259,10 +259,10 @@ TEST_P(Fusion, DoesNotTryAgainWhenRecomputationRunsAway) {
   for (int i = 0; i < 20; ++i) x = x.cumsum(0);
   set_recompute_limit(remat, 4);
   ASSERT_TRUE(evict(x));
-  const internal::Patience& patience = (*remat_context)->engine().residency().patience();
+  const internal::ThrashGuard& guard = (*remat_context)->engine().guard();
   const Tensor y = x * 2 + 1;
   EXPECT_ERROR(y.sum(), "run away");
-  EXPECT_EQ(patience.times_exhausted(), 1U);
+  EXPECT_EQ(guard.times_tripped(), 1U);
   set_recompute_limit(remat, 0);
   EXPECT_EQ(floats(y), (Floats{1, 3}));
 }

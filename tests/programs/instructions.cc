@@ -296,8 +296,8 @@ std::vector<Machine::Kind> Machine::control_kinds() {
       {"optimizer step", 4,
        [](Machine& m) {
          // A step in parts makes sure of its memory first, which a planted failure would belie.
-         internal::Residency& residency = Context::of(m.device_)->engine().residency();
-         if (residency.host().is_on()) residency.fail_placement(0);
+         internal::Engine& engine = Context::of(m.device_)->engine();
+         if (engine.host().has_budget()) engine.fail_placement(0);
          m.optimizers_[m.choose(3)]->step();
        }},
       {"zero_grad", 1, [](Machine& m) { m.optimizers_[0]->zero_grad(m.choose(2) == 0); }, Kind::Recovery::kGradients},
@@ -316,7 +316,7 @@ std::vector<Machine::Kind> Machine::control_kinds() {
        Kind::Recovery::kNone, true, Use::kStraightPrograms},
       {"fail an allocation soon", 2,
        [](Machine& m) {
-         if (m.device_.is_remat()) Context::of(m.device_)->engine().residency().fail_placement(1 + m.choose(12));
+         if (m.device_.is_remat()) Context::of(m.device_)->engine().fail_placement(1 + m.choose(12));
        },
        Kind::Recovery::kNone, true, Use::kStraightPrograms},
   };

@@ -32,7 +32,7 @@ bool Machine::ends_any_plan(const Instruction& instruction) { return kinds()[ins
 void Machine::begin_round(size_t budget) {
   tensors_.clear();
   optimizers_[0]->zero_grad();
-  Context::of(device_)->engine().residency().fail_placement(0);
+  Context::of(device_)->engine().fail_placement(0);
   if (device_.is_remat() && stats(device_).budget_bytes != budget) set_budget(device_, budget);
   wait_for_plan(device_);
   make_first_tensors();

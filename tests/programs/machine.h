@@ -66,7 +66,7 @@ class Machine {
   Tensors collected_;
   Tensor buffer_;
   Tensor centre_;
-  Tensor large_weight_;  // made when first needed, since it would hide small debts
+  Tensor large_weight_;  // made when first needed, since it would hide small retained inputs
   Tensor large_momentum_;
   Instruction current_{};
   size_t choices_made_ = 0;

@@ -36,7 +36,7 @@ struct Run {
 
 // With `skipped`, these instructions are treated as having run out of memory.
 void interpret_into(Run& run, const RandomProgram& program, Device device, const std::set<size_t>* skipped) {
-  internal::Residency& residency = Context::of(device)->engine().residency();
+  internal::Engine& engine = Context::of(device)->engine();
   manual_seed(program.seed);
   // From too small for most tensors to large enough for all.
   if (device.is_remat() && program.has_host) set_host_budget(device, (2 * kKiB) << (program.seed / 12 % 9));
@@ -54,15 +54,15 @@ void interpret_into(Run& run, const RandomProgram& program, Device device, const
       failed = true;
     }
     if (i < length) run.listing.push_back(concat(i, ": ", machine.description(), failed ? " -> out of memory" : ""));
-    run.passed_the_budget |= residency.counters().peak_bytes > residency.arena().capacity() ||
-                             residency.counters().host_peak_bytes > residency.host().capacity();
+    run.passed_the_budget |= engine.counters().peak_bytes > engine.arena().capacity() ||
+                             engine.counters().host_peak_bytes > engine.host().budget();
     if (!failed) continue;
     run.out_of_memory.insert(i);
-    residency.fail_placement(0);
+    engine.fail_placement(0);
     set_rng_state(generator);
     machine.recover_from(instruction);
   }
-  residency.fail_placement(0);
+  engine.fail_placement(0);
   clear_budget(device);
   for (std::string& line : machine.read_everything()) run.seen.push_back("at the end, " + line);
   synchronize(device);
@@ -74,7 +74,7 @@ Run interpret(const RandomProgram& program, Device device, const std::set<size_t
     interpret_into(run, program, device, skipped);
   } catch (const Error& error) {
     run.error = concat("on ", device, ", the program ended with an error: ", error.what());
-    Context::of(device)->engine().residency().fail_placement(0);
+    Context::of(device)->engine().fail_placement(0);
     clear_budget(device);
   }
   return run;

@@ -131,16 +131,16 @@ TEST_P(Budget, AnyAllocationOfAStepCanFailAndTheStepBeRetried) {
   Step expected(plain, images);
   expected.run();
 
-  internal::Residency& residency = (*remat_context)->engine().residency();
+  internal::Engine& engine = (*remat_context)->engine();
   uint64_t failures = 0;
   for (bool failed = true; failed; failures += is_under_compute_sanitizer() ? 9 : 1) {
     SCOPED_TRACE(failures);
     manual_seed(3);
     Step step(remat, images);
     const std::vector<std::string> before = bits(step.model->parameters());
-    residency.fail_placement(failures + 1);
+    engine.fail_placement(failures + 1);
     failed = error_of([&] { step.run(); }) != "no error";
-    residency.fail_placement(0);
+    engine.fail_placement(0);
     if (failed) {
       ASSERT_EQ(bits(step.model->parameters()), before);
       ASSERT_EQ(bits(step.hidden), bits(expected.hidden));

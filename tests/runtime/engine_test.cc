@@ -70,7 +70,7 @@ class FakeProgram : private Observer {
     return values;
   }
 
-  Memory memory_;
+  ModelledMemory memory_{{.latency_ns = 10'000, .ns_per_byte = 0.1}};
   std::map<char, Value*> values_;
 
  public:
@@ -89,10 +89,8 @@ TEST(Engine, EvictsTheStalestOfEquals) {
 }
 
 TEST(Engine, APlanDoesNotRecomputeWhatHasLostItsLineageAndLeft) {
-  ModelledLink link(LinkSpeed{});
   FakeProgram p(2);
-  p.engine.set_host_capacity(link, 4 * kSlot);
-  p.engine.evict_all();  // the host is in use from now on
+  p.engine.set_host_budget(4 * kSlot);
   Autopilot autopilot(p.engine);
   Plan::Run make_a{};
   make_a.output_count = 1;
@@ -257,7 +255,7 @@ TEST(Engine, InputsThatCannotBeResidentTogetherEndInAnError) {
   }
   EXPECT_THROW(p.read("ab"), OutOfMemory);
   for (const char name : {'a', 'b'}) {
-    const Claim& claim = p.engine.residency().claim(p[name]);
+    const Claim& claim = p.engine.claim(p[name]);
     EXPECT_EQ(claim.pins + claim.urgency, 0U) << name;
   }
   p.read("a");
@@ -276,7 +274,7 @@ TEST(Engine, RunawayRecomputationMeetsTheLimit) {
   EXPECT_TRUE(p['z'].resident);
 }
 
-TEST(Engine, ManySmallVictimsDoNotWearOutItsPatience) {
+TEST(Engine, ManySmallVictimsDoNotTripItsThrashGuard) {
   struct Nothing : Task {
     void run(const Placement& /*placement*/) override {}
   };
@@ -397,7 +395,7 @@ TEST(Engine, AdviceIsFollowedWhereItCanBe) {
 TEST(Engine, ASideTableForgetsAValueWhoseSlotIsTakenAgain) {
   FakeProgram p(4);
   p.op('a', "");
-  PerValue<int> table(p.engine.lineage().values());
+  PerValue<int> table(p.engine.values());
   p.op('b', "");
   table[p['a']] = 1;
   table[p['b']] = 2;

@@ -26,7 +26,7 @@ class AllocatingProgram : private Memory {
 
   // The engine is told of neither the result nor the temporary beforehand.
   Value* successor(Value* input, size_t pages, size_t temporary_pages = 1) {
-    return engine.execute({.task = std::make_unique<Successor>(*this, pages, temporary_pages, input->is_outsider()),
+    return engine.execute({.task = std::make_unique<Successor>(*this, pages, temporary_pages, input->is_external()),
                            .name = "successor",
                            .inputs = {&input, 1},
                            .cost_ns = 1000,
@@ -48,7 +48,7 @@ class AllocatingProgram : private Memory {
     void run(const Placement& placement) override {
       Engine& engine = program.engine;
       Value* temporary = engine.allocate_inside(temporary_pages * kPage, "temporary", PlacementHint::kAnywhere);
-      engine.residency().anchor(temporary);
+      engine.anchor(temporary);
       std::memset(&program.bytes_[temporary->block->offset], '?', temporary->bytes);
       try {
         if (placement.first_run) made = engine.allocate_inside(pages * kPage, "result", PlacementHint::kAnywhere);
@@ -103,24 +103,24 @@ TEST(ForeignKernels, AKernelThatRunsOutOfMemoryLeavesNothingBehind) {
 TEST(ForeignKernels, AnAnchorThatSplitsTheFreeBytesIsNamedInTheError) {
   AllocatingProgram p(9);
   Value* middle = p.engine.allocate_inside(kPage, "pointer", 4 * kPage);
-  p.engine.residency().anchor(middle);
+  p.engine.anchor(middle);
   EXPECT_TRUE(testing::has_parts(testing::error_of([&] { p.constant(5, 'a'); }), {"blocks that cannot move"}));
-  p.engine.residency().unanchor(middle);
+  p.engine.unanchor(middle);
   EXPECT_TRUE(p.holds(p.constant(8, 'a'), 'a'));
 }
 
 TEST(ForeignKernels, AnAnchoredValueKeepsItsLineageAndIsNotEvicted) {
   AllocatingProgram p(8);
   Value* lent = p.successor(p.constant(1, 'a'), 2);
-  p.engine.residency().anchor(lent);
+  p.engine.anchor(lent);
   p.engine.evict_all();
   EXPECT_TRUE(lent->resident);
-  p.engine.residency().unanchor(lent);
+  p.engine.unanchor(lent);
   p.engine.evict_all();
   EXPECT_FALSE(lent->resident);
 }
 
-TEST(ForeignKernels, ASpareHoleIsOpenedByFreeingDebtsAndNeverByEvicting) {
+TEST(ForeignKernels, ASpareHoleIsOpenedByFreeingRetainedInputsAndNeverByEvicting) {
   AllocatingProgram p(8);
   Value* upload = p.constant(2, 'a');
   Value* result = p.successor(upload, 3);
@@ -132,10 +132,10 @@ TEST(ForeignKernels, ASpareHoleIsOpenedByFreeingDebtsAndNeverByEvicting) {
   EXPECT_TRUE(p.holds(result, 'b'));
 }
 
-TEST(ForeignKernels, AWriteToAnOutsiderFirstRecomputesWhatWasMadeFromIt) {
+TEST(ForeignKernels, AWriteToAnExternalValueFirstRecomputesWhatWasMadeFromIt) {
   AllocatingProgram p(8);
   p.outside = 'a';
-  Value* weights = p.engine.add_outsider("weights");
+  Value* weights = p.engine.add_external("weights");
   Value* result = p.successor(weights, 2);
   p.engine.evict(result);
   p.engine.make_writable({&weights, 1});
@@ -162,7 +162,7 @@ TEST(ForeignKernels, AnchoredBlocksStayPutWhileAllElseMovesAndIsEvicted) {
       ASSERT_TRUE(p.holds(chosen.value, chosen.fill));
       if (turn % 25 == 20) {
         p.engine.make_writable({&chosen.value, 1});
-        p.engine.residency().anchor(chosen.value);
+        p.engine.anchor(chosen.value);
         anchored.emplace_back(chosen.value, chosen.value->block->offset);
       } else {
         held.push_back(

@@ -14,31 +14,34 @@ using namespace internal;
 
 constexpr size_t kUnit = size_t{1} << 20U;
 
-struct TimedLink final : Link {
+struct TimedLink final : ModelledLink, Memory {
+  TimedLink() : ModelledLink({}) {}
+
   double ns_per_unit = 1000;
   double work_ns_per_unit = 1000;
   uint64_t copies = 0;
   uint64_t failing_copy = 0;
 
-  Ticket start(Direction /*direction*/, size_t /*device_offset*/, size_t /*host_offset*/, size_t /*bytes*/) override {
+  Ticket start_copy(Lane /*lane*/, size_t /*device_offset*/, size_t /*host_offset*/, size_t /*bytes*/,
+                    Tickets /*after*/) override {
     if (++copies == failing_copy) throw Error("the link failed");
     return copies;
   }
-  void join(Direction /*direction*/, Ticket /*ticket*/) noexcept override {}
-  void move_on_host(size_t /*to*/, size_t /*from*/, size_t /*bytes*/) override {}
-  void set_capacity(size_t /*bytes*/) override {}
-  double copy_ns(Direction /*direction*/, size_t bytes) const override {
-    return ns_per_unit * static_cast<double>(bytes) / kUnit;
+  double time_ns(Lane lane, size_t bytes) const override {
+    return (lane == Lane::kOnHost ? work_ns_per_unit : ns_per_unit) * static_cast<double>(bytes) / kUnit;
   }
-  void work_on_host(Tickets /*after*/, size_t /*bytes*/, absl::FunctionRef<void(std::byte*)> work) override {
-    std::byte host{};
-    work(&host);
-  }
-  double work_ns(size_t bytes) const override { return work_ns_per_unit * static_cast<double>(bytes) / kUnit; }
+  bool has_host() const override { return true; }
+  Link* link() override { return this; }
 };
 
 struct IdleTask final : Task {
   void run(const Placement& /*placement*/) override {}
+};
+
+struct CountedTask final : Task {
+  explicit CountedTask(int& runs) : count(runs) {}
+  void run(const Placement& /*placement*/) override { ++count; }
+  int& count;
 };
 
 // 64 weights of a unit each, in an arena of 24.
@@ -47,7 +50,7 @@ class HostTierTest : public ::testing::Test {
   static constexpr double kOpNs = 2000;
 
   HostTierTest() {
-    engine.set_host_capacity(link, 256 * kUnit);
+    engine.set_host_budget(256 * kUnit);
     for (int i = 0; i < 64; ++i) weights.push_back(engine.allocate(kUnit, "weight"));
   }
 
@@ -58,16 +61,36 @@ class HostTierTest : public ::testing::Test {
     engine.execute({.task = std::make_unique<IdleTask>(), .state = {&value, 1}, .cost_ns = kOpNs});
   }
 
-  // Returns how long the device waited in the last of some training steps.
-  double stall_of_updates(double work_ns_per_unit) {
+  // Each weight's update reads a gradient, which the program then releases.
+  void update(std::span<Value* const> which, bool may_wait = true) {
+    for (Value* weight : which) {
+      Value* gradient = engine.allocate(kUnit / 64, "gradient");
+      engine.execute({.task = std::make_unique<CountedTask>(updates),
+                      .inputs = {&gradient, 1},
+                      .state = {&weight, 1},
+                      .cost_ns = 1,
+                      .only_writes = true,
+                      .may_wait = may_wait,
+                      .may_run_on_host = true});
+      engine.release(gradient);
+    }
+  }
+
+  // Returns how long the device waited in the last of some training steps, whose updates also write a moment.
+  double stall_of_training(double work_ns_per_unit, bool may_wait = true) {
     link.work_ns_per_unit = work_ns_per_unit;
+    const std::span<Value* const> trained = std::span(weights).first(16);
     return steady([&] {
-             read(weights[0]);
-             for (Value* weight : weights)
+             for (Value* weight : trained) read(weight);
+             for (size_t i = 0; i < trained.size(); ++i) {
+               const std::array state{weights[i], weights[16 + i], weights[32 + i], weights[48 + i]};
                engine.execute({.task = std::make_unique<IdleTask>(),
-                               .state = {&weight, 1},
+                               .state = state,
                                .cost_ns = 1,
+                               .only_writes = true,
+                               .may_wait = may_wait,
                                .may_run_on_host = true});
+             }
            })
         .stall_ns;
   }
@@ -76,7 +99,7 @@ class HostTierTest : public ::testing::Test {
   template <class Round>
   Counters steady(Round round) {
     for (int i = 0; i < 3; ++i) round();
-    engine.residency().restart_counters();
+    engine.restart_counters();
     round();
     return engine.counters();
   }
@@ -91,15 +114,15 @@ class HostTierTest : public ::testing::Test {
     std::vector<Value*> anchors;
     for (const size_t unit : units) {
       anchors.push_back(engine.allocate_inside(kUnit / 8, "pointer", unit * kUnit + kUnit / 2));
-      engine.residency().anchor(anchors.back());
+      engine.anchor(anchors.back());
     }
     for (Value* weight : weights) write(weight);
     return anchors;
   }
 
   TimedLink link;
-  Memory memory;
-  Engine engine{memory, 24 * kUnit};
+  int updates = 0;
+  Engine engine{link, 24 * kUnit};
   std::vector<Value*> weights;
 };
 
@@ -122,21 +145,87 @@ TEST_F(HostTierTest, BothDirectionsRunAtOnce) {
 TEST_F(HostTierTest, ALinkTenTimesSlowerIsKeptBusy) {
   link.ns_per_unit = 10'000;
   const Counters round = steady([&] { there_and_back(); });
-  const double link_ns = link.copy_ns(Direction::kToDevice, round.reloaded_bytes);
+  const double link_ns = link.time_ns(Lane::kToDevice, round.reloaded_bytes);
   EXPECT_GE(round.stall_ns + 128 * kOpNs, link_ns);
   EXPECT_LE(round.stall_ns + 128 * kOpNs, 1.15 * link_ns);
 }
 
-TEST_F(HostTierTest, TheHostTakesAShareOfAnUpdateThatSuitsItsSpeed) {
-  const double alone_ns = stall_of_updates(1e9);
+TEST_F(HostTierTest, AnUpdatesCopiesRunBesideTheNextForwardPass) {
+  const double at_once_ns = stall_of_training(1e9, false);
+  EXPECT_LT(stall_of_training(1e9), at_once_ns - 8 * kOpNs);
   EXPECT_EQ(engine.counters().updated_on_host_bytes, 0U);
-  EXPECT_LT(stall_of_updates(link.ns_per_unit), 0.65 * alone_ns);
-  EXPECT_LT(stall_of_updates(link.ns_per_unit / 4), 0.45 * alone_ns);
+}
 
-  const double slow_ns = 10 * link.ns_per_unit;
-  const double stall_ns = stall_of_updates(slow_ns);
-  EXPECT_LT(stall_ns, alone_ns);
-  EXPECT_LE(link.work_ns(engine.counters().updated_on_host_bytes), stall_ns);
+TEST_F(HostTierTest, TheHostTakesAShareOfAnUpdateThatSuitsItsSpeed) {
+  link.ns_per_unit = 10 * kOpNs;
+  const double alone_ns = stall_of_training(1e9);
+  EXPECT_LT(stall_of_training(link.ns_per_unit), 0.7 * alone_ns);
+  EXPECT_LT(stall_of_training(link.ns_per_unit / 4), 0.45 * alone_ns);
+  EXPECT_LE(stall_of_training(10 * link.ns_per_unit), alone_ns);
+}
+
+TEST_F(HostTierTest, AUseFinishesTheWritesToItsValueAndNoOthers) {
+  link.work_ns_per_unit = 1e9;
+  update(weights);
+  update(std::span(weights).first(1));
+  EXPECT_EQ(updates, 0);
+  read(weights[0]);
+  EXPECT_EQ(updates, 2);
+  engine.make_writable({&weights[1], 1});
+  EXPECT_EQ(updates, 3);
+  engine.finish();
+  EXPECT_EQ(updates, 65);
+  EXPECT_EQ(engine.live_bytes(), 64 * kUnit);
+}
+
+TEST_F(HostTierTest, AWriteToWhatAPendingOneReadsFinishesThatOne) {
+  engine.execute({.task = std::make_unique<CountedTask>(updates),
+                  .inputs = {weights.data(), 1},
+                  .state = {&weights[1], 1},
+                  .only_writes = true,
+                  .may_wait = true});
+  read(weights[0]);
+  EXPECT_EQ(updates, 0);
+  write(weights[0]);
+  EXPECT_EQ(updates, 1);
+}
+
+TEST_F(HostTierTest, WritesThatNobodyReadsDoNotPileUp) {
+  link.work_ns_per_unit = 1e9;
+  for (int step = 0; step < 100; ++step) update(std::span(weights).first(1));
+  EXPECT_GT(updates, 90);
+  for (Value* weight : weights) engine.release(weight);
+  EXPECT_EQ(engine.live_bytes(), 0U);
+}
+
+TEST_F(HostTierTest, PendingWritesRunBeforeTheProgramTakesTheirRoom) {
+  link.work_ns_per_unit = 1e9;
+  ASSERT_NE(engine.prepare_parts({}, weights, 2 * kUnit), SIZE_MAX);
+  update(weights);
+  EXPECT_THROW(while (true) engine.allocate(kUnit, "more"), OutOfMemory);
+  EXPECT_EQ(updates, 64);
+}
+
+TEST_F(HostTierTest, ALoopOverTheWeightsKeepsASlowLinkBusyWithFewBytes) {
+  link.ns_per_unit = 3 * kOpNs;
+  const Counters round = steady([&] {
+    for (Value* weight : weights) read(weight);
+  });
+  EXPECT_LE(round.reloaded_bytes, (64 - 24 + 6) * kUnit);
+  EXPECT_LE(round.stall_ns + 64 * kOpNs, 1.05 * link.time_ns(Lane::kToDevice, round.reloaded_bytes));
+}
+
+TEST_F(HostTierTest, AValueThatEachLayerUsesStaysOnTheDevice) {
+  link.ns_per_unit = 3 * kOpNs;
+  steady([&] {
+    for (Value* weight : std::span(weights).subspan(1)) {
+      read(weight);
+      if (engine.counters().reloaded_bytes > 150 * kUnit) {
+        EXPECT_TRUE(weights[0]->resident);
+      }
+      write(weights[0]);
+    }
+  });
 }
 
 TEST_F(HostTierTest, NewGradientsAreForeseenLikeTheLastOnes) {
@@ -161,7 +250,7 @@ TEST_F(HostTierTest, WhatIsLentStaysInPlaceUntilItsRoomIsNeeded) {
   Value* lent = weights[0];
   const size_t offset = engine.locate_for_writing(lent);
   int joins = 0;
-  engine.residency().lend(lent, [&] {
+  engine.lend(lent, [&] {
     ++joins;
     EXPECT_EQ(lent->block->offset, offset);
   });
@@ -170,15 +259,15 @@ TEST_F(HostTierTest, WhatIsLentStaysInPlaceUntilItsRoomIsNeeded) {
   EXPECT_EQ(joins, 0);
   engine.allocate(24 * kUnit, "the whole arena");
   EXPECT_EQ(joins, 1);
-  engine.residency().end_loan(lent);
+  engine.end_loan(lent);
   EXPECT_EQ(joins, 1);
 }
 
-TEST_F(HostTierTest, LoansKeepToAShareOfAShortArena) {
+TEST_F(HostTierTest, LoansKeepToAShareOfAFullArena) {
   std::vector<size_t> joined;
   for (size_t i = 0; i < 5; ++i) {
     engine.locate_for_writing(weights[i]);
-    engine.residency().lend(weights[i], [&joined, i] { joined.push_back(i); });
+    engine.lend(weights[i], [&joined, i] { joined.push_back(i); });
   }
   EXPECT_EQ(joined, (std::vector<size_t>{0, 1}));
 }
@@ -227,24 +316,23 @@ TEST_F(HostTierTest, ARebuildThatIsWiderThanTheArenaRunsEachOpOnce) {
   }
   for (size_t i = kWidth; i + 1 < values.size(); ++i) engine.release(values[i]);
   engine.evict_all();
-  engine.residency().restart_counters();
+  engine.restart_counters();
   read(values.back());
   EXPECT_GT(engine.counters().recomputations, kWidth);
   EXPECT_LE(engine.counters().recomputations, kWidth * kDepth);
 }
 
-TEST(HostBeforeItIsInUse, TakesOnlyWhatIsFarDearerToRebuild) {
-  for (const double op_ns : {2000.0, 20'000.0}) {
+TEST(HostBesideWeightsThatFit, TakesWhatIsDearerToRebuild) {
+  for (const double op_ns : {1500.0, 20'000.0}) {
     TimedLink link;
-    Memory memory;
-    Engine engine(memory, 4 * kUnit);
-    engine.set_host_capacity(link, 16 * kUnit);
+    Engine engine(link, 4 * kUnit);
+    engine.set_host_budget(16 * kUnit);
     std::vector<Value*> values;
     for (int i = 0; i < 6; ++i)
       values.push_back(
           engine.execute({.task = std::make_unique<IdleTask>(), .output_bytes = {&kUnit, 1}, .cost_ns = op_ns})[0]);
     engine.materialize({values.data(), 1});
-    EXPECT_FALSE(engine.residency().uses_host());
+    EXPECT_FALSE(engine.is_streaming());
     EXPECT_EQ(engine.counters().offloads > 0, op_ns > 8000);
     EXPECT_EQ(engine.counters().recomputations > 0, op_ns < 8000);
   }
@@ -261,11 +349,11 @@ TEST_F(HostTierTest, AFailureAtAnyCopyLosesNoValue) {
     size_t resident = 0;
     for (const Value* weight : weights) {
       ASSERT_TRUE(weight->is_at_hand()) << later;
-      ASSERT_EQ(engine.residency().claim(*weight).pins, 0U);
+      ASSERT_EQ(engine.claim(*weight).pins, 0U);
       resident += weight->resident ? kUnit : 0;
     }
     ASSERT_EQ(engine.arena().used_bytes(), resident);
-    ASSERT_EQ(engine.residency().host().sole_bytes(), 64 * kUnit - resident);
+    ASSERT_EQ(engine.host().sole_bytes(), 64 * kUnit - resident);
   }
 }
 

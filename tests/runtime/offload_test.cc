@@ -84,6 +84,7 @@ Tensors update_with_odd_gradients(Device device, DType dtype, const Options& opt
     for (const Tensor& weight : weights)
       weight.mutable_grad() = (randn(weight.sizes()) * tensor(scales)).to(dtype).to(device);
     optimizer.step();
+    synchronize(device);
   }
   for (const auto& item : optimizer.state_dict()) weights.push_back(item.value());
   return weights;
@@ -119,6 +120,7 @@ TEST_P(Offload, OneLargeParameterLeavesTheOtherPartsSmall) {
   for (Tensor& weight : weights) weight.requires_grad_().sum().backward();
   reset_stats(remat);
   optim::SGD(weights, {.lr = 1}).step();
+  synchronize(remat);
   const Stats after = stats(remat);
   const auto sgd = std::ranges::find(after.ops, "sgd", &OpStats::name);
   ASSERT_NE(sgd, after.ops.end());
@@ -149,6 +151,7 @@ TEST_P(Offload, AViewIsReadAndWrittenThroughTheHost) {
   for (int round = 0; round < 3; ++round) {
     Tensors others;
     for (int i = 0; i < 8; ++i) others.push_back(filled(7));
+    evict_all(remat);
     EXPECT_FALSE(is_resident(first));
     row.add_(1);
   }

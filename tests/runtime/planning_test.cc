@@ -1,9 +1,9 @@
 // Policies, plans and traces, on real tensors.
+#include <remat/runtime/planning/offloads.h>
 #include <remat/runtime/planning/online_schedule.h>
 #include <remat/runtime/planning/packer.h>
 #include <remat/runtime/planning/planner.h>
 #include <remat/runtime/planning/schedule.h>
-#include <remat/runtime/planning/trips.h>
 #include <remat/runtime/trace/replay.h>
 
 #include <map>
@@ -116,7 +116,7 @@ TEST_P(Planning, APlanSurvivesAFailureAndGivesWayToAMuchSmallerBudget) {
     if (here && i == 6) set_budget(remat, stats(remat).budget_bytes * 2 / 3);
     const Tensor loss = training.loss(16, 16);
     if (here && i == 4) {
-      (*remat_context)->engine().residency().fail_placement(1);
+      (*remat_context)->engine().fail_placement(1);
       EXPECT_THROW(loss.backward(), OutOfMemory);
     }
     loss.backward();
@@ -316,14 +316,51 @@ TEST(Planner, RecomputesValuesUntilTheyLoseTheirLineage) {
   EXPECT_LE(plan->overhead_ns, 30 * 1e5);
 }
 
+// Each op of the first half reads a weight of its own, and so does its mirror image in the second.
+internal::Step with_streamed_weights(internal::Step step, size_t bytes) {
+  std::vector<internal::Step::Event*> runs;
+  for (internal::Step::Event& event : step.events) {
+    if (event.kind == internal::Step::Kind::kRun) runs.push_back(&event);
+  }
+  step.weight_bytes.assign((runs.size() + 1) / 2, bytes);
+  for (uint32_t i = 0; i < runs.size(); ++i) {
+    runs[i]->first_weight_use = i;
+    runs[i]->weight_use_count = 1;
+    step.weight_uses.push_back({std::min(i, static_cast<uint32_t>(runs.size()) - 1 - i), false});
+  }
+  step.host = {.bytes = 64 * kMiB, .link = {.latency_ns = 1000, .ns_per_byte = 1}};
+  step.pressure = internal::Step::Pressure::kStreams;
+  return step;
+}
+
 // The slower the link, the less room the step's own values get, down to the 3 MiB that an op needs.
 TEST(Planner, BesideStreamedWeightsOnASlowLinkEveryRoomGetsAPlan) {
   for (const uint32_t layers : {6U, 12U}) {
     internal::Step step = chain_step(layers);
-    step.streamed = {.bytes = 64 * kMiB, .visited_bytes = 128 * kMiB};
-    step.host = {.bytes = 64 * kMiB, .link = {.latency_ns = 1000, .ns_per_byte = 1}, .streams = true};
-    for (size_t room = 3 * kMiB + kMiB / 4; room <= 6 * kMiB; room += kMiB / 4)
-      EXPECT_TRUE(internal::make_plan(step, room, 0.01).has_value()) << layers << " layers in " << room << " bytes";
+    step = with_streamed_weights(step, 5 * kMiB / 8);
+    for (step.capacity = 4 * kMiB; step.capacity <= 7 * kMiB; step.capacity += kMiB / 4)
+      EXPECT_TRUE(internal::make_plan(step, 0, 0.01).has_value()) << layers << " layers in " << step.capacity;
+  }
+}
+
+// Recomputing a layer far from its backward pass would fetch its weight a third time.
+TEST(Planner, ARecomputationPaysForWeightsThatTheStepIsNotUsingThen) {
+  internal::Step step = with_streamed_weights(chain_step(40), kMiB);
+  step.capacity = 16 * kMiB;
+  const internal::Dataflow flow(step, step.capacity);
+  const auto stages = static_cast<uint32_t>(flow.ops.size());
+  EXPECT_EQ(flow.cost_ns({stages - 5, 3}), flow.ops[3].cost_ns);
+  EXPECT_EQ(flow.cost_ns({stages / 2, 3}), flow.ops[3].cost_ns + step.host.link.copy_ns(kMiB));
+}
+
+TEST(Planner, AStepThatFitsOnlyGetsPlaces) {
+  internal::Step step = chain_step(10);
+  step.pressure = internal::Step::Pressure::kFits;
+  const internal::Plan plan = internal::make_plan(step, 16 * kMiB, 0.01).value_or(internal::Plan());
+  ASSERT_FALSE(plan.stages.empty());
+  for (const auto& stage : plan.stages) {
+    ASSERT_EQ(stage.size(), 1U);
+    EXPECT_TRUE(stage[0].drops.empty());
   }
 }
 
@@ -354,28 +391,28 @@ TEST(Planner, SendsWhatTheLinkCanHideAndRecomputesTheRest) {
   }
 }
 
-TEST(Schedule, ItsPeakWithTripsIsThatOfItsBlocks) {
-  size_t trips = 0;
+TEST(Schedule, ItsPeakWithOffloadsIsThatOfItsBlocks) {
+  size_t offloads = 0;
   for (unsigned seed = 0; seed < 20; ++seed) {
     std::mt19937 random(seed);
     internal::Step step = random_step(random);
     for (internal::Step::Event& event : step.events) event.cost_ns = 1e5;
     internal::Dataflow flow(step, 64 * kMiB);
     const internal::Step::Host host{64 * kMiB, {.latency_ns = 10, .ns_per_byte = 0.02}};
-    flow.take_trips(internal::choose_trips(flow, internal::Layout(flow, {}), 0, host, {}));
-    trips += flow.trips.size();
+    flow.take_offloads(internal::choose_offloads(flow, internal::Layout(flow, {}), 0, host, {}));
+    offloads += flow.offloads.size();
     internal::Schedule schedule(flow);
     for (int edit = 0; edit < 60; ++edit) {
       const auto stage = static_cast<uint32_t>(1 + random() % 29);
       const internal::Recomputation run{stage, static_cast<uint32_t>(random() % stage)};
       if (!flow.ops[run.op].can_run_again_at(stage)) continue;
       schedule.contains(run) ? schedule.remove(run) : schedule.add(run);
-      const std::vector<size_t> levels = internal::Layout(flow, schedule.recomputations()).coming_bytes(0);
+      const std::vector<size_t> levels = internal::Layout(flow, schedule.recomputations()).levels();
       ASSERT_EQ(schedule.peak(), *std::max_element(levels.begin(), levels.end()))
           << "seed " << seed << ", edit " << edit;
     }
   }
-  EXPECT_GT(trips, 50U);
+  EXPECT_GT(offloads, 50U);
 }
 
 TEST(Packer, PlacesBlocksApartAndWithinTheRoom) {

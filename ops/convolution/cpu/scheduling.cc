@@ -53,7 +53,7 @@ Preparation prepare_cpu_convolution(const Problem& problem, const Convolution& c
   const std::shared_ptr<ConvTasks> tasks = tasks_of(conv);
   const WorkspaceLayout layout(*tasks, conv.pass);
   const size_t affordable =
-      (std::max(problem.luxury_bytes(), layout.least_bytes()) - layout.weight_bytes) / layout.slot_bytes;
+      (std::max(problem.optional_workspace_bytes(), layout.least_bytes()) - layout.weight_bytes) / layout.slot_bytes;
   const size_t slots = std::min({threads, static_cast<size_t>(layout.needs.tasks), affordable});
   return {layout.weight_bytes + slots * layout.slot_bytes, tasks};
 }

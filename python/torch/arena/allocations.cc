@@ -51,7 +51,7 @@ Allocations::~Allocations() {
     if (request.value == nullptr) continue;
     arena_.labels()[*request.value].name = kAllocatedDirectly;
     arena_.add_escaped(request.value).is_unread = true;
-    arena_.engine().residency().unanchor(request.value);
+    arena_.engine().unanchor(request.value);
   }
   running = nullptr;
 }
@@ -83,7 +83,7 @@ size_t Allocations::hint_for(size_t bytes) {
   }
   size_t start = placement_.workspace;
   if (!is_forecast || pattern_.workspace_bytes == 0) start = hints.empty() ? PlacementHint::kAnywhere : hints.back();
-  if (start >= PlacementHint::kInPlace) return arena_.engine().residency().usual_place(bytes);
+  if (start >= PlacementHint::kInPlace) return arena_.engine().usual_place(bytes);
 
   if (is_forecast && !pattern_.temporaries.empty()) {
     const auto known =
@@ -121,7 +121,7 @@ void* Allocations::allocate(size_t bytes) {
       requests_.push_back(request);
       throw;
     }
-    arena_.engine().residency().anchor(request.value);
+    arena_.engine().anchor(request.value);
   }
   request.address = arena_.address_of(*request.value);
   return requests_.emplace_back(request).address;
@@ -146,7 +146,7 @@ bool Allocations::free(const void* address) {
 }
 
 Pattern::Result Allocations::take_result(Request& request, uint32_t position) {
-  if (!request.is_output) arena_.engine().residency().unanchor(request.value);
+  if (!request.is_output) arena_.engine().unanchor(request.value);
   request.value = nullptr;
   request.is_result = true;
   return {request.bytes, request.same_size_before, static_cast<uint32_t>(&request - requests_.data()), position};
@@ -155,13 +155,13 @@ Pattern::Result Allocations::take_result(Request& request, uint32_t position) {
 void Allocations::give_up_kept_outputs() {
   for (Request& request : requests_) {
     if (request.value == nullptr || !std::exchange(request.is_output, false)) continue;
-    Residency& residency = arena_.engine().residency();
+    Engine& engine = arena_.engine();
     const size_t offset = request.value->block->offset;
     const bool was_stressed = std::exchange(arena_.is_stressed, false);  // the bytes must survive
-    residency.unanchor(request.value);
-    residency.drop(request.value);
+    engine.unanchor(request.value);
+    engine.drop(request.value);
     request.value = arena_.engine().allocate_inside(request.bytes, name_, offset);
-    residency.anchor(request.value);
+    engine.anchor(request.value);
     arena_.is_stressed = was_stressed;
   }
 }

@@ -66,13 +66,19 @@ class CudaAllocator final : public caching::CUDAAllocator {
   }
 
   // cudnn.benchmark asks this for the most workspace to try its kernels with. The fastest will ask for its own at every
-  // step, so it should not take much that must be evicted. The trials make do with what they get.
+  // step, so it should not take much that must be evicted. But the tensor cores' kernels may need to transpose all
+  // their operands, and the others are several times slower. The trials make do with what they get.
   void cacheInfo(c10::DeviceIndex index, size_t* largest) override {
     DeviceArena* arena = active_arena(index);
     if (arena == nullptr) return original_.cacheInfo(index, largest);
     only_with_state_lock([&] {
-      Residency& residency = arena->engine().residency();
-      *largest = std::max(residency.room() / 8, residency.is_short() ? 0 : residency.arena().joinable_bytes() / 2);
+      Engine& engine = arena->engine();
+      size_t anchored_bytes = 0;
+      for (const Value* value : engine.placed_values()) anchored_bytes += value->block->anchors > 0 ? value->bytes : 0;
+      const size_t free_bytes = engine.is_over_budget() ? 0 : engine.arena().joinable_bytes();
+      const size_t room =
+          engine.is_over_budget() ? engine.room() - std::min(engine.room(), anchored_bytes) : free_bytes;
+      *largest = std::max({engine.room() / 8, free_bytes / 2, std::min(2 * anchored_bytes, room)});
       if (Allocations* running = Allocations::of_this_thread(*arena)) {
         running->when_full = WhenFull::kLetLibraryChoose;
         running->is_unusual = true;

@@ -5,12 +5,13 @@
 #include <remat/base/check.h>
 #include <remat/device/card.h>
 #include <remat/device/cuda/address_range.h>
+#include <remat/device/cuda/cuda_link.h>
 #include <remat/device/cuda/plain_allocation.h>
 #include <remat/device/cuda/status.h>
+#include <remat/device/cuda/timers.h>
 
+#include <ATen/cuda/Sleep.h>
 #include <c10/cuda/CUDAGuard.h>
-
-#include <deque>
 
 namespace remat::internal {
 namespace {
@@ -100,39 +101,23 @@ class TorchCudaBackend final : public Backend {
   void* native_stream() override { return stream_.stream(); }
   FaultReport* fault_report() override { return &no_fault_; }
 
+  std::unique_ptr<Link> make_link(AddNote add_note) override {
+    return make_cuda_link(*this, stream_.device_index(), std::move(add_note));
+  }
+
   void start_timer() override {
     const auto guard = on_card();
-    if (idle_timers_.empty()) {
-      Timer& timer = idle_timers_.emplace_back();
-      for (cudaEvent_t* event : {&timer.start, &timer.stop}) check(cudaEventCreate(event), "cudaEventCreate");
-    }
-    check(cudaEventRecord(idle_timers_.back().start, stream_), "cudaEventRecord");
+    timers_.start(stream_);
   }
   void stop_timer(uint64_t tag) override {
     const auto guard = on_card();
-    Timer timer = idle_timers_.back();
-    check(cudaEventRecord(timer.stop, stream_), "cudaEventRecord");
-    timer.tag = tag;
-    stopped_timers_.push_back(timer);
-    idle_timers_.pop_back();
+    timers_.stop(stream_, tag);
   }
-  std::optional<Timing> finished_timer() override {
-    if (stopped_timers_.empty() || cudaEventQuery(stopped_timers_.front().stop) != cudaSuccess) return std::nullopt;
-    const Timer& timer = idle_timers_.emplace_back(stopped_timers_.front());
-    stopped_timers_.pop_front();
-    float milliseconds = 0;
-    check(cudaEventElapsedTime(&milliseconds, timer.start, timer.stop), "cudaEventElapsedTime");
-    return Timing{timer.tag, milliseconds * 1e6};
-  }
+  std::optional<Timing> finished_timer() override { return timers_.finished(); }
 
  private:
   static constexpr size_t kBounceBytes = size_t{8} << 20U;
-
-  struct Timer {
-    cudaEvent_t start = nullptr;
-    cudaEvent_t stop = nullptr;
-    uint64_t tag = 0;
-  };
+  static constexpr int64_t kHeadStartCycles = 100'000;
 
   // A plain allocation could grow only by moving, and PyTorch holds pointers into it.
   bool is_fixed() const { return range_ == nullptr && memory_.committed_bytes() > 0; }
@@ -148,8 +133,8 @@ class TorchCudaBackend final : public Backend {
   ArenaMemory& memory_;
   void* bounce_ = nullptr;
   FaultReport no_fault_;
-  std::vector<Timer> idle_timers_;  // the last one is the running one
-  std::deque<Timer> stopped_timers_;
+  // Ops are timed only where this is the current stream.
+  CudaTimers timers_{[](cudaStream_t /*stream*/) { at::cuda::sleep(kHeadStartCycles); }};
 };
 
 }  // namespace

@@ -50,7 +50,7 @@ c10::DataPtr owning_pointer(void* address, c10::Device device) {
 }
 
 ExternalValue::ExternalValue(DeviceArena& home, c10::Storage bytes)
-    : arena(home), storage(std::move(bytes)), value(home.engine().add_outsider("parameters")) {
+    : arena(home), storage(std::move(bytes)), value(home.engine().add_external("parameters")) {
   arena.labels()[*value].kind = MemoryKind::kWeights;
 }
 
@@ -59,21 +59,23 @@ ExternalValue::~ExternalValue() {
 }
 
 DeviceArena::DeviceArena(c10::Device device, size_t first_budget)
-    : device_(device), main_stream_(stream_on(device)), backend_(backend_for(device, first_budget)), engine_(*this, 0) {
+    : Driver(backend_for(device, first_budget), {.is_cuda = device.is_cuda(), .has_lineage = true}, 0),
+      device_(device),
+      main_stream_(stream_on(device)) {
   note_addresses();
 }
 
 void DeviceArena::note_addresses() {
-  base_ = backend_->base();
+  base_ = backend().base();
   if constexpr (REMAT_TORCH_CUDA) {
-    if (device_.is_cuda()) return address_count_.store(cuda_address_count(*backend_));
+    if (device_.is_cuda()) return address_count_.store(cuda_address_count(backend()));
   }
-  address_count_ = backend_->default_capacity();
+  address_count_ = backend().default_capacity();
 }
 
 // A card with no virtual memory management gets its addresses with its memory.
 void DeviceArena::commit(size_t offset, size_t bytes) {
-  backend_->commit(offset, bytes);
+  Driver::commit(offset, bytes);
   if (base_.load(std::memory_order_relaxed) == nullptr) note_addresses();
 }
 
@@ -135,9 +137,9 @@ void* DeviceArena::allocate(size_t bytes, std::optional<c10::Stream> stream) {
 
 void* DeviceArena::place_escaped(size_t bytes, bool has_op_lock, c10::Stream stream, bool is_outside_kernels) {
   if (has_op_lock) current_origin() = origin_of_next_op();
-  if (has_op_lock && bytes > engine_.residency().room()) take_over_freed_memory();
-  Value* value = has_op_lock ? engine_.allocate(bytes, kAllocatedDirectly)
-                             : engine_.allocate_inside(bytes, kAllocatedDirectly, PlacementHint::kWithLasting);
+  if (has_op_lock && bytes > engine().room()) take_over_freed_memory();
+  Value* value = has_op_lock ? engine().allocate(bytes, kAllocatedDirectly)
+                             : engine().allocate_inside(bytes, kAllocatedDirectly, PlacementHint::kWithLasting);
   EscapedBlock& block = add_escaped(value);
   block.is_unread = !has_op_lock;
   if (is_outside_kernels) block.context = this_thread().context;
@@ -171,13 +173,13 @@ void DeviceArena::free_escaped(void* address, bool has_op_lock) {
     has_stale_capacity_ = true;
     return;
   }
-  if (block.is_unread && KernelPhase::is_on_any_thread()) return engine_.release_inside(block.value);
-  engine_.residency().unanchor(block.value);  // recipes may still read it
+  if (block.is_unread && KernelPhase::is_on_any_thread()) return engine().release_inside(block.value);
+  engine().unanchor(block.value);  // recipes may still read it
   release(block.value, has_op_lock);
 }
 
 void DeviceArena::release(Value* value, bool has_op_lock) {
-  has_op_lock ? engine_.release(value) : release_later(*this, value);
+  has_op_lock ? engine().release(value) : release_later(*this, value);
 }
 
 void DeviceArena::note_stream(const void* address, c10::Stream stream) {
@@ -191,8 +193,8 @@ void DeviceArena::note_stream(const void* address, c10::Stream stream) {
 }
 
 EscapedBlock& DeviceArena::add_escaped(Value* value) {
-  engine_.residency().anchor(value);
-  labels_[*value].holder = nullptr;
+  engine().anchor(value);
+  labels()[*value].holder = nullptr;
   return escaped_[address_of(*value)] = {value, value->bytes};
 }
 
@@ -204,7 +206,7 @@ EscapedBlock* DeviceArena::find_escaped(const void* address) {
 Value* DeviceArena::take_escaped(const void* address) {
   const auto entry = escaped_.extract(address);
   if (entry.mapped().shadow != nullptr) entry.mapped().shadow->give_back();
-  engine_.residency().unanchor(entry.mapped().value);
+  engine().unanchor(entry.mapped().value);
   return entry.mapped().value;
 }
 
@@ -249,8 +251,7 @@ void DeviceArena::end_checked_lineage() {
     if (const std::shared_ptr<ExternalValue> external_value = external.external_value.lock())
       weights.push_back(external_value->value);
   }
-  const auto dependents = engine_.lineage().nearest_live_dependents(weights, engine_.arena().capacity() / 4);
-  has_checked_lineage = !dependents || !engine_.try_to_end_lineage(*dependents);
+  has_checked_lineage = !engine().try_to_end_lineage_from(weights, engine().arena().capacity() / 4);
 }
 
 c10::Stream DeviceArena::current_stream() const { return device_.is_cpu() ? main_stream_ : stream_on(device_); }
@@ -261,13 +262,13 @@ void DeviceArena::catch_up(c10::Stream stream) {
 }
 
 void DeviceArena::finish_own_work() {
-  const uint64_t work =
-      engine_.counters().recomputations + engine_.counters().moves + engine_.counters().reloaded_bytes;
-  if (std::exchange(finished_work_, work) != work) backend_->wait();
+  const Counters& counters = engine().counters();
+  const uint64_t work = counters.recomputations + counters.moves + counters.reloaded_bytes + counters.late_writes;
+  if (std::exchange(finished_work_, work) != work) backend().wait();
 }
 
 void DeviceArena::discard(size_t offset, size_t bytes) {
-  if (is_stressed) backend_->fill(address(offset), 0xFF, bytes);
+  if (is_stressed) poison(offset, bytes);
 }
 
 void DeviceArena::on_hand_over(const Value& from, const Value& to) {
@@ -276,7 +277,7 @@ void DeviceArena::on_hand_over(const Value& from, const Value& to) {
 }
 
 void DeviceArena::point_holder(const Value& value, std::byte* address) {
-  const Shaped* holder = value.live ? labels_[value].holder : nullptr;
+  const Shaped* holder = value.live ? labels()[value].holder : nullptr;
   if (holder != nullptr) const_cast<ManagedStorage*>(static_cast<const ManagedStorage*>(holder))->follow(address);
 }
 

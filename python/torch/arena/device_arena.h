@@ -13,15 +13,12 @@
 #pragma once
 
 #include <remat/base/error.h>
-#include <remat/device/backend.h>
 #include <remat/python/torch/arena/kernel_profiles.h>
 #include <remat/python/torch/arena/locks.h>
 #include <remat/python/torch/arena/memory_events.h>
 #include <remat/python/torch/storage/shadow.h>
-#include <remat/runtime/account/labels.h>
-#include <remat/runtime/account/op_ledger.h>
+#include <remat/runtime/driver/driver.h>
 #include <remat/runtime/inspect/peak_watch.h>
-#include <remat/runtime/planning/policy.h>
 
 #include <absl/container/flat_hash_map.h>
 #include <c10/core/Storage.h>
@@ -61,7 +58,7 @@ struct ExternalValue {
 };
 
 // Unless it says otherwise, each call needs the op lock.
-class DeviceArena final : private Memory, private Observer {
+class DeviceArena final : public Driver, private Observer {
  public:
   // Null until the device has had a budget. It needs no lock.
   static DeviceArena* find(c10::Device device);
@@ -70,11 +67,6 @@ class DeviceArena final : private Memory, private Observer {
   static DeviceArena* containing(const void* address);
 
   c10::Device device() const { return device_; }
-  Backend& backend() { return *backend_; }
-  Engine& engine() { return engine_; }
-  Policy& policy() { return policy_; }
-  Labels& labels() { return labels_; }
-  OpLedger& ledger() { return ledger_; }
   KernelProfiles& kernel_profiles() { return kernel_profiles_; }
   MemoryEvents& events() { return events_; }
   std::byte* address(size_t offset) const { return base_.load(std::memory_order_relaxed) + offset; }
@@ -98,31 +90,27 @@ class DeviceArena final : private Memory, private Observer {
   void set_budget(std::optional<size_t> budget);
   void set_host_budget(size_t bytes);
   void clear_budget();
-  size_t host_budget() const { return host_budget_; }
   // The most bytes that one part of an op on lists of tensors should use; 0 to leave it whole. It needs no lock.
   size_t part_bytes() const { return part_bytes_.load(std::memory_order_relaxed); }
-  std::optional<size_t> budget() const { return budget_; }
-  // Call before each op.
-  void note_pass(Pass pass);
-  // Grows the arena by what has been freed outside it, and returns whether it grew. Call between steps, or when short.
+  // Grows the arena by what has been freed outside it, and returns whether it grew. Call between steps, or when memory
+  // runs out.
   bool take_over_freed_memory();
   // For where OutOfMemory cannot be thrown. If the action does not fit, it runs again beyond the budget, with a
   // warning.
   void do_at_any_cost(absl::FunctionRef<void()> action);
   // Applies a new memory fraction of PyTorch's.
-  void refit() { fit_to(budget_); }
+  void refit() { fit_to(budget()); }
   // What can still be allocated, the host's room included; and the card's total, or the two budgets if they are more.
   std::pair<size_t, size_t> free_and_total_bytes(size_t card_bytes);
   // Hands back the free pages, unless a budget has claimed them.
   void release_unclaimed_pages();
   // These include the bytes that count against the budget but lie outside the arena.
-  size_t used_bytes() const { return engine_.arena().used_bytes() + outside_bytes(); }
+  size_t used_bytes() const { return engine().arena().used_bytes() + outside_bytes(); }
   size_t peak_since_reset() const { return peak_->peak_bytes() + outside_bytes(); }
-  size_t reserved_bytes() const { return backend_->committed_bytes() + external_.reserved; }
-  void reset_peak() { peak_.emplace(engine_); }
+  size_t reserved_bytes() const { return backend().committed_bytes() + external_.reserved; }
+  void reset_peak() { peak_.emplace(engine()); }
   Stats stats();
   void reset_stats();
-  void add_note(std::string note);
   // As Python's remat.OutOfMemory, or within a kernel as c10's error, on which cuDNN's callers try another algorithm.
   [[noreturn]] void throw_for_pytorch(const OutOfMemory& error) const;
 
@@ -188,12 +176,7 @@ class DeviceArena final : private Memory, private Observer {
   size_t outside_bytes() const { return external_.reserved + bytes_above_capacity_; }
 
   void commit(size_t offset, size_t bytes) override;
-  void copy(size_t to, size_t from, size_t bytes) override { backend_->move(address(to), address(from), bytes); }
   void discard(size_t offset, size_t bytes) override;
-  void download(std::byte* host, size_t from, size_t bytes) override { backend_->download(host, address(from), bytes); }
-  void upload(size_t to, const std::byte* host, size_t bytes) override { backend_->upload(address(to), host, bytes); }
-  bool can_offload() const override { return true; }
-  double free_copies_ns() const override { return device_.is_cuda() ? Memory::free_copies_ns() : 0; }
 
   // A storage always points to its value's block, or to nothing.
   void on_place(const Value& value) override { point_holder(value, address_of(value)); }
@@ -204,29 +187,19 @@ class DeviceArena final : private Memory, private Observer {
 
   c10::Device device_;
   c10::Stream main_stream_;
-  std::unique_ptr<Backend> backend_;
-  std::unique_ptr<Link> link_;  // made when first needed
   std::atomic<std::byte*> base_;
   std::atomic<size_t> address_count_;
-  Engine engine_;
-  Policy policy_{engine_};
-  Labels labels_{engine_};
-  OpLedger ledger_{engine_};
-  Subscription subscription_{engine_.observers(), *this};
-  KernelProfiles kernel_profiles_{ledger_};
-  MemoryEvents events_{*this, engine_};
-  std::optional<PeakWatch> peak_{std::in_place, engine_};
+  Subscription subscription_{engine().observers(), *this};
+  KernelProfiles kernel_profiles_{ledger()};
+  MemoryEvents events_{*this, engine()};
+  std::optional<PeakWatch> peak_{std::in_place, engine()};
 
   std::atomic<bool> is_active_ = false;
-  std::optional<size_t> budget_;
-  size_t host_budget_ = 0;
   std::atomic<size_t> part_bytes_ = 0;
   ExternalBytes external_;
   size_t bytes_above_capacity_ = 0;
   bool has_stale_capacity_ = false;  // some of those have been freed
-  Pass last_pass_ = Pass::kForward;
   std::optional<Stats> stats_when_cleared_;
-  std::vector<std::string> notes_;
   uint64_t finished_work_ = 0;
 
   absl::flat_hash_map<const void*, EscapedBlock> escaped_;

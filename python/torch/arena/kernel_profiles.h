@@ -27,6 +27,8 @@ struct KernelProfile {
   std::shared_ptr<OpRecord> record;
   KernelFamily* family;
   std::optional<Pattern> pattern{};
+  // For one that may wait, by operand: whether the kernel itself raises the version that autograd checks.
+  std::vector<bool> raises_version{};
 };
 
 class KernelProfiles {

@@ -12,7 +12,7 @@ class DeviceArena;
 class MemoryEvents final : private Observer {
  public:
   MemoryEvents(DeviceArena& arena, Engine& engine)
-      : arena_(arena), addresses_(engine.lineage().values()), subscription_(engine.observers(), *this) {}
+      : arena_(arena), addresses_(engine.values()), subscription_(engine.observers(), *this) {}
 
   // It gets the same events as the profiler. The bytes are negative for a block that is freed.
   std::function<void(std::byte* address, int64_t bytes)> listener;

@@ -45,7 +45,7 @@ void bind_budgets(py::module_& module) {
       try {
         arena->set_budget(budget);
       } catch (...) {
-        if (arena->engine().residency().host().sole_bytes() <= before) arena->set_host_budget(before);
+        if (arena->engine().host().sole_bytes() <= before) arena->set_host_budget(before);
         throw;
       }
       arena->set_host_budget(host_budget);
@@ -88,7 +88,7 @@ void bind_ops(py::module_& module) {
 
 void bind_testing(py::module_& module) {
   module.def("plant_failure", on_arena(+[](DeviceArena& arena, uint64_t placements) {
-               return arena.engine().residency().fail_placement(placements);
+               return arena.engine().fail_placement(placements);
              }));
   module.def("pretend_no_virtual_memory", []([[maybe_unused]] int index) {
     if constexpr (REMAT_TORCH_CUDA) card_at(index).has_virtual_memory = false;

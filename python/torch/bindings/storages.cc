@@ -72,7 +72,7 @@ void bind_storages(py::module_& module) {
   module.def("may_wait_on_host", [](py::handle tensor) {
     const OpLock op_lock;
     const ManagedStorage* managed = managed_storage_of(tensor);
-    return managed != nullptr && managed->arena().engine().residency().host().is_on();
+    return managed != nullptr && managed->arena().engine().host().has_budget();
   });
 }
 

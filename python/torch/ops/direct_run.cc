@@ -79,9 +79,9 @@ bool DirectRun::try_to_run(const Onward& onward, const OpTraits& traits, torch::
 
 bool DirectRun::run_with_op_lock(const Onward& onward, const OpTraits& traits, torch::jit::Stack& stack) {
   DeviceArena& arena = *arena_.load(std::memory_order_relaxed);
-  Residency& residency = arena.engine().residency();
-  if (!arena.is_active() || residency.is_short() || residency.may_be_copying() || arena.is_stressed ||
-      arena.recordings > 0 || arena.current_stream() != arena.main_stream())
+  Engine& engine = arena.engine();
+  if (!arena.is_active() || engine.is_over_budget() || engine.host().used_bytes() > 0 || engine.has_pending_writes() ||
+      arena.is_stressed || arena.recordings > 0 || arena.current_stream() != arena.main_stream())
     return false;
   // The copies keep the operands alive, and let the op start again.
   const size_t first = stack.size() - traits.access.size();
@@ -114,7 +114,7 @@ bool DirectRun::run_with_op_lock(const Onward& onward, const OpTraits& traits, t
   }
   adopt_results(arena, allocations, std::span(stack).subspan(first));
   record_->count_untimed_run();
-  residency.advance_clock(record_->cost_ns());
+  engine.advance_clock(record_->cost_ns());
   return true;
 }
 

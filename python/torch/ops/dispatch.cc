@@ -83,14 +83,16 @@ class Watcher final : public c10::OperatorKernel {
     if (has_new_ops.load(std::memory_order_relaxed)) watch_ops();
     const OpTraits& traits = *traits_.load(std::memory_order_acquire);
     if (direct_run_.try_to_run(onward, traits, *stack)) return;
-    const auto run = [&](std::span<const c10::IValue> part) {
+    const auto run = [&](std::span<const c10::IValue> part, bool may_wait, std::unique_ptr<HostKernel> on_host) {
       AtenKernel kernel(onward, traits, part);
       kernel.direct_run = &direct_run_;
+      kernel.may_wait = may_wait;
+      kernel.on_host = std::move(on_host);
       launch(kernel);
       return std::move(kernel.returned);
     };
     const std::span<const c10::IValue> all = std::span(*stack).last(count);
-    torch::jit::Stack returned = goes_in_parts_ ? run_in_parts(op.schema(), all, run) : run(all);
+    torch::jit::Stack returned = goes_in_parts_ ? run_in_parts(op.schema(), all, run) : run(all, false, nullptr);
     torch::jit::drop(*stack, count);
     for (c10::IValue& result : returned) stack->push_back(std::move(result));
   }

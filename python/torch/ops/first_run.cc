@@ -43,6 +43,11 @@ Tensors FirstRun::execute() {
   kernel_.may_run_twice = true;
   gather_buffers();
   profile_ = &find_profile();
+  if (can_wait()) {
+    execute_late();
+    return {};
+  }
+  const std::vector<uint32_t> versions = kernel_.may_wait ? operand_versions() : std::vector<uint32_t>();
   Values outputs;
   try {
     outputs = execute_with_retries();
@@ -51,6 +56,7 @@ Tensors FirstRun::execute() {
     return std::move(results_);
   }
 
+  if (kernel_.may_wait) note_raised_versions(versions);
   if (kernel_.direct_run != nullptr && why_no_lineage_ == kFromLoops && kernel_.device == arena_.device())
     kernel_.direct_run->note_usual_run(arena_, profile_->record);
   const char* cause = why_no_lineage_ == nullptr ? inherited_cause() : nullptr;
@@ -172,7 +178,7 @@ void FirstRun::stop_after_failure(Allocations& allocations, std::span<const Layo
     std::rethrow_exception(failure_);
   }
   why_no_lineage_ = allocations.failure() ? kResized : "tensors that an op was writing when it raised an error";
-  if (allocations.failure() && !updates_for_good_ && !arena_.engine().residency().failure_was_planted())
+  if (allocations.failure() && !updates_for_good_ && !arena_.engine().failure_was_planted())
     failure_ = std::make_exception_ptr(StartAgain());
   allocations.is_unusual = true;
   take_results(allocations);
@@ -234,11 +240,11 @@ void FirstRun::adopt(const Adoption& adoption, const char* cause) {
 // Loaders allocate a whole model's bytes at once, only to warm PyTorch's cache. With a host budget that model may be
 // larger than the device, so an `empty` that does not fit takes its room when it is first used.
 bool FirstRun::make_blank_result() {
-  Residency& residency = arena_.engine().residency();
-  if (!kernel_.leaves_results_blank || !residency.host().is_on() || residency.failure_was_planted()) return false;
+  Engine& engine = arena_.engine();
+  if (!kernel_.leaves_results_blank || !engine.host().has_budget() || engine.failure_was_planted()) return false;
   if (running_custom_op() != nullptr) return false;
   const at::Tensor result = kernel_.result_without_bytes();
-  if (!result.defined() || result.storage().nbytes() > arena_.engine().arena().capacity() + residency.host().capacity())
+  if (!result.defined() || result.storage().nbytes() > arena_.engine().arena().capacity() + engine.host().budget())
     return false;
   Value* value =
       arena_.engine().add_blank(result.storage().nbytes(), {.task = std::make_unique<NoWork>(profile_->record),

@@ -66,7 +66,10 @@ class FirstRun {
   const char* why_untrusted(Buffer& buffer);
   void arrange_without_lineage();
   void arrange_with_lineage(Rerun& rerun);
+  // Whether it is so small that a recipe keeps its bytes.
+  static bool is_copied(const Buffer& buffer);
   void arrange_read(Buffer& buffer, Rerun& rerun);
+  void bind_operands(Rerun& rerun);
   Value* value_of(const Buffer& buffer) const;
   void label(const Value& value, const char* inherited_cause);
   const char* inherited_cause() const;
@@ -80,6 +83,12 @@ class FirstRun {
   // For the requests that are known, and then some.
   void ask_for_hole(size_t bytes);
   size_t spare_bytes(size_t needed) const;
+
+  // first_run_late.cc
+  std::vector<uint32_t> operand_versions() const;
+  void note_raised_versions(const std::vector<uint32_t>& before);
+  bool can_wait() const;
+  void execute_late();
 
   Values try_execute();
   void run(const Placement& placement);

@@ -65,8 +65,8 @@ Values FirstRun::execute_with_retries() {
     } catch (const NoHole&) {
       prepare_larger_hole();
     } catch (const OutOfMemory&) {
-      const bool is_final = attempt >= kMostAttempts || (has_begun_ && updates_for_good_) ||
-                            arena_.engine().residency().failure_was_planted();
+      const bool is_final =
+          attempt >= kMostAttempts || (has_begun_ && updates_for_good_) || arena_.engine().failure_was_planted();
       if (is_final || !prepare_after_shortage()) throw;
     }
   }
@@ -75,7 +75,7 @@ Values FirstRun::execute_with_retries() {
 void FirstRun::prepare_first_attempt() {
   may_drop_forecast_ = is_forecast_ = profile_->pattern.has_value();
   forecast_ = is_forecast_ ? *profile_->pattern : profile_->family->pattern;
-  if (arena_.engine().residency().is_short()) return;
+  if (arena_.engine().is_over_budget()) return;
   Engine& engine = arena_.engine();
   size_t bytes = align_up(forecast_.workspace_bytes);
   for (const Pattern::Result& result : forecast_.results) bytes += block_bytes(result.bytes);

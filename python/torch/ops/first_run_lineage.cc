@@ -172,10 +172,10 @@ void FirstRun::arrange_with_lineage(Rerun& rerun) {
     } else if (buffer.access == Access::kOverwrite) {
       add_output(buffer);
       // The new version takes the old one's room, as it would without remat.
-      Residency& residency = arena_.engine().residency();
+      Engine& engine = arena_.engine();
       Value* old = buffer.managed->value();
-      if (old->readers != nullptr && residency.is_short()) continue;
-      residency.drop(old);
+      if (old->readers != nullptr && engine.is_over_budget()) continue;
+      engine.drop(old);
       replaced_bytes_ += old->bytes;
     } else if (buffer.access == Access::kStatistics) {
       buffer.source = Binding::Source::kScratch;
@@ -183,6 +183,16 @@ void FirstRun::arrange_with_lineage(Rerun& rerun) {
       if (Value* value = value_of(buffer)) state_.push_back(value);
     }
   }
+  bind_operands(rerun);
+  rerun.written_count = written_.size();
+  if (kernel_.uses_cudnn_convolution && at::globalContext().benchmarkCuDNN()) {
+    // PyTorch keeps the algorithms that it has timed for each thread. So this one must run the backward pass itself.
+    rerun.only_thread = std::this_thread::get_id();
+    c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  }
+}
+
+void FirstRun::bind_operands(Rerun& rerun) {
   for (size_t i = 0; i < storages_.size(); ++i) {
     const Buffer* buffer = buffer_of_operand_[i] == kNoBuffer ? nullptr : &buffers_[buffer_of_operand_[i]];
     rerun.bindings.emplace_back(*kernel_.operands[i].tensor,
@@ -199,18 +209,17 @@ void FirstRun::arrange_with_lineage(Rerun& rerun) {
         rerun.bindings.back().same_tensor_as = earlier;
     }
   }
-  rerun.written_count = written_.size();
   rerun.record = profile_->record;
-  if (kernel_.uses_cudnn_convolution && at::globalContext().benchmarkCuDNN()) {
-    // PyTorch keeps the algorithms that it has timed for each thread. So this one must run the backward pass itself.
-    rerun.only_thread = std::this_thread::get_id();
-    c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
-  }
+}
+
+bool FirstRun::is_copied(const Buffer& buffer) {
+  const c10::Storage& storage = *buffer.storage;
+  return buffer.managed == nullptr && storage.device().is_cpu() && storage.nbytes() <= kLargestCopiedOperand;
 }
 
 void FirstRun::arrange_read(Buffer& buffer, Rerun& rerun) {
   const c10::Storage& storage = *buffer.storage;
-  if (buffer.managed == nullptr && storage.device().is_cpu() && storage.nbytes() <= kLargestCopiedOperand) {
+  if (is_copied(buffer)) {
     buffer.source = Binding::Source::kCopy;
     buffer.index = rerun.copies.size();
     rerun.copies.emplace_back(static_cast<const char*>(storage.data()), storage.nbytes());
@@ -219,7 +228,7 @@ void FirstRun::arrange_read(Buffer& buffer, Rerun& rerun) {
   Value* value = value_of(buffer);
   buffer.source = Binding::Source::kInput;
   buffer.index = inputs_.size();
-  if (value == nullptr || value->is_outsider()) {
+  if (value == nullptr || value->is_external()) {
     arena_.mark_as_weights(storage);  // a block above the arena's capacity counts as external
     buffer.source = Binding::Source::kExternal;
     buffer.index = rerun.external_values.size();

@@ -53,6 +53,20 @@ class Replay {
   virtual Tensors run(std::span<const at::Tensor> operands) = 0;
 };
 
+// Does a kernel's work with the host's processor, on any thread, and gives the same bits.
+class HostKernel {
+ public:
+  struct Bytes {
+    std::byte* first;
+    int64_t count;  // of elements
+  };
+
+  virtual ~HostKernel() = default;
+  virtual void run(std::span<const Bytes> operands, const std::byte* extra) const = 0;
+
+  at::Tensor extra_input;  // what the device has worked out for it
+};
+
 struct CustomOp;
 class DirectRun;
 
@@ -87,6 +101,10 @@ class Kernel {
   bool leaves_results_blank = false;
   bool tunes_itself = false;  // its temporaries come only once
   bool uses_cudnn_convolution = false;
+
+  // For a part of a write that is sure to find room.
+  bool may_wait = false;
+  std::unique_ptr<HostKernel> on_host;
 
   // Set by the caller, if it may call run() again after a lack of memory.
   bool may_run_twice = false;

@@ -44,13 +44,14 @@ void run_opaque(Kernel& kernel, const char* reason) {
 
 bool is_on_side_stream(const DeviceArena& arena) { return arena.current_stream() != arena.main_stream(); }
 
-// A collective's operands could never leave again, so once tensors wait on the host it gives up its overlap instead.
+// A collective's operands could never leave again, so where tensors may have to wait on the host it gives up its
+// overlap instead.
 bool should_wait_for(const Kernel& collective) {
   const c10::StorageImpl* storage =
       collective.operands.empty() ? nullptr : storage_near_arena(*collective.operands[0].tensor);
   DeviceArena* arena = storage == nullptr ? nullptr : DeviceArena::find(storage->device());
   return arena != nullptr && !is_coalescing_collectives() && !is_on_side_stream(*arena) &&
-         arena->with_op_lock([&] { return arena->engine().residency().uses_host(); });
+         arena->with_op_lock([&] { return arena->host_budget() > 0 && arena->engine().is_over_budget(); });
 }
 
 // A copy from a GPU first makes a temporary there, unless it can take the bytes as they are. It is then a call of that
@@ -68,7 +69,7 @@ Tensors run_with_op_lock(Kernel& kernel, const Storages& storages, DeviceArena* 
   const Origin origin = current_origin() = origin_of_next_op();
   const bool is_call = home != nullptr && home->is_active() &&
                        (kernel.has_results || std::ranges::any_of(kernel.operands, writes, &Operand::access));
-  if (is_call) home->note_pass(origin.pass);
+  if (is_call && home->note_pass(origin.pass)) home->take_over_freed_memory();
   if (is_call && origin.pass == Pass::kBackward && home->has_checked_lineage)
     when_backward_ends(home, [home] { home->with_op_lock([&] { home->end_checked_lineage(); }); });
 
@@ -89,7 +90,7 @@ Tensors run_with_op_lock(Kernel& kernel, const Storages& storages, DeviceArena* 
   Tensors results = FirstRun(*home, kernel, storages).execute();
   if (home->is_stressed) {
     home->engine().evict_all();
-    home->engine().residency().patience().start_afresh();  // this work says nothing of the budget
+    home->engine().restart_guard();  // this work says nothing of the budget
   }
   return results;
 }

@@ -1,6 +1,7 @@
 #include <remat/python/torch/ops/parts.h>
 
 #include <remat/python/torch/arena/device_arena.h>
+#include <remat/python/torch/host/fused_adam.h>
 #include <remat/python/torch/storage/exposure.h>
 #include <remat/python/torch/storage/managed_storage.h>
 
@@ -94,10 +95,15 @@ torch::jit::Stack run_in_parts(const c10::FunctionSchema& schema, std::span<cons
   const auto is_uneven = [&](const c10::IValue& each) {
     return each.isList() && !each.toListRef().empty() && !has_positions(each, count);
   };
-  if (most_bytes == 0 || std::ranges::any_of(arguments, is_uneven)) return run(arguments);
+  const auto at_once = [&](std::span<const c10::IValue> all) { return run(all, false, nullptr); };
+  if (most_bytes == 0 || std::ranges::any_of(arguments, is_uneven)) return at_once(arguments);
+  // This comes first, since it takes some memory.
+  const std::optional<FusedAdamOnHost> on_host = arena->with_op_lock([&] { return arena->engine().is_streaming(); })
+                                                     ? FusedAdamOnHost::of(schema, arguments, at_once)
+                                                     : std::nullopt;
   if (schema.is_mutable() &&
       !arena->with_op_lock([&] { return cannot_stop_halfway(*arena, schema, arguments, count); }))
-    return run(arguments);
+    return at_once(arguments);
 
   torch::jit::Stack whole;
   for (size_t first = 0, end = 0; first < count; first = end) {
@@ -108,7 +114,7 @@ torch::jit::Stack run_in_parts(const c10::FunctionSchema& schema, std::span<cons
     torch::jit::Stack part;
     for (size_t slot = 0; slot < arguments.size(); ++slot)
       part.push_back(part_of(arguments[slot], schema.arguments()[slot].name() == "scalars", count, first, end));
-    const torch::jit::Stack returned = run(part);
+    const torch::jit::Stack returned = run(part, schema.is_mutable(), on_host ? on_host->part(first, end) : nullptr);
     for (size_t i = 0; first > 0 && i < returned.size(); ++i) whole[i].toList().append(returned[i].toList());
     if (first == 0) whole = returned;
   }

@@ -2,6 +2,8 @@
 // may be larger than the device, so such an op runs on a few positions at a time.
 #pragma once
 
+#include <remat/python/torch/ops/kernel.h>
+
 #include <ATen/core/function_schema.h>
 #include <ATen/core/stack.h>
 #include <absl/functional/function_ref.h>
@@ -12,7 +14,8 @@ namespace remat::internal {
 
 bool can_go_in_parts(const c10::FunctionSchema& schema);
 
-using RunOp = absl::FunctionRef<torch::jit::Stack(std::span<const c10::IValue>)>;
+// Takes the arguments, and Kernel's may_wait and on_host.
+using RunOp = absl::FunctionRef<torch::jit::Stack(std::span<const c10::IValue>, bool, std::unique_ptr<HostKernel>)>;
 // Returns what the whole op would.
 torch::jit::Stack run_in_parts(const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments, RunOp run);
 

@@ -23,7 +23,7 @@ class Scratch {
 
   std::byte* add(size_t bytes) {
     Value* value = values_.emplace_back(arena_.engine().allocate_inside(bytes, name_, PlacementHint::kWithLasting));
-    arena_.engine().residency().anchor(value);
+    arena_.engine().anchor(value);
     arena_.labels()[*value].kind = MemoryKind::kWorkspace;
     return arena_.address_of(*value);
   }
@@ -38,6 +38,8 @@ c10::DataPtr bytes_for(const Binding& binding, const Rerun& rerun, const Placeme
   switch (binding.source) {
     case Binding::Source::kInput:
       return {rerun.arena.address(placement.inputs[binding.index]), binding.device};
+    case Binding::Source::kState:
+      return {rerun.arena.address(placement.state[binding.index]), binding.device};
     case Binding::Source::kOutput:
       return {rerun.arena.address(placement.outputs[binding.index]), binding.device};
     case Binding::Source::kExternal:
@@ -77,7 +79,7 @@ Tensors run_as_recorded(Rerun& rerun, const Placement& placement, Scratch& scrat
             " cannot be recomputed, because a weight that it read has been changed through a raw pointer, a NumPy or ",
             "DLPack view, or another process. Write weights with PyTorch's ops, or after the backward pass has ended");
   }
-  return run_counted(rerun.arena, *rerun.record, false, allocations,
+  return run_counted(rerun.arena, *rerun.record, placement.first_run, allocations,
                      [&] { return rerun.replay->run(std::exchange(operands, {})); });
 }
 
@@ -150,8 +152,8 @@ void Rerun::run(const Placement& placement) {
   allocations.give_up_kept_outputs();
   for (const auto& [i, bytes] : misplaced) {
     if (outputs[i]->block == nullptr) {
-      arena.engine().residency().place(outputs[i], PlacementHint::kAnywhere);
-      arena.engine().residency().anchor(outputs[i]);
+      arena.engine().place_inside(outputs[i]);
+      arena.engine().anchor(outputs[i]);
     }
     arena.backend().move(arena.address_of(*outputs[i]), bytes, pattern.results[i].bytes);
   }

@@ -1,4 +1,4 @@
-// All that it takes to run a kernel again.
+// All that it takes to run a kernel again, or later.
 #pragma once
 
 #include <remat/python/torch/arena/checksum.h>
@@ -18,6 +18,7 @@ struct Binding {
   enum class Source : uint8_t {
     kInput,
     kOutput,
+    kState,
     kExternal,
     kCopy,     // small ones are kept in the recipe
     kScratch,  // what is written to it is thrown away

@@ -42,7 +42,7 @@ void Borrow::add_on(DeviceArena& arena, std::span<const Item> items) {
     const c10::weak_intrusive_ptr<c10::StorageImpl> weak(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
     entries_.push_back({weak, std::nullopt, is_written});
     if (managed == nullptr) continue;
-    if (is_written) engine.residency().prepare_write(managed->value());
+    if (is_written) engine.prepare_write(managed->value());
     managed->lend(is_written);
     entries_.back().value_id = managed->value()->id;
   }

@@ -27,8 +27,8 @@ void mark_escaped(ManagedStorage& storage, const char* reason) {
   DeviceArena& arena = storage.arena();
   Value* const value = storage.value();
   arena.engine().make_writable({&value, 1});
-  if (arena.engine().residency().uses_host()) arena.engine().locate_for_writing(value);
-  arena.engine().residency().move_to_lasting(value);
+  if (value->on_host) arena.engine().locate_for_writing(value);
+  arena.engine().move_to_lasting(value);
   Label& label = arena.labels()[*value];
   if (label.kind >= MemoryKind::kActivations) label.name = reason;
   label.cause = nullptr;
@@ -127,14 +127,14 @@ void mark_lasting(const c10::TensorImpl& tensor, MemoryKind kind, const char* na
   Value* value = managed != nullptr ? managed->value() : nullptr;
   if (escaped != nullptr) value = escaped->value;
   if (value == nullptr) return;
-  if (value->has_lineage) arena.engine().end_lineage(value);
+  value->has_lineage ? arena.engine().end_lineage(value) : arena.engine().note_lasting(value);
   Label& label = arena.labels()[*value];
   if (label.name == name && (owner == kNoModule || label.origin.module != kNoModule)) return;
   label.name = name;
   label.kind = kind;
   if (owner != kNoModule) label.origin.module = owner;
   // Gradients come anew in each step, and a plan has a place for them.
-  if (kind != MemoryKind::kGradients) arena.engine().residency().move_to_lasting(value);
+  if (kind != MemoryKind::kGradients) arena.engine().move_to_lasting(value);
 }
 
 }  // namespace remat::internal

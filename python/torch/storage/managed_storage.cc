@@ -132,7 +132,13 @@ void ManagedStorage::follow(std::byte* address) {
   if (!is_open() && (shadow_ == nullptr || !arena_->device().is_cpu())) set_trap(address);
 }
 
+void ManagedStorage::note_late_write() {
+  if (shadow_ != nullptr) shadow_->drop_copy();
+  follow(arena_->address_of(*value_));
+}
+
 void ManagedStorage::set_trap(std::byte* address) {
+  if (arena_->engine().has_pending_write(*value_)) address = nullptr;  // the bytes there are out of date
   if (arena_->device().is_cpu() && shadow() != nullptr) address = shadow_->address();
   set_trap_in<c10::StorageImpl>(*storage_, address != nullptr ? address : nowhere());
 }
@@ -169,7 +175,7 @@ void ManagedStorage::lend(bool for_writing) {
   ++arena_->loans;
   writing_loans_ += for_writing ? 1 : 0;
   is_blank = false;
-  arena_->engine().residency().anchor(value_);
+  arena_->engine().anchor(value_);
   open(arena_->address_of(*value_));
 }
 
@@ -177,7 +183,7 @@ void ManagedStorage::take_back(bool for_writing) {
   --loans_;
   --arena_->loans;
   writing_loans_ -= for_writing ? 1 : 0;
-  arena_->engine().residency().unanchor(value_);
+  arena_->engine().unanchor(value_);
   close();
 }
 
@@ -194,7 +200,7 @@ void ManagedStorage::mark_escaped() {
 }
 
 Value* ManagedStorage::detach() {
-  for (; loans_ > 0; --loans_, --arena_->loans) arena_->engine().residency().unanchor(value_);
+  for (; loans_ > 0; --loans_, --arena_->loans) arena_->engine().unanchor(value_);
   opened_ = writing_loans_ = 0;
   if (storage_->allocator() == this) storage_->set_allocator(&allocator_for(arena_->device()));
   if (shadow_ != nullptr) std::exchange(shadow_, nullptr)->give_back();

@@ -6,7 +6,8 @@
 //     a pointer to write through    PyTorch's copy-on-write hook. The storage is escaped from then on (exposure.h)
 //     a const pointer, on the CPU   a page fault, which is served with a copy (shadow.h)
 //
-// A const pointer on a GPU sets off nothing. It is the block's address, or an invalid one if the value is absent.
+// A const pointer on a GPU sets off nothing. It is the block's address, or an invalid one if the value is absent or has
+// a pending write.
 #pragma once
 
 #include <remat/python/torch/ops/origins.h>
@@ -48,6 +49,8 @@ class ManagedStorage final : public c10::Allocator, public Shaped {
   void hold(Value* next);
   // The value has moved, or with null, has left.
   void follow(std::byte* address);
+  // An op has written it, or will, without opening it.
+  void note_late_write();
   // Made when first needed. Null if the process has no addresses left.
   Shadow* shadow();
 

@@ -99,7 +99,7 @@ void Shadow::mirror(const std::byte* bytes) {
 bool Shadow::try_to_fill(bool may_recompute) {
   if (has_copy_) return true;
   Value* const value = owner_ != nullptr ? owner_->value() : nullptr;
-  if (value != nullptr && !value->is_at_hand()) {
+  if (value != nullptr && (!value->is_at_hand() || owner_->arena().engine().has_pending_write(*value))) {
     if (!may_recompute) return false;
     owner_->arena().engine().locate(value);
   }
@@ -107,7 +107,7 @@ bool Shadow::try_to_fill(bool may_recompute) {
   require(copy != MAP_FAILED, "the system has no memory for a copy of a tensor");
   const auto copy_from = [&](const std::byte* bytes) { std::memcpy(copy, bytes, bytes_); };
   if (value != nullptr && value->on_host) {
-    owner_->arena().engine().residency().host().read(*value, copy_from);
+    copy_from(owner_->arena().engine().read_on_host(*value));
   } else {
     copy_from(value != nullptr ? owner_->arena().address_of(*value) : escaped_bytes_);
   }

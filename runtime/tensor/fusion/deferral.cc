@@ -69,7 +69,7 @@ bool Deferral::would_defer(const Spec& result) {
   return result.numel() >= least_elements_ && has_room(2 * result.bytes());
 }
 
-bool Deferral::is_evicting() { return context_.device().is_remat() && context_.engine().residency().is_short(); }
+bool Deferral::is_evicting() { return context_.device().is_remat() && context_.engine().is_over_budget(); }
 
 // An op that may not fit is not deferred, so that OutOfMemory comes from that op. Where its inputs can be evicted, they
 // count as two more tensors like its result.
@@ -81,9 +81,9 @@ bool Deferral::has_room(size_t bytes) {
 
 // Counting the unevictable bytes takes a walk over all blocks, which a small request is not worth.
 bool Deferral::fits_beside_unevictable(size_t bytes) {
-  const Residency& residency = context_.engine().residency();
-  const size_t capacity = residency.arena().capacity();
-  return bytes <= capacity / 64 || bytes + (residency.uses_host() ? 0 : residency.unevictable_bytes()) <= capacity;
+  const Engine& engine = context_.engine();
+  const size_t capacity = engine.arena().capacity();
+  return bytes <= capacity / 64 || bytes + (engine.is_streaming() ? 0 : engine.unevictable_bytes()) <= capacity;
 }
 
 size_t Deferral::room_for(size_t bytes) { return block_bytes(bytes + context_.debug().guard_bytes); }

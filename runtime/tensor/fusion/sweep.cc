@@ -140,13 +140,13 @@ void Deferral::sweep(const Terms& required, bool finishes) {
   }
   first_unswept_ = swept_at_ = next_serial_;
   std::ranges::sort(chosen, {}, &Term::serial);
-  const Patience& patience = context_.engine().residency().patience();
-  const uint64_t times_exhausted = patience.times_exhausted();
+  const ThrashGuard& guard = context_.engine().guard();
+  const uint64_t times_tripped = guard.times_tripped();
   try {
     return write_all(chosen);
   } catch (const OutOfMemory&) {
     // If the program were not told that recomputation has run away, each of its ops could take as long again.
-    if (patience.times_exhausted() != times_exhausted) throw;
+    if (guard.times_tripped() != times_tripped) throw;
     // The same op would only fail again.
     const auto has_failed = [&](const std::shared_ptr<Term>& term) { return builder_.is_only(*term); };
     if (std::ranges::any_of(required, has_failed)) throw;

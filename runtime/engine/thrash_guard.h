@@ -13,9 +13,9 @@
 
 namespace remat::internal {
 
-class Patience {
+class ThrashGuard {
  public:
-  explicit Patience(Lineage& lineage) : lineage_(lineage) {}
+  explicit ThrashGuard(Lineage& lineage) : lineage_(lineage) {}
 
   // The most recomputations that one op or read may cause; 0 for a limit that follows the lineage's size.
   void set_recompute_limit(uint64_t limit) { chosen_limit_ = limit; }
@@ -24,14 +24,16 @@ class Patience {
   void begin_op(double kernel_ns);
   void count_recomputation();
   void count_victim();
-  bool has_run_out() const { return recomputed_too_much() || searched_too_long(); }
+  // That much of the lineage's work was for something that the program did not need.
+  void excuse(uint64_t work) { work_paid_ += work; }
+  bool has_tripped() const { return recomputed_too_much() || searched_too_long(); }
   bool searched_too_long() const { return static_cast<double>(lineage_.work() - work_paid_) > work_limit_; }
   // Which limit was passed.
   std::string complaint() const;
   // The program has been told, and may go on with something smaller.
   void start_afresh();
-  // How often it had run out by then.
-  uint64_t times_exhausted() const { return times_exhausted_; }
+  // How often it had tripped by then.
+  uint64_t times_tripped() const { return times_tripped_; }
 
  private:
   void allow_work();
@@ -44,7 +46,7 @@ class Patience {
   uint64_t recomputations_overdrawn_ = 0;
   double work_limit_ = kInfinity;
   uint64_t work_paid_ = 0;  // the lineage's work beyond this is overdrawn
-  uint64_t times_exhausted_ = 0;
+  uint64_t times_tripped_ = 0;
 };
 
 }  // namespace remat::internal

@@ -1,4 +1,4 @@
-#include <remat/runtime/engine/patience.h>
+#include <remat/runtime/engine/thrash_guard.h>
 
 #include <remat/base/check.h>
 
@@ -23,7 +23,7 @@ constexpr double kMostWorkLimit = 64e6;
 
 }  // namespace
 
-void Patience::begin_op(double kernel_ns) {
+void ThrashGuard::begin_op(double kernel_ns) {
   recompute_limit_ = chosen_limit_ != 0
                          ? chosen_limit_
                          : std::max(kSmallestRecomputeLimit, kRecomputationsPerRecipe * lineage_.recipe_count());
@@ -35,25 +35,25 @@ void Patience::begin_op(double kernel_ns) {
   allow_work();
 }
 
-void Patience::allow_work() { work_paid_ = std::min(work_paid_ + kWorkAllowed, lineage_.work()); }
+void ThrashGuard::allow_work() { work_paid_ = std::min(work_paid_ + kWorkAllowed, lineage_.work()); }
 
 // One large request may need thousands of small victims. Outside a rebuild that cannot go on for long, as each is one
 // value fewer.
-void Patience::count_victim() {
+void ThrashGuard::count_victim() {
   if (recomputations_ == 0) allow_work();
 }
 
-void Patience::count_recomputation() {
+void ThrashGuard::count_recomputation() {
   ++recomputations_;
   ++recomputations_overdrawn_;
   lineage_.count_work(kWorkPerRecomputation);
 }
 
-bool Patience::recomputed_too_much() const {
+bool ThrashGuard::recomputed_too_much() const {
   return recomputations_ > recompute_limit_ || recomputations_overdrawn_ / kLargestOverdraft > recompute_limit_;
 }
 
-std::string Patience::complaint() const {
+std::string ThrashGuard::complaint() const {
   const std::string cause =
       recomputations_ > recompute_limit_ ? concat("one op needs more than ", recompute_limit_, " recomputations")
       : recomputed_too_much()
@@ -62,8 +62,8 @@ std::string Patience::complaint() const {
   return concat("recomputation has run away: ", cause, " (see set_recompute_limit)");
 }
 
-void Patience::start_afresh() {
-  if (has_run_out()) ++times_exhausted_;
+void ThrashGuard::start_afresh() {
+  if (has_tripped()) ++times_tripped_;
   recomputations_ = recomputations_overdrawn_ = 0;
   work_paid_ = lineage_.work();
 }

@@ -1,5 +1,4 @@
-// How a request fails: what holds the memory, and the message that says so.
-#include <remat/runtime/engine/residency.h>
+#include <remat/runtime/engine/shortage.h>
 
 #include <remat/base/bytes.h>
 #include <remat/base/check.h>
@@ -21,15 +20,15 @@ std::string exact_bytes(size_t bytes) {
 
 }  // namespace
 
-Shortage Residency::find_holders(const Value* purpose) const {
+Shortage Shortages::find_holders(const Value* purpose) const {
   using Reason = Shortage::Reason;
   const auto reason_to_hold = [&](const Value& value) -> std::optional<Reason> {
-    if (!value.is_evictable()) return value.is_debt() ? Reason::kDebt : Reason::kNoLineage;
-    if (claims_[value].pins > 0) return Reason::kInUse;
-    return is_irreplaceable(value) ? std::optional(Reason::kIrreplaceable) : std::nullopt;
+    if (!value.is_evictable()) return value.is_retained() ? Reason::kRetained : Reason::kNoLineage;
+    if (residency_.claims[value].pins > 0) return Reason::kInUse;
+    return residency_.is_irreplaceable(value) ? std::optional(Reason::kIrreplaceable) : std::nullopt;
   };
   Shortage shortage{purpose, {}};
-  for (const Value* value : placed_values()) {
+  for (const Value* value : residency_.placed_values()) {
     const std::optional<Reason> reason = reason_to_hold(*value);
     if (!reason) continue;
     shortage.holders.push_back({value, *reason});
@@ -39,31 +38,32 @@ Shortage Residency::find_holders(const Value* purpose) const {
   return shortage;
 }
 
-std::string Residency::advice_on_the_host(const Shortage& shortage, size_t bytes, size_t capacity) const {
+std::string Shortages::advice_on_the_host(const Shortage& shortage, size_t bytes, size_t capacity) const {
   size_t idle_bytes = 0;
   for (const Shortage::Holder& holder : shortage.holders)
-    idle_bytes += claims_[*holder.value].pins == 0 ? holder.value->bytes : 0;
-  if (!memory_.can_offload() || bytes + shortage.held_bytes - idle_bytes > capacity || idle_bytes == 0) return "";
-  if (!host_.is_on())
+    idle_bytes += residency_.claims[*holder.value].pins == 0 ? holder.value->bytes : 0;
+  if (bytes + shortage.held_bytes - idle_bytes > capacity || idle_bytes == 0 || !memory_.has_host()) return "";
+  if (!residency_.host.has_budget())
     return concat(". With a host budget, up to ", format_bytes(idle_bytes), " of that could wait on the host");
-  return concat(". The host budget of ", format_bytes(host_.capacity()), " has ", format_bytes(host_.room()),
-                " left; a larger one would help");
+  return concat(". The host budget of ", format_bytes(residency_.host.budget()), " has ",
+                format_bytes(residency_.host.room()), " left; a larger one would help");
 }
 
-void Residency::throw_out_of_memory(const std::string& problem, size_t requested, size_t budget) const {
-  throw_shortage(find_holders(nullptr), problem, requested, budget);
+void Shortages::fail(const std::string& problem, size_t requested) const {
+  throw_shortage(find_holders(nullptr), problem, requested, residency_.arena.capacity());
 }
 
-void Residency::throw_does_not_fit(size_t bytes, const Value& purpose) const {
+void Shortages::fail_request(size_t bytes, const Value& purpose) const {
   Shortage shortage = find_holders(&purpose);
-  shortage.explanation += advice_on_the_host(shortage, bytes, arena_.capacity());
-  const char* gaps = arena_.has_anchors() && bytes <= room() ? " between the blocks that cannot move," : "";
+  shortage.explanation += advice_on_the_host(shortage, bytes, residency_.arena.capacity());
+  const char* gaps =
+      residency_.arena.has_anchors() && bytes <= residency_.room() ? " between the blocks that cannot move," : "";
   throw_shortage(shortage,
                  concat("a request of ", exact_bytes(bytes), " for ", shortage.purpose_name, " does not fit", gaps),
-                 bytes, arena_.capacity());
+                 bytes, residency_.arena.capacity());
 }
 
-void Residency::throw_over_capacity(size_t capacity) const {
+void Shortages::fail_capacity(size_t capacity) const {
   Shortage shortage = find_holders(nullptr);
   shortage.explanation += advice_on_the_host(shortage, 0, capacity);
   throw_shortage(shortage, "the tensors that are alive do not fit", shortage.held_bytes, capacity);
