@@ -130,9 +130,10 @@ Recipe* Engine::add_recipe_for(Call& call, std::span<Value* const> inputs) {
 }
 
 Values Engine::try_execute(Call& call) {
-  keep_room_for_writes(added_bytes(call));
-  const bool waits = should_wait(call);
-  if (!waits) finish_writes_before(call.inputs, call.target != nullptr ? std::span(&call.target, 1) : call.state);
+  if (has_pending_writes()) keep_room_for_writes(added_bytes(call));
+  const bool waits = call.may_wait && should_wait(call);
+  if (!waits && has_pending_writes())
+    finish_writes_before(call.inputs, call.target != nullptr ? std::span(&call.target, 1) : call.state);
   prepare(call);
   const PlacementHints hints = advisor_->before_call(call);
   if (waits) {

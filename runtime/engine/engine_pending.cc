@@ -61,8 +61,7 @@ bool Engine::should_wait(const Call& call) const {
     return !value->has_lineage && !value->is_external() && claim(*value).pins == 0 &&
            residency_.pending.uses(*value).writes < kMostWritesToAValue;
   };
-  return call.may_wait && is_streaming() && std::ranges::all_of(call.inputs, may_wait) &&
-         std::ranges::all_of(call.state, may_wait);
+  return is_streaming() && std::ranges::all_of(call.inputs, may_wait) && std::ranges::all_of(call.state, may_wait);
 }
 
 // The history has the uses where the program asked for them, which is the same in each step wherever they then run.

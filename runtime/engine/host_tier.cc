@@ -52,7 +52,7 @@ void HostTier::send(Value* value) {
   try {
     start_copy(Lane::kToHost, value);
   } catch (...) {
-    arena_.release(std::exchange(stays_[*value].block, nullptr));
+    arena_.release(std::exchange(stays_[*value], {}).block);
     throw;
   }
   value->on_host = true;

@@ -31,7 +31,7 @@ class HostTier final : private Tenants {
 
   // `work_ns` is the time of all the kernels so far.
   HostTier(Lineage& lineage, const Observers& observers, Counters& counters, const double& work_ns)
-      : observers_(observers), counters_(counters), work_ns_(work_ns), stays_(lineage.values()) {}
+      : observers_(observers), counters_(counters), work_ns_(work_ns), stays_(lineage.values(), true) {}
 
   bool has_budget() const { return budget_ > 0; }
   size_t budget() const { return budget_; }

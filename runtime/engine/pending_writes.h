@@ -34,7 +34,7 @@ class PendingWrites {
     bool any() const { return reads + writes > 0; }
   };
 
-  explicit PendingWrites(Lineage& lineage) : uses_(lineage.values()) {}
+  explicit PendingWrites(Lineage& lineage) : uses_(lineage.values(), true) {}
 
   // The oldest first.
   std::list<PendingWrite>& all() { return writes_; }

@@ -31,6 +31,7 @@ class Slots {
 
   Item* acquire() {
     if (spare_.empty()) {
+      for (Table* table : self_cleaning_) table->reset(static_cast<uint32_t>(items_.size()));
       spare_.push_back(&items_.emplace_back());
       spare_.back()->slot = static_cast<uint32_t>(items_.size() - 1);
     }
@@ -56,16 +57,21 @@ class Slots {
   std::deque<Item> items_;
   std::vector<Item*> spare_;
   std::vector<Table*> tables_;
+  std::vector<Table*> self_cleaning_;
 };
 
 // A new item's facts start as Facts(). A reference to them holds until the next item is made.
 template <class Item, class Facts>
 class SideTable final : private Slots<Item>::Table {
  public:
-  explicit SideTable(Slots<Item>& slots) : slots_(slots), facts_(slots.items_.size()) { slots.tables_.push_back(this); }
+  // An owner that leaves Facts() behind for each item that ends can say so, which saves some work for each new one.
+  explicit SideTable(Slots<Item>& slots, bool is_self_cleaning = false)
+      : registry_(is_self_cleaning ? slots.self_cleaning_ : slots.tables_), facts_(slots.items_.size()) {
+    registry_.push_back(this);
+  }
   SideTable(const SideTable&) = delete;
   SideTable& operator=(const SideTable&) = delete;
-  ~SideTable() override { std::erase(slots_.tables_, static_cast<typename Slots<Item>::Table*>(this)); }
+  ~SideTable() override { std::erase(registry_, static_cast<typename Slots<Item>::Table*>(this)); }
 
   Facts& operator[](const Item& item) { return facts_[item.slot]; }
   const Facts& operator[](const Item& item) const { return facts_[item.slot]; }
@@ -77,7 +83,7 @@ class SideTable final : private Slots<Item>::Table {
     std::construct_at(&facts_[slot]);
   }
 
-  Slots<Item>& slots_;
+  std::vector<typename Slots<Item>::Table*>& registry_;
   std::vector<Facts> facts_;
 };
 

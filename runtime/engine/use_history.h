@@ -28,7 +28,7 @@ class UseHistory {
   using Place = uint64_t;
   static constexpr Place kUnknown = UINT64_MAX;
 
-  explicit UseHistory(Lineage& lineage) : lineage_(lineage), roles_(lineage.values()) {}
+  explicit UseHistory(Lineage& lineage) : lineage_(lineage), roles_(lineage.values(), true) {}
 
   void add(Value* value, double now_ns, bool is_recomputation);
   void forget(const Value& value);

@@ -31,7 +31,9 @@ void UseOrder::note_use(Value* value, Use use) {
 
 void UseOrder::forget(const Value& value) {
   history_.forget(value);
+  if (sortings_ == 0) return;
   if (const Filing& filing = filing_of(value); filing.list != nullptr) filing.list->erase(filing.key);
+  filings_[value] = {};
 }
 
 UseOrder::Filing& UseOrder::filing_of(const Value& value) {

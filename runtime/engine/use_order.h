@@ -35,7 +35,7 @@ class UseOrder {
         pending_(pending),
         now_ns_(now_ns),
         history_(lineage),
-        filings_(lineage.values()) {}
+        filings_(lineage.values(), true) {}
 
   enum class Use : uint8_t {
     kLasting,    // of a value that the program will keep

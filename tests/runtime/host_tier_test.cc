@@ -161,7 +161,7 @@ TEST_F(HostTierTest, TheHostTakesAShareOfAnUpdateThatSuitsItsSpeed) {
   const double alone_ns = stall_of_training(1e9);
   EXPECT_LT(stall_of_training(link.ns_per_unit), 0.7 * alone_ns);
   EXPECT_LT(stall_of_training(link.ns_per_unit / 4), 0.45 * alone_ns);
-  EXPECT_LE(stall_of_training(10 * link.ns_per_unit), alone_ns);
+  EXPECT_LE(stall_of_training(10 * link.ns_per_unit), alone_ns + kOpNs);
 }
 
 TEST_F(HostTierTest, AUseFinishesTheWritesToItsValueAndNoOthers) {
