@@ -36,10 +36,11 @@ void for_each_share(int64_t count, [[maybe_unused]] int64_t work, absl::Function
   run(0, count);
 }
 
+int cpu_thread_limit() { return thread_limit(); }
 void limit_cpu_threads(int count) { set_thread_limit(std::min(count, thread_limit())); }
 
-AsOneThread::AsOneThread() : threads_before_(thread_limit()) { set_thread_limit(1); }
-AsOneThread::~AsOneThread() { set_thread_limit(threads_before_); }
+CpuThreadsScope::CpuThreadsScope(int count) : threads_before_(thread_limit()) { set_thread_limit(count); }
+CpuThreadsScope::~CpuThreadsScope() { set_thread_limit(threads_before_); }
 
 bool cpu_follows_ieee() {
   const volatile float subnormal = std::numeric_limits<float>::denorm_min();

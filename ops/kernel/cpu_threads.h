@@ -14,16 +14,18 @@ inline constexpr int64_t kParallelWork = 1 << 15;
 // Calls run(begin, end) for ranges that together cover the indices below `count`. They handle `work` elements in all.
 void for_each_share(int64_t count, int64_t work, absl::FunctionRef<void(int64_t, int64_t)> run);
 
-// The calling thread's loops use at most this many threads from now on.
+// The most threads that the calling thread's loops use.
+int cpu_thread_limit();
+// Lowers that from now on.
 void limit_cpu_threads(int count);
 
-// While it lives, the calling thread's OpenMP loops take no other thread. That holds for a library's loops too.
-class AsOneThread {
+// Sets that while it lives. That holds for a library's OpenMP loops too.
+class CpuThreadsScope {
  public:
-  AsOneThread();
-  AsOneThread(const AsOneThread&) = delete;
-  AsOneThread& operator=(const AsOneThread&) = delete;
-  ~AsOneThread();
+  explicit CpuThreadsScope(int count);
+  CpuThreadsScope(const CpuThreadsScope&) = delete;
+  CpuThreadsScope& operator=(const CpuThreadsScope&) = delete;
+  ~CpuThreadsScope();
 
  private:
   int threads_before_;

@@ -168,6 +168,8 @@ class Update final : public Op {
   bool may_run_on_host() const override { return cpu_follows_ieee(); }
 
   void run(const Launch& launch) const override {
+    // A part may run on a thread of the link's, beside the program's own.
+    const CpuThreadsScope threads(is_part_ ? std::max(threads_ - 1, 1) : threads_);
     for (size_t next = 0; next < parts_.size();) {
       if constexpr (std::is_same_v<Rule, Sgd>) {
         next = launch_from<float, float>(launch, next);
@@ -225,6 +227,7 @@ class Update final : public Op {
 
   std::vector<Rule> rules_;
   std::vector<Part> parts_;
+  int threads_ = cpu_thread_limit();
   bool is_part_;  // of a step that is sure to find room
 };
 

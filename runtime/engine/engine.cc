@@ -247,7 +247,7 @@ void Engine::end_lineage(Value* value) {
 }
 
 void Engine::note_lasting(Value* value) {
-  if (residency_.involves_host() && !residency_.order.has_used(*value))
+  if (residency_.involves_host() && !residency_.order.history().knows(*value))
     residency_.order.note_use(value, UseOrder::Use::kLasting);
 }
 

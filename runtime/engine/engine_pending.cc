@@ -158,6 +158,9 @@ void Engine::share_writes_with_host() {
     const double link_ns = std::max(host().time_ns(Lane::kToDevice, fetched), host().time_ns(Lane::kToHost, sent));
     if (host_ns > link_ns) break;
     fetched -= bytes_of(write, false);
+    for (const Value* value : write.state) {  // a weight is fetched wherever it is updated
+      if (value->is_held() && residency_.order.history().is_used_in_between(*value)) fetched += value->bytes;
+    }
     sent = sent - lasting_bytes(write) + bytes_of(write, true);
   }
   for (const auto& [due, write] : std::span(shared).subspan(first)) try_to_run_on_host(*write);

@@ -39,6 +39,10 @@ class UseHistory {
   // The use that should come next; kUnknown while the cursor is lost.
   Place cursor() const { return cursor_ >= first_ && cursor_ < end() ? cursor_ : kUnknown; }
   Place next_use(const Value& value) const;
+  // Whether it will be used before the next use that is like its latest.
+  bool is_used_in_between(const Value& value) const {
+    return next_use(value) != kUnknown && next_use(value) < roles_[value]->uses.back();
+  }
   // These take a place in the log. A role that has no holder gives null.
   Value* value_at(Place place) const { return at(place).role->holder; }
   // The kernels' time from the cursor to there.

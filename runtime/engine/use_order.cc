@@ -12,7 +12,7 @@ constexpr uint64_t kYouth = 256;
 }  // namespace
 
 void UseOrder::note_use(Value* value, Use use) {
-  if (value->has_lineage || value->is_external()) return;
+  if (value->has_lineage || value->is_external() || !host_.has_budget()) return;
   const bool is_temporary = use != Use::kLasting && !claims_[*value].is_upload && !history_.knows(*value) &&
                             value->id + kYouth >= lineage_.next_id();
   // A pending write was logged when the program asked for it.

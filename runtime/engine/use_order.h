@@ -48,7 +48,7 @@ class UseOrder {
   void note_change(Value* value) {
     if (is_sorted_) file(value);
   }
-  bool has_used(const Value& value) const { return history_.knows(value); }
+  const UseHistory& history() const { return history_; }
   void note_work_on_host(const Value& value) { history_.excuse_last_use(value); }
   void note_pending_write() { is_sorted_ = false; }
   void forget(const Value& value);

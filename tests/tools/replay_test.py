@@ -66,6 +66,15 @@ class Replay(ProgramTest):
             actions = map(json.loads, (self.folder / "schedule").read_text().splitlines())
             self.assertEqual("".join("abcdef"[each["op"]] for each in actions if each["do"] == "run"), expected)
 
+    def test_the_four_weights_go_as_the_design_tells(self):
+        trace = SIX_TENSORS.with_name("four_weights.jsonl")
+        text = self.replay(trace, "--budget 3.25MiB --host-budget 8MiB --steps 3 --schedule schedule")
+        self.assertRegex(text, r"step 3: .* slowdown 1\.0000")
+        actions = map(json.loads, (self.folder / "schedule").read_text().splitlines())
+        steps = [(each["do"], each.get("id", each.get("op"))) for each in actions]
+        seen = " ".join(f"{do} {which}" for do, which in steps if do in ("run", "drop", "fetch", "send") and which < 5)
+        self.assertEqual(seen, "drop 4 fetch 2 run 0 run 1 drop 2 fetch 4 run 2 run 3")
+
     def test_a_trace_from_train_resnet_replays(self):
         self.run_program("train_resnet --device cpu+remat --data synthetic --batch 16 --steps 2 --trace trace")
         self.assertGreater(self.checked_slowdown("trace", "--budget 60% --policy dtr"), 1)

@@ -141,7 +141,7 @@ class OneDnnTasks final : public ConvTasks {
     explicit Kernel(const Choice& choice) : code(choice.get()), scratch(choice.scratchpad_desc()) {}
 
     void operator()(std::unordered_map<int, dnnl::memory> arguments, float* scratch_floats) const {
-      const AsOneThread alone;
+      const CpuThreadsScope alone(1);
       arguments.try_emplace(DNNL_ARG_SCRATCHPAD, scratch, cpu_engine(), scratch_floats);
       dnnl::stream stream(cpu_engine());
       code.execute(stream, arguments);
@@ -168,7 +168,7 @@ class OneDnnTasks final : public ConvTasks {
 
 std::unique_ptr<ConvTasks> onednn_tasks(const Convolution& conv) {
   if (conv.batch < kLeastBatch || overruns_scratch(conv)) return nullptr;
-  const AsOneThread alone;
+  const CpuThreadsScope alone(1);
   const int64_t images = images_per_task(conv);
   const Description input = describe_images(conv, images, conv.in_channels, conv.input);
   const Description output = describe_images(conv, images, conv.out_channels, conv.output);

@@ -80,8 +80,9 @@ bool DirectRun::try_to_run(const Onward& onward, const OpTraits& traits, torch::
 bool DirectRun::run_with_op_lock(const Onward& onward, const OpTraits& traits, torch::jit::Stack& stack) {
   DeviceArena& arena = *arena_.load(std::memory_order_relaxed);
   Engine& engine = arena.engine();
-  if (!arena.is_active() || engine.is_over_budget() || engine.host().used_bytes() > 0 || engine.has_pending_writes() ||
-      arena.is_stressed || arena.recordings > 0 || arena.current_stream() != arena.main_stream())
+  if (!arena.is_active() || engine.is_over_budget() || (engine.host().has_budget() && engine.host().used_bytes() > 0) ||
+      engine.has_pending_writes() || arena.is_stressed || arena.recordings > 0 ||
+      arena.current_stream() != arena.main_stream())
     return false;
   // The copies keep the operands alive, and let the op start again.
   const size_t first = stack.size() - traits.access.size();
