@@ -6,6 +6,7 @@
 #include <span>
 
 #include <remat/base/check.h>
+#include <remat/base/vectors.h>
 #include <remat/loaders/image_internals.h>
 
 namespace remat::data {
@@ -122,30 +123,14 @@ std::vector<Value> resize_values(const std::vector<Value>& values, const Image& 
   return result;
 }
 
-#ifdef __x86_64__
-// The same bits in fewer instructions.
-[[gnu::target("avx2"), gnu::flatten]] std::vector<uint8_t> resize_with_avx2(const Image& image, const Crop& crop,
-                                                                            int64_t side) {
-  return resize_values(image.bytes, image, crop, side);
-}
-#endif
-
-std::vector<uint8_t> resize_bytes(const Image& image, const Crop& crop, int64_t side) {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) return resize_with_avx2(image, crop, side);
-#endif
-  return resize_values(image.bytes, image, crop, side);
-}
-
 }  // namespace
 
 Image resize(const Image& image, const Crop& crop, int64_t side) {
   internal::require_side(side);
   internal::require_crop(crop);
   internal::require(image.channels <= kLanes, "resize takes at most 4 channels, got ", image.channels);
-  return {
-      side,       side, image.channels, resize_bytes(image, crop, side), resize_values(image.words, image, crop, side),
-      image.white};
+  auto bytes = internal::with_widest_vectors([&] { return resize_values(image.bytes, image, crop, side); });
+  return {side, side, image.channels, std::move(bytes), resize_values(image.words, image, crop, side), image.white};
 }
 
 }  // namespace remat::data

@@ -5,7 +5,7 @@ remat_add_layer(torch FOLDER torch USES inspect driver LIBRARIES pytorch
           arena/device_arena_budget.cc arena/memory_events.cc arena/locks.cc
           bindings/account.cc bindings/generators.cc bindings/module.cc bindings/modules.cc bindings/python_kernel.cc
           bindings/storages.cc
-          host/adam_formula.cc host/fused_adam.cc
+          host/fused_adam.cc host/host_op.cc host/scaling.cc
           ops/aten_kernel.cc ops/custom_op.cc ops/direct_run.cc ops/dispatch.cc ops/first_run.cc
           ops/first_run_attempts.cc ops/first_run_late.cc ops/first_run_lineage.cc ops/first_use.cc ops/launch.cc
           ops/op_traits.cc ops/origins.cc ops/parts.cc

@@ -1,5 +1,6 @@
 #include <remat/ops/optimizer/update.h>
 
+#include <remat/base/vectors.h>
 #include <remat/ops/common.h>
 #include <remat/ops/kernel/launch.h>
 #include <remat/ops/random/philox.h>
@@ -99,6 +100,14 @@ struct UpdateKernel {
   Array<RngState, kRounds ? kMostTensors : 1> roundings{};  // one for each entry, if any
 
   REMAT_KERNEL void operator()(int64_t chunk) const {
+#ifdef __CUDA_ARCH__
+    update_chunk(chunk);
+#else
+    with_widest_vectors([&] { update_chunk(chunk); });
+#endif
+  }
+
+  REMAT_KERNEL void update_chunk(int64_t chunk) const {
     int low = 0;
     for (int width = kMostTensors / 2; width > 0; width /= 2) {
       if (low + width < size && entries[low + width].first_chunk <= chunk) low += width;
@@ -110,7 +119,7 @@ struct UpdateKernel {
 #ifdef __CUDA_ARCH__
     constexpr int kWidth = kPackWidth<float>;
 #else
-    constexpr int kWidth = 32;  // GCC would unroll a shorter loop, and then not vectorize it
+    constexpr int kWidth = 128;  // GCC would unroll a shorter loop, and then not vectorize it
 #endif
     const auto address = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
     if (end - begin < kChunk ||

@@ -176,3 +176,22 @@ def test_the_host_updates_with_the_gpus_bits(cuda, dtype, optimizer, options):
         return [each.detach().cpu().view(torch.uint8).numpy().tobytes() for each in tensors]
 
     assert on_the_host(program, cuda).updated_on_host_bytes > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_the_host_takes_its_share_after_clipping(cuda, dtype):
+    """The biases are in a group of their own, as transformers has them, so one part of the step spans all layers."""
+
+    def program():
+        model = mlp(cuda, **SHAPE).to(dtype)
+        groups = [{"params": [each for each in model.parameters() if each.dim() == dim]} for dim in (2, 1)]
+        adam = torch.optim.AdamW(groups, 0.01, eps=1e-4, fused=True)
+        for _ in range(5):
+            model.zero_grad()
+            model(torch.randn(8, 256, device=cuda, dtype=dtype)).square().mean().backward()
+            assert torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-4) > 1e-4
+            adam.step()
+        tensors = [tensor for each in model.parameters() for tensor in (each, each.grad)]
+        return [each.detach().cpu().view(torch.uint8).numpy().tobytes() for each in tensors]
+
+    assert on_the_host(program, cuda).updated_on_host_bytes > 0

@@ -311,7 +311,7 @@ void Engine::set_host_budget(size_t bytes) {
   bytes = align_down(bytes);
   if (bytes == host().budget()) return;
   advisor_->abandon();
-  finish();
+  bytes < host().budget() ? finish() : residency_.settle_all();
   const auto fits = [&] {
     return host().live_sole_bytes() <= bytes && host().sole_bytes() <= (bytes > 0 ? bytes : HostTier::kAllowance);
   };
@@ -341,7 +341,8 @@ void Engine::set_capacity(size_t capacity) {
   placer_.end_loans();
   advisor_->abandon();
   const size_t before = arena().capacity();
-  with_retries({}, [&] { finish_all_writes(); });
+  // They were promised the old room. A larger one may be just what they wait for.
+  if (align_down(capacity) < before) with_retries({}, [&] { finish_all_writes(); });
   const bool was_over_budget = std::exchange(residency_.is_over_budget, false);
   try {
     with_retries({}, [&] {

@@ -193,7 +193,6 @@ class Engine {
   void remove_write(PendingWrites::Entry entry);
   void cancel_writes_if_unseen();
   void share_writes_with_host();
-  bool try_to_run_on_host(PendingWrite& write);
 
   // engine_retained.cc
   // Call before `bytes` more are placed in an arena of this capacity.

@@ -1,7 +1,8 @@
-// Puts writes off, shares them between the device and the host's processor, and finishes them; see pending_writes.h.
+// Puts writes off, and finishes them; see pending_writes.h.
 #include <remat/runtime/engine/engine.h>
 
 #include <remat/base/error.h>
+#include <remat/runtime/engine/host_share.h>
 
 #include <absl/cleanup/cleanup.h>
 
@@ -12,23 +13,6 @@ namespace {
 
 // A program that writes again and again, and never reads, must not pile its writes up.
 constexpr uint32_t kMostWritesToAValue = 8;
-
-size_t bytes_of(std::span<Value* const> values, bool resident) {
-  size_t bytes = 0;
-  for (const Value* value : values) bytes += value->resident == resident ? value->bytes : 0;
-  return bytes;
-}
-
-size_t bytes_of(const PendingWrite& write, bool resident) {
-  return bytes_of(write.inputs, resident) + bytes_of(write.state, resident);
-}
-
-// What it writes and the program still holds, which must some time go back to the host.
-size_t lasting_bytes(const PendingWrite& write) {
-  size_t bytes = 0;
-  for (const Value* value : write.state) bytes += value->is_held() ? value->bytes : 0;
-  return bytes;
-}
 
 }  // namespace
 
@@ -80,8 +64,10 @@ void Engine::put_off(Call& call) {
 void Engine::finish_writes_before(std::span<Value* const> read, std::span<Value* const> written) {
   if (!has_pending_writes()) return;
   const std::vector<PendingWrites::Entry> due = residency_.pending.before(read, written);
-  if (!due.empty()) share_writes_with_host();
+  if (due.empty()) return;
+  share_writes_with_host();
   for (const PendingWrites::Entry entry : due) finish_write(entry);
+  cancel_writes_if_unseen();
 }
 
 void Engine::finish_all_writes() {
@@ -116,8 +102,8 @@ void Engine::remove_write(PendingWrites::Entry entry) {
   PendingWrite done = residency_.pending.take(entry);
   if (done.recipe != nullptr) collect(done.recipe);
   std::vector<Value*> released;
-  for (const std::vector<Value*>* operands : {&done.inputs, &done.state}) {
-    for (Value* value : *operands) {
+  for (const std::span<Value* const> operands : done.operands()) {
+    for (Value* value : operands) {
       residency_.order.note_change(value);
       if (!residency_.pending.uses(*value).any() && std::exchange(value->awaits_release, false))
         released.push_back(value);
@@ -126,7 +112,7 @@ void Engine::remove_write(PendingWrites::Entry entry) {
   for (Value* value : released) forget(value);
 }
 
-// The program has let the whole model go, so nobody would ever finish them.
+// The program has let go of all that they write, so nobody would ever finish them.
 void Engine::cancel_writes_if_unseen() {
   std::list<PendingWrite>& all = residency_.pending.all();
   const auto is_seen = [](const PendingWrite& write) { return std::ranges::any_of(write.state, &Value::is_held); };
@@ -134,58 +120,16 @@ void Engine::cancel_writes_if_unseen() {
   while (!all.empty()) remove_write(all.begin());
 }
 
-// The device takes the writes that are due first, and the host those that are due last. The split is where both would
-// end at the same time, so a slow host takes few and delays nothing.
 void Engine::share_writes_with_host() {
   if (!std::exchange(has_unshared_writes_, false)) return;
-  std::vector<std::pair<UseHistory::Place, PendingWrite*>> shared;
-  size_t fetched = 0;
-  size_t sent = 0;
-  for (PendingWrite& write : residency_.pending.all()) {
-    if (write.recipe == nullptr) continue;
-    fetched += bytes_of(write, false);
-    sent += lasting_bytes(write);
-    const bool saves_copies = bytes_of(write, false) > bytes_of(write, true);
-    if (write.may_run_on_host && saves_copies && residency_.pending.is_independent(write))
-      shared.emplace_back(residency_.order.due_of(write), &write);
-  }
-  std::ranges::stable_sort(shared, {}, [](const auto& each) { return each.first; });
-  double host_ns = host().backlog_ns(Lane::kOnHost);
-  size_t first = shared.size();
-  for (; first > 0; --first) {
-    const PendingWrite& write = *shared[first - 1].second;
-    host_ns += host().time_ns(Lane::kOnHost, bytes_of(write, false) + bytes_of(write, true));
-    const double link_ns = std::max(host().time_ns(Lane::kToDevice, fetched), host().time_ns(Lane::kToHost, sent));
-    if (host_ns > link_ns) break;
-    fetched -= bytes_of(write, false);
-    for (const Value* value : write.state) {  // a weight is fetched wherever it is updated
-      if (value->is_held() && residency_.order.history().is_used_in_between(*value)) fetched += value->bytes;
+  for (const PendingWrites::Entry last : choose_host_share(residency_)) {
+    for (const PendingWrites::Entry entry : residency_.pending.up_to(last)) {
+      if (entry->recipe == nullptr) continue;
+      if (!try_to_run_on_host(residency_, *entry)) break;
+      collect(std::exchange(entry->recipe, nullptr));
     }
-    sent = sent - lasting_bytes(write) + bytes_of(write, true);
   }
-  for (const auto& [due, write] : std::span(shared).subspan(first)) try_to_run_on_host(*write);
   residency_.order.note_pending_write();
-}
-
-bool Engine::try_to_run_on_host(PendingWrite& write) {
-  HostTier& host = residency_.host;
-  const auto is_pinned = [&](const Value* value) { return claim(*value).pins > 0; };
-  if (std::ranges::any_of(write.state, is_pinned) || std::ranges::any_of(write.inputs, is_pinned)) return false;
-  // With this much free, no send drops the spare copy of another operand.
-  if (host.used_bytes() + bytes_of(write, true) > host.budget()) return false;
-  for (Value* value : write.state) {
-    if (value->resident) residency_.offload(value);
-  }
-  for (Value* value : write.inputs) {
-    if (!value->on_host) host.send(value);
-  }
-  if (!std::ranges::all_of(write.inputs, &Value::on_host)) return false;  // one gave way to open a hole
-  host.run(write.recipe->task, write.inputs, write.state);
-  for (const std::vector<Value*>* operands : {&write.inputs, &write.state}) {
-    for (const Value* value : *operands) residency_.order.note_work_on_host(*value);
-  }
-  collect(std::exchange(write.recipe, nullptr));
-  return true;
 }
 
 }  // namespace remat::internal

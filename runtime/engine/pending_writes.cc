@@ -20,15 +20,25 @@ PendingWrite PendingWrites::take(Entry entry) {
   return taken;
 }
 
-// Goes back from the newest, since each one that must run brings its own operands into the question.
 std::vector<PendingWrites::Entry> PendingWrites::before(std::span<Value* const> read, std::span<Value* const> written) {
+  const bool follows_any = std::ranges::any_of(read, [&](const Value* value) { return uses_[*value].writes > 0; }) ||
+                           std::ranges::any_of(written, [&](const Value* value) { return uses_[*value].any(); });
+  return follows_any ? before(writes_.end(), read, written) : std::vector<Entry>();
+}
+
+std::vector<PendingWrites::Entry> PendingWrites::up_to(Entry entry) {
+  std::vector<Entry> found = before(entry, entry->inputs, entry->state);
+  found.push_back(entry);
+  return found;
+}
+
+// Goes back from the newest, since each one that must run brings its own operands into the question.
+std::vector<PendingWrites::Entry> PendingWrites::before(Entry end, std::span<Value* const> read,
+                                                        std::span<Value* const> written) {
   std::vector<Entry> found;
-  if (std::ranges::none_of(read, [&](const Value* value) { return uses_[*value].writes > 0; }) &&
-      std::ranges::none_of(written, [&](const Value* value) { return uses_[*value].any(); }))
-    return found;
   absl::flat_hash_set<const Value*> used(read.begin(), read.end());
   absl::flat_hash_set<const Value*> changed(written.begin(), written.end());
-  for (auto entry = writes_.end(); entry != writes_.begin();) {
+  for (auto entry = end; entry != writes_.begin();) {
     --entry;
     const auto is_changed = [&](const Value* value) { return changed.contains(value); };
     const auto is_touched = [&](const Value* value) { return used.contains(value) || changed.contains(value); };
@@ -39,12 +49,6 @@ std::vector<PendingWrites::Entry> PendingWrites::before(std::span<Value* const> 
   }
   std::ranges::reverse(found);
   return found;
-}
-
-bool PendingWrites::is_independent(const PendingWrite& write) const {
-  const auto is_its_own = [&](const Value* value) { return uses_[*value].reads + uses_[*value].writes == 1; };
-  return std::ranges::all_of(write.state, is_its_own) &&
-         std::ranges::none_of(write.inputs, [&](const Value* value) { return uses_[*value].writes > 0; });
 }
 
 }  // namespace remat::internal

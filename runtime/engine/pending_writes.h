@@ -12,6 +12,7 @@
 
 #include <remat/runtime/engine/lineage.h>
 
+#include <array>
 #include <list>
 #include <vector>
 
@@ -22,6 +23,8 @@ struct PendingWrite {
   std::vector<Value*> inputs;
   std::vector<Value*> state;
   bool may_run_on_host;
+
+  std::array<std::span<Value* const>, 2> operands() const { return {inputs, state}; }
 };
 
 class PendingWrites {
@@ -45,10 +48,12 @@ class PendingWrites {
   PendingWrite take(Entry entry);
   // Those that must run before a call that reads and writes these values, in order.
   std::vector<Entry> before(std::span<Value* const> read, std::span<Value* const> written);
-  // Whether it may run before or after any other.
-  bool is_independent(const PendingWrite& write) const;
+  // This one, after those that it must follow.
+  std::vector<Entry> up_to(Entry entry);
 
  private:
+  std::vector<Entry> before(Entry end, std::span<Value* const> read, std::span<Value* const> written);
+
   std::list<PendingWrite> writes_;
   PerValue<Uses> uses_;
 };

@@ -83,8 +83,8 @@ void UseOrder::sort() {
   for (const PendingWrite& write : std::views::reverse(pending_.all())) {
     if (write.recipe == nullptr) continue;
     const Place due = due_of(write);
-    for (const std::vector<Value*>* operands : {&write.inputs, &write.state}) {
-      for (const Value* value : *operands) filing_of(*value).due = std::min(filing_of(*value).due, due);
+    for (const std::span<Value* const> operands : write.operands()) {
+      for (const Value* value : operands) filing_of(*value).due = std::min(filing_of(*value).due, due);
     }
   }
   for (const Block* block = arena_.lowest(); block != nullptr; block = block->above) {

@@ -61,17 +61,20 @@ class HostTierTest : public ::testing::Test {
     engine.execute({.task = std::make_unique<IdleTask>(), .state = {&value, 1}, .cost_ns = kOpNs});
   }
 
+  void write_later(std::span<Value* const> inputs, Value* value, bool may_run_on_host) {
+    engine.execute({.task = std::make_unique<CountedTask>(updates),
+                    .inputs = inputs,
+                    .state = {&value, 1},
+                    .cost_ns = 1,
+                    .only_writes = true,
+                    .may_wait = true,
+                    .may_run_on_host = may_run_on_host});
+  }
   // Each weight's update reads a gradient, which the program then releases.
-  void update(std::span<Value* const> which, bool may_wait = true) {
+  void update(std::span<Value* const> which) {
     for (Value* weight : which) {
       Value* gradient = engine.allocate(kUnit / 64, "gradient");
-      engine.execute({.task = std::make_unique<CountedTask>(updates),
-                      .inputs = {&gradient, 1},
-                      .state = {&weight, 1},
-                      .cost_ns = 1,
-                      .only_writes = true,
-                      .may_wait = may_wait,
-                      .may_run_on_host = true});
+      write_later({&gradient, 1}, weight, true);
       engine.release(gradient);
     }
   }
@@ -164,6 +167,40 @@ TEST_F(HostTierTest, TheHostTakesAShareOfAnUpdateThatSuitsItsSpeed) {
   EXPECT_LE(stall_of_training(10 * link.ns_per_unit), alone_ns + kOpNs);
 }
 
+TEST_F(HostTierTest, TheHostTakesAWriteOnlyWithThoseThatItFollows) {
+  link.work_ns_per_unit = 0;
+  for (const bool first_may_run_on_host : {false, true}) {
+    engine.evict_all();
+    engine.restart_counters();
+    Value* gradient = weights[0];
+    write_later({}, gradient, first_may_run_on_host);
+    write_later({&gradient, 1}, weights[1], true);
+    write_later({}, gradient, false);
+    read(weights[1]);
+    EXPECT_EQ(engine.counters().updated_on_host_bytes, first_may_run_on_host ? 2 * kUnit : 0);
+    engine.finish();
+  }
+}
+
+TEST_F(HostTierTest, AWriteThatFindsNoRoomRunsOnceTheBudgetHasGrown) {
+  engine.evict_all();
+  write_later({}, weights[0], false);
+  engine.anchor(engine.allocate_inside(23 * kUnit + kUnit / 2, "pointer", 0));
+  EXPECT_THROW(engine.finish(), OutOfMemory);
+  engine.set_host_budget(512 * kUnit);
+  engine.set_capacity(32 * kUnit);
+  read(weights[0]);
+  EXPECT_EQ(updates, 1);
+}
+
+TEST_F(HostTierTest, AWriteToAReleasedValueDoesNotOutlastTheOthers) {
+  write_later({}, weights[0], false);
+  write_later({}, weights[1], false);
+  engine.release(weights[1]);
+  read(weights[0]);
+  EXPECT_EQ(engine.live_bytes(), 63 * kUnit);
+}
+
 TEST_F(HostTierTest, AUseFinishesTheWritesToItsValueAndNoOthers) {
   link.work_ns_per_unit = 1e9;
   update(weights);
@@ -179,11 +216,7 @@ TEST_F(HostTierTest, AUseFinishesTheWritesToItsValueAndNoOthers) {
 }
 
 TEST_F(HostTierTest, AWriteToWhatAPendingOneReadsFinishesThatOne) {
-  engine.execute({.task = std::make_unique<CountedTask>(updates),
-                  .inputs = {weights.data(), 1},
-                  .state = {&weights[1], 1},
-                  .only_writes = true,
-                  .may_wait = true});
+  write_later({weights.data(), 1}, weights[1], false);
   read(weights[0]);
   EXPECT_EQ(updates, 0);
   write(weights[0]);

@@ -1,15 +1,11 @@
-#include <remat/python/torch/host/fused_adam.h>
+// aten::_fused_adamw_ on the host's cores, with the bits of PyTorch's CUDA kernel, as its machine code for Hopper
+// computes them. With no weight decay, those are the bits of aten::_fused_adam_ too.
+#include <remat/base/vectors.h>
+#include <remat/python/torch/host/float_formats.h>
+#include <remat/python/torch/host/host_op.h>
 
-#include <remat/base/error.h>
-
-#include <ATen/Parallel.h>
-#include <ATen/ops/from_blob.h>
 #include <ATen/ops/pow.h>
 #include <ATen/ops/stack.h>
-
-#include <map>
-#include <mutex>
-#include <random>
 
 namespace remat::internal {
 namespace {
@@ -31,6 +27,20 @@ enum Slot : uint8_t {
 };
 constexpr size_t kLists = 4;
 
+struct AdamSettings {
+  c10::ScalarType dtype;  // of all four operands
+  float lr, beta1, beta2, weight_decay, eps;
+  bool maximizes;
+};
+
+struct AdamItem {
+  std::byte* parameter;
+  const std::byte* grad;
+  std::byte* mean;
+  std::byte* square;
+  float beta1_power, beta2_power;
+};
+
 bool is_left_out(const c10::IValue& tensor) { return !tensor.isTensor() || !tensor.toTensor().defined(); }
 
 std::optional<AdamSettings> settings_of(const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments) {
@@ -41,20 +51,13 @@ std::optional<AdamSettings> settings_of(const c10::FunctionSchema& schema, std::
     return std::nullopt;
   // There the GPU rounds an element one way or another by its index.
   if (!is_decoupled && arguments[kDecay].toDouble() != 0) return std::nullopt;
-  const c10::ScalarType dtype = arguments[0].toListRef()[0].toTensor().scalar_type();
-  if (dtype != c10::kFloat && dtype != c10::kBFloat16 && dtype != c10::kHalf) return std::nullopt;
-  for (const c10::IValue& list : arguments.first(kLists)) {
-    for (const c10::IValue& item : list.toListRef()) {
-      if (item.toTensor().scalar_type() != dtype || !item.toTensor().is_non_overlapping_and_dense())
-        return std::nullopt;
-    }
-  }
+  const std::optional<c10::ScalarType> dtype = common_format(arguments.first(kLists));
   const auto is_step = [](const c10::IValue& item) {
     return item.toTensor().scalar_type() == c10::kFloat && item.toTensor().dim() == 0 && item.toTensor().is_cuda();
   };
-  if (!std::ranges::all_of(arguments[kSteps].toListRef(), is_step)) return std::nullopt;
+  if (!dtype || !std::ranges::all_of(arguments[kSteps].toListRef(), is_step)) return std::nullopt;
   const auto number = [&](Slot slot) { return static_cast<float>(arguments[slot].toDouble()); };
-  return AdamSettings{dtype,
+  return AdamSettings{*dtype,
                       number(kRate),
                       number(kBeta1),
                       number(kBeta2),
@@ -69,86 +72,72 @@ at::Tensor powers_of(std::span<const c10::IValue> arguments) {
   return at::stack({at::pow(arguments[kBeta1].toDouble(), steps), at::pow(arguments[kBeta2].toDouble(), steps)}, 1);
 }
 
-// Another release of PyTorch, or another card, may have another formula. Large rates bring each rounding into view.
-bool gives_the_same_bits(const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments,
-                         FusedAdamOnHost::Run run) {
-  constexpr int64_t kSamples = 1 << 15;
-  std::vector<c10::IValue> trial(arguments.begin(), arguments.end());
-  const at::Tensor& like = arguments[0].toListRef()[0].toTensor();
-  std::minstd_rand random;
-  std::vector<float> numbers(kSamples);
-  std::array<at::Tensor, kLists> on_host;
-  for (size_t list = 0; list < kLists; ++list) {
-    for (float& number : numbers) {
-      const float fraction = std::uniform_real_distribution<float>(list + 1 == kLists ? 0 : -1, 1)(random);
-      number = std::ldexp(fraction, -static_cast<int>(random() % (random() % 8 == 0 ? 140 : 4)));
-    }
-    on_host.at(list) = at::from_blob(numbers.data(), {kSamples}).to(like.scalar_type(), false, true);
-    trial[list] = std::vector{on_host.at(list).to(like.device(), like.scalar_type(), false, true)};
+// Every rounding here is one of the kernel's, so this needs -ffp-contract=off.
+template <class Format>
+void update_chunk(Format /*format*/, const AdamSettings settings, const AdamItem item, int64_t begin, int count) {
+  const auto load = [begin](const std::byte* data, int index) { return load_as<Format>(data, begin + index); };
+  const auto store = [begin](std::byte* data, int index, float value) { store_as<Format>(data, begin + index, value); };
+  const float beta1 = settings.beta1, beta2 = settings.beta2, decay = settings.weight_decay;
+  const float step_size = settings.lr / (1 - item.beta1_power), correction = std::sqrt(1 - item.beta2_power);
+  const float shrinkage = settings.lr * decay;
+  const bool shrinks = decay != 0;
+  const uint32_t sign = settings.maximizes ? 0x80000000 : 0;
+#pragma omp simd
+  for (int i = 0; i < count; ++i) {
+    const float parameter = load(item.parameter, i);
+    const float grad = from_bits(to_bits(load(item.grad, i)) ^ sign), grad_squared = grad * grad;
+    const float mean = std::fma(beta1, load(item.mean, i), std::fma(-beta1, grad, grad));
+    const float square = std::fma(beta2, load(item.square, i), std::fma(-beta2, grad_squared, grad_squared));
+    const float change = step_size * mean / (std::sqrt(square) / correction + settings.eps);
+    store(item.parameter, i, blend(shrinks, std::fma(-shrinkage, parameter, parameter), parameter) - change);
+    store(item.mean, i, mean);
+    store(item.square, i, square);
   }
-  trial[kSteps] = std::vector{arguments[kSteps].toListRef()[0].toTensor().clone().fill_(7)};
-  trial[kRate] = 0.7;
-  trial[kBeta1] = 0.9;
-  trial[kBeta2] = 0.99;
-  if (arguments[kDecay].toDouble() != 0) trial[kDecay] = 0.3;
-  const at::Tensor powers = powers_of(trial).cpu();
-  run(trial);
-
-  const auto bytes = [&](size_t list) { return static_cast<std::byte*>(on_host.at(list).data_ptr()); };
-  const AdamItem item{
-      bytes(0), bytes(1), bytes(2), bytes(3), kSamples, powers[0][0].item<float>(), powers[0][1].item<float>()};
-  update_on_host(settings_of(schema, trial).value(), {&item, 1}, 1);
-  for (size_t list = 0; list < kLists; ++list) {
-    if (!trial[list].toListRef()[0].toTensor().cpu().view(c10::kByte).equal(on_host.at(list).view(c10::kByte)))
-      return false;
-  }
-  return true;
 }
 
 class AdamPart final : public HostKernel {
  public:
-  AdamPart(const AdamSettings& settings, size_t first, size_t count)
-      : settings_(settings), first_(first), count_(count) {}
+  AdamPart(const AdamSettings& settings, at::Tensor powers, size_t first, size_t count)
+      : settings_(settings), first_(first), count_(count) {
+    extra_input = std::move(powers);
+  }
 
   void run(std::span<const Bytes> operands, const std::byte* extra) const override {
-    const auto* powers = reinterpret_cast<const float*>(extra) + 2 * first_;
-    std::vector<AdamItem> items;
-    for (size_t i = 0; i < count_; ++i) {
+    for_each_chunk(operands.first(count_), threads, [&](size_t i, int64_t begin, int count) {
+      const auto* powers = reinterpret_cast<const float*>(extra) + 2 * (first_ + i);
       const auto bytes = [&](size_t list) { return operands[list * count_ + i].first; };
-      items.push_back({bytes(0), bytes(1), bytes(2), bytes(3), operands[i].count, powers[2 * i], powers[2 * i + 1]});
-    }
-    update_on_host(settings_, items, threads_);
+      const AdamItem item{bytes(0), bytes(1), bytes(2), bytes(3), powers[0], powers[1]};
+      with_format(settings_.dtype, [&](auto format) {
+        with_widest_vectors([&] { update_chunk(format, settings_, item, begin, count); });
+      });
+    });
   }
 
  private:
   AdamSettings settings_;
   size_t first_;
   size_t count_;
-  int threads_ = at::get_num_threads() - 1;  // the program's own thread goes on launching kernels
 };
 
 }  // namespace
 
-std::optional<FusedAdamOnHost> FusedAdamOnHost::of(const c10::FunctionSchema& schema,
-                                                   std::span<const c10::IValue> arguments, Run run) try {
-  const std::optional<AdamSettings> settings = settings_of(schema, arguments);
+std::optional<HostOp> fused_adam_on_host(const ListCall& call) {
+  const std::optional<AdamSettings> settings = settings_of(call.schema, call.arguments);
   if (!settings) return std::nullopt;
-  using Kind = std::tuple<c10::DeviceIndex, std::string, c10::ScalarType, bool, bool>;
-  const Kind kind(arguments[0].toListRef()[0].toTensor().device().index(), schema.name(), settings->dtype,
-                  settings->weight_decay != 0, settings->maximizes);
-  // One for each thread, since the trial's ops may need Python's lock, and so must not run under another.
-  thread_local std::map<Kind, bool> verdicts;
-  if (!verdicts.contains(kind)) verdicts[kind] = gives_the_same_bits(schema, arguments, run);
-  if (!verdicts[kind]) return std::nullopt;
-  return FusedAdamOnHost(*settings, powers_of(arguments));
-} catch (...) {
-  return std::nullopt;  // these small ops found no room, or the arguments are wrong, which the op itself will say
-}
-
-std::unique_ptr<HostKernel> FusedAdamOnHost::part(size_t first, size_t end) const {
-  auto part = std::make_unique<AdamPart>(settings_, first, end - first);
-  part->extra_input = powers_;
-  return part;
+  const bool decays = settings->weight_decay != 0;
+  // Large rates bring each rounding into view.
+  const auto set_up = [&](std::span<c10::IValue> trial) {
+    trial[kSteps] = std::vector{call.arguments[kSteps].toListRef()[0].toTensor().clone().fill_(7)};
+    trial[kRate] = 0.7;
+    trial[kBeta1] = 0.9;
+    trial[kBeta2] = 0.99;
+    if (decays) trial[kDecay] = 0.3;
+    return std::make_unique<AdamPart>(settings_of(call.schema, trial).value(), powers_of(trial), 0, 1);
+  };
+  if (!gives_the_same_bits(call, kLists, (decays ? 2 : 0) + (settings->maximizes ? 1 : 0), set_up)) return std::nullopt;
+  return HostOp{[settings = *settings, powers = powers_of(call.arguments)](size_t first, size_t end) {
+    return std::make_unique<AdamPart>(settings, powers, first, end - first);
+  }};
 }
 
 }  // namespace remat::internal

@@ -3,6 +3,7 @@
 
 #include <remat/runtime/engine/value.h>
 
+#include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <absl/container/inlined_vector.h>
 
@@ -64,7 +65,8 @@ class HostKernel {
   virtual ~HostKernel() = default;
   virtual void run(std::span<const Bytes> operands, const std::byte* extra) const = 0;
 
-  at::Tensor extra_input;  // what the device has worked out for it
+  at::Tensor extra_input;                   // what the device has worked out for it
+  int threads = at::get_num_threads() - 1;  // the program's own thread goes on launching kernels
 };
 
 struct CustomOp;

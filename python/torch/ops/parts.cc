@@ -1,7 +1,7 @@
 #include <remat/python/torch/ops/parts.h>
 
 #include <remat/python/torch/arena/device_arena.h>
-#include <remat/python/torch/host/fused_adam.h>
+#include <remat/python/torch/host/host_op.h>
 #include <remat/python/torch/storage/exposure.h>
 #include <remat/python/torch/storage/managed_storage.h>
 
@@ -98,9 +98,9 @@ torch::jit::Stack run_in_parts(const c10::FunctionSchema& schema, std::span<cons
   const auto at_once = [&](std::span<const c10::IValue> all) { return run(all, false, nullptr); };
   if (most_bytes == 0 || std::ranges::any_of(arguments, is_uneven)) return at_once(arguments);
   // This comes first, since it takes some memory.
-  const std::optional<FusedAdamOnHost> on_host = arena->with_op_lock([&] { return arena->engine().is_streaming(); })
-                                                     ? FusedAdamOnHost::of(schema, arguments, at_once)
-                                                     : std::nullopt;
+  const std::optional<HostOp> on_host = arena->with_op_lock([&] { return arena->engine().is_streaming(); })
+                                            ? host_op_for({schema, arguments, at_once})
+                                            : std::nullopt;
   if (schema.is_mutable() &&
       !arena->with_op_lock([&] { return cannot_stop_halfway(*arena, schema, arguments, count); }))
     return at_once(arguments);
@@ -109,7 +109,7 @@ torch::jit::Stack run_in_parts(const c10::FunctionSchema& schema, std::span<cons
   for (size_t first = 0, end = 0; first < count; first = end) {
     for (size_t bytes = bytes_at(arguments, count, end++); end < count; ++end) {
       bytes += bytes_at(arguments, count, end);
-      if (bytes > most_bytes) break;
+      if (bytes > most_bytes || (on_host && on_host->goes_singly)) break;
     }
     torch::jit::Stack part;
     for (size_t slot = 0; slot < arguments.size(); ++slot)
