@@ -105,7 +105,7 @@ class Search {
 
   std::optional<Plan> run() const {
     if (flow_.reserve_bytes >= room_) return std::nullopt;
-    if (step_.pressure == Step::Pressure::kFits) return judge(flow_, {}).plan;
+    if (step_.pressure == Step::Pressure::kFits) return without_recomputation();
     if (step_.pressure == Step::Pressure::kStreams) return in_best_share();
     // Both are made, so that a host budget never gives a worse plan.
     std::future<std::optional<Plan>> other;
@@ -123,6 +123,14 @@ class Search {
 
   int64_t space() const { return static_cast<int64_t>(room_ - flow_.reserve_bytes); }
   uint64_t share(double part) const { return static_cast<uint64_t>(work_ * part); }
+
+  // A step that fits needs only places. If some blocks get none, the packing with the fewest such bytes may need far
+  // more moves than the first one, which stacks the blocks by their lifetimes.
+  std::optional<Plan> without_recomputation() const {
+    Verdict verdict = judge(flow_, {});
+    if (!verdict.is_packed) keep_better(verdict.plan, judge(flow_, {}, 0).plan);
+    return std::move(verdict.plan);
+  }
 
   // Offloads are chosen for a schedule that counts on all that the link can carry. More recomputations then make up for
   // what they fall short by. Near the smallest budget that can fail, and then it counts on less.
@@ -187,11 +195,12 @@ class Search {
     return best;
   }
 
-  Verdict judge(const Dataflow& flow, const std::vector<Recomputation>& recomputations) const {
+  Verdict judge(const Dataflow& flow, const std::vector<Recomputation>& recomputations,
+                double packing_share = 0.04) const {
     const Layout layout(flow, recomputations);
     const bool streams = step_.pressure == Step::Pressure::kStreams;
     const Packing packing = streams ? Packing{std::vector(layout.intervals().size(), Packing::kUnplaced)}
-                                    : pack(layout.intervals(), space(), share(0.04), stop_);
+                                    : pack(layout.intervals(), space(), share(packing_share), stop_);
     Plan plan = layout.to_plan(packing, room_);
     if (streams) plan.coming_bytes = layout.coming_bytes(step_.host.link.ns_per_byte);
     const std::optional<double> overhead_ns = overhead_when_followed(step_, plan);

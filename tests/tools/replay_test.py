@@ -42,6 +42,10 @@ class Replay(ProgramTest):
         self.replay(UNET, "--budget 60% --schedule schedule")
         self.assertEqual((self.folder / "schedule").read_text(), first)
 
+    def test_a_step_whose_blocks_do_not_pack_into_its_peak_still_gains_by_a_plan(self):
+        densenet = BENCHMARKS / "traces" / "densenet121.jsonl"
+        self.assertLess(self.checked_slowdown(densenet, "--budget 100% --steps 3"), 1.02)
+
     def test_a_host_budget_lets_a_step_run_in_less_than_its_weights(self):
         ops = [
             (weight, [] if again else [{"id": 99 + weight, "bytes": 9999}]) for again in (0, 1) for weight in range(16)
