@@ -7,8 +7,8 @@ remat_add_layer(torch FOLDER torch USES inspect driver LIBRARIES pytorch
           bindings/storages.cc
           host/fused_adam.cc host/host_op.cc host/scaling.cc
           ops/aten_kernel.cc ops/custom_op.cc ops/direct_run.cc ops/dispatch.cc ops/first_run.cc
-          ops/first_run_attempts.cc ops/first_run_late.cc ops/first_run_lineage.cc ops/first_use.cc ops/launch.cc
-          ops/op_traits.cc ops/origins.cc ops/parts.cc
+          ops/first_run_attempts.cc ops/first_run_late.cc ops/first_run_lineage.cc ops/first_use.cc ops/item.cc
+          ops/launch.cc ops/op_traits.cc ops/origins.cc ops/parts.cc
           replay/rerun.cc replay/switches.cc
           storage/borrow.cc storage/exposure.cc storage/managed_storage.cc storage/shadow.cc)
 target_compile_definitions(remat_layer_torch PUBLIC REMAT_TORCH_CUDA=$<BOOL:${TORCH_CUDA_VERSION}>)

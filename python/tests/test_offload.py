@@ -294,3 +294,15 @@ def test_the_errors_name_the_host(device):
         with pytest.raises(RuntimeError, match="control group"):
             remat.set_budget("1GiB", host=2**60, device=device)
         assert remat.stats().host_budget_bytes == 0
+
+
+def test_items_of_every_type_read_the_same_while_weights_wait_on_the_host(device):
+    kinds = [torch.bool, torch.int8, torch.int64, torch.float16, torch.bfloat16, torch.float64, torch.complex128]
+
+    def program():
+        model = mlp(device, width=256, depth=24)
+        numbers = model(torch.randn(4, 256, device=device)).detach() * 1000
+        items = [numbers.to(kind)[3, 5].item() for kind in kinds]
+        return repr([*items, torch.complex(numbers, numbers).conj()[1, 1].item(), bool(numbers.sum() > 0)])
+
+    on_the_host(program, device)

@@ -4,6 +4,7 @@
 #include <remat/base/hash.h>
 #include <remat/python/torch/arena/locks.h>
 #include <remat/python/torch/ops/custom_op.h>
+#include <remat/python/torch/ops/item.h>
 #include <remat/python/torch/replay/rerun.h>
 
 #include <ATen/Context.h>
@@ -250,6 +251,10 @@ std::unique_ptr<Replay> AtenKernel::record() {
 Tensors AtenKernel::run() {
   if (std::exchange(has_run_, true) && generator_.defined()) set_state(generator_, state_of(generator_before_));
   if (may_run_twice) save_generator();
+  if (const auto item = traits_.reads_item ? read_item_beside_sends(arguments_[0].toTensor()) : std::nullopt) {
+    returned = {*item};
+    return {};
+  }
   torch::jit::Stack stack(arguments_.begin(), arguments_.end());
   call_watching_for_hidden_tensors(onward_, stack, this_thread().has_op_lock ? custom : nullptr);
   returned = std::move(stack);

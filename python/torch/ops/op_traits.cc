@@ -177,6 +177,7 @@ OpTraits::OpTraits(const c10::OperatorHandle& op) : name(lasting_name(base_name(
   repeats = repeats_of(op, static_cast<size_t>(std::ranges::count_if(access, is_update)));
   arithmetic = arithmetic_of(name);
   is_random = op.hasTag(at::Tag::nondeterministic_seeded) || generator >= 0;
+  reads_item = schema.name() == "aten::_local_scalar_dense";
   is_convolution = std::string_view(name).find("conv") != std::string_view::npos;
   if (repeats != Repeats::kNever && (repeats != Repeats::kAlways || transposed >= 0)) {
     cause = lasting_name(concat(name, " may not repeat its bits, and so is not recomputed. With ",

@@ -44,6 +44,7 @@ struct OpTraits {
   bool is_convolution = false;
   Repeats repeats = Repeats::kAlways;
   Arithmetic arithmetic = Arithmetic::kSlight;
+  bool reads_item = false;
   bool is_random = false;
   bool is_simple = false;  // it writes nothing, and returns only new tensors whose sizes follow from its arguments
   bool has_results = false;
