@@ -5,7 +5,9 @@
 #include <remat/runtime/account/stats.h>
 #include <remat/runtime/engine/engine.h>
 
+#include <algorithm>
 #include <array>
+#include <bit>
 #include <map>
 #include <memory>
 #include <optional>
@@ -69,7 +71,7 @@ class OpLedger final : private Observer {
   std::shared_ptr<OpRecord> add(const char* name, uint64_t signature, double modelled_ns);
   // Counts a run, and says whether to time it. A timer costs as much as a launch and breaks up a CUDA graph, so all
   // ops are timed again together, and seldom.
-  bool count_run(OpRecord& record, bool first_run) { return record.count_run(first_run, runs_++ / kRunsPerEpoch); }
+  bool count_run(OpRecord& record, bool first_run) { return record.count_run(first_run, epoch_of(runs_++)); }
   // Takes in the timers of a back end that have finished.
   template <class Timers>
   void collect_timings(Timers& timers) {
@@ -93,6 +95,11 @@ class OpLedger final : private Observer {
   size_t size() const { return records_.size(); }
 
  private:
+  // The first epochs are shorter, since a GPU lowers its clock once it has been busy for a while.
+  static uint64_t epoch_of(uint64_t run) {
+    return run / kRunsPerEpoch + std::bit_width(std::min(run, kRunsPerEpoch - 1) / (kRunsPerEpoch / 8));
+  }
+
   // A recipe keeps its record from being retired.
   void on_evict(const Value& value) override { records_.at(value.producer->signature)->count_eviction(value.bytes); }
 
