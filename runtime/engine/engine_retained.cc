@@ -11,8 +11,6 @@ namespace {
 // Fewer retained inputs than these are not worth a review while memory is spare.
 constexpr size_t kFewRetained = 8;
 constexpr size_t kFewRetainedBytes = size_t{64} << 10U;
-// A value with this many of them behind it is a loop's state: evicting it would replay the loop.
-constexpr size_t kMostRetainedPerDependent = 32;
 // In steps of a walk over the lineage. Reviews wait while they have used more than their share.
 constexpr int64_t kReviewWorkPerOp = 16;
 constexpr int64_t kLargestReviewCredit = 1 << 16;
@@ -20,10 +18,8 @@ constexpr int64_t kLargestReviewCredit = 1 << 16;
 // The share of the ops' time that may go to copies that a plain device would not make.
 constexpr double kCopyAllowance = 1.0 / 16;
 
-size_t all_its_bytes(const Value& value) { return value.bytes; }
-
 // Cutting the lineage of a dependent that is absent costs a recomputation, so it must gain more.
-size_t price_of_cutting(const RetainedGroup& group) { return group.backing_bytes + group.absent_bytes; }
+size_t usual_backing(const Value& dependent) { return dependent.bytes * (dependent.resident ? 1 : 2); }
 
 }  // namespace
 
@@ -49,12 +45,9 @@ void Engine::review_retained() {
       (retained_.count() < 2 || (retained_.count() < kFewRetained && retained_.bytes() < kFewRetainedBytes)))
     return;
   const uint64_t work_before = lineage_.work();
-  const auto must_go = [&](const RetainedGroup& group) {
-    // A tie frees memory now at no loss later, but with memory to spare the user may still want to evict.
-    return group.retained_bytes + (is_over ? 1 : 0) > price_of_cutting(group) ||
-           (group.absent_bytes == 0 && group.inputs.size() >= kMostRetainedPerDependent * group.dependents.size());
-  };
-  try_to_end_lineage(retained_.survey(lineage_, all_its_bytes, must_go).to_cut);
+  // A tie frees memory now at no loss later, but with memory to spare the user may still want to evict.
+  const auto backing = [&](const Value& dependent) { return usual_backing(dependent) + (is_over ? 0 : 1); };
+  try_to_end_lineage(retained_.survey(lineage_, backing).to_cut);
   review_credit_ -= static_cast<int64_t>(lineage_.work() - work_before);
 }
 
@@ -64,9 +57,7 @@ void Engine::review_retained() {
 void Engine::free_retained(size_t bytes) {
   // More than is needed, or a program that creeps up to its budget would pay for a survey at each op.
   const size_t allowed = retained_.bytes() - std::max(bytes, retained_.bytes() / 8);
-  const RetainedInputs::Survey survey = retained_.survey(lineage_, all_its_bytes, [](const RetainedGroup& group) {
-    return group.retained_bytes >= price_of_cutting(group);
-  });
+  const RetainedInputs::Survey survey = retained_.survey(lineage_, usual_backing);
   try_to_end_lineage(survey.to_cut);
   for (const RetainedGroup& group : survey.kept) {
     for (auto input = group.inputs.rbegin(); input != group.inputs.rend() && retained_.bytes() > allowed; ++input) {
@@ -85,8 +76,7 @@ bool Engine::free_retained_after_failure(std::span<Value* const> operands) {
     const bool is_operand = std::find(operands.begin(), operands.end(), &value) != operands.end();
     return is_operand || (value.resident && residency_.is_irreplaceable(value)) ? 0 : value.bytes;
   };
-  const auto must_go = [](const RetainedGroup& group) { return group.retained_bytes > group.backing_bytes; };
-  try_to_end_lineage(retained_.survey(lineage_, backing, must_go).to_cut);
+  try_to_end_lineage(retained_.survey(lineage_, backing).to_cut);
   return retained_.bytes() < before;
 }
 

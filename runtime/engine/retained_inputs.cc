@@ -28,7 +28,7 @@ class Groups {
     into.dependents.insert(into.dependents.end(), from.dependents.begin(), from.dependents.end());
     into.retained_bytes += from.retained_bytes;
     into.backing_bytes += from.backing_bytes;
-    into.absent_bytes += from.absent_bytes;
+    into.has_absent_dependent |= from.has_absent_dependent;
   }
 
   std::vector<RetainedGroup> best_backed_first() && {
@@ -52,13 +52,20 @@ class Groups {
 
 }  // namespace
 
+bool RetainedGroup::must_go() const {
+  // A value with this many inputs behind it is a loop's state: evicting it would replay the loop.
+  constexpr size_t kMostInputsPerDependent = 32;
+  return retained_bytes >= backing_bytes ||
+         (!has_absent_dependent && inputs.size() >= kMostInputsPerDependent * dependents.size());
+}
+
 void RetainedInputs::add(Value* value) {
   if (values_.insert(value).second) bytes_ += value->bytes;
 }
 
 void RetainedInputs::remove(Value* value) { bytes_ -= values_.erase(value) * value->bytes; }
 
-RetainedInputs::Survey RetainedInputs::survey(Lineage& lineage, Backing backing, MustGo must_go) const {
+RetainedInputs::Survey RetainedInputs::survey(Lineage& lineage, Backing backing) const {
   std::vector<Value*> inputs(values_.begin(), values_.end());
   std::sort(inputs.begin(), inputs.end(),
             [](const Value* a, const Value* b) { return std::tie(b->bytes, a->id) < std::tie(a->bytes, b->id); });
@@ -75,9 +82,9 @@ RetainedInputs::Survey RetainedInputs::survey(Lineage& lineage, Backing backing,
     for (Value* dependent : reaches[input].dependents) {
       group.dependents.push_back(dependent);
       group.backing_bytes += backing(*dependent);
-      group.absent_bytes += dependent->resident ? 0 : dependent->bytes;
+      group.has_absent_dependent |= !dependent->resident;
     }
-    if (!must_go(group)) continue;
+    if (!group.must_go()) continue;
     survey.to_cut.insert(survey.to_cut.end(), group.dependents.begin(), group.dependents.end());
     group = {};
   }

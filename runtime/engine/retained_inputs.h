@@ -7,8 +7,7 @@
 // The engine keeps two invariants, in engine_retained.cc.
 //
 // 1. Retained inputs never cost a live value its place while a plain device would have room. Until the live values
-// alone
-//    pass the budget, nothing is evicted: these give way instead. So what fits a plain device fits with no
+//    alone pass the budget, nothing is evicted: these give way instead. So what fits a plain device fits with no
 //    recomputation.
 // 2. Those that share dependents hold less than the dependents do, so that evicting can gain more than retaining costs.
 //    Others are freed at the next review. So retained inputs stay in proportion to the live values.
@@ -27,14 +26,16 @@ struct RetainedGroup {
   std::vector<Value*> inputs;
   std::vector<Value*> dependents;
   size_t retained_bytes = 0;
-  size_t backing_bytes = 0;  // what evicting the dependents could gain
-  size_t absent_bytes = 0;   // of the dependents, which must be recomputed before the cut
+  size_t backing_bytes = 0;  // what the dependents' lineage is worth
+  bool has_absent_dependent = false;
+
+  // The one rule of gain.
+  bool must_go() const;
 };
 
 class RetainedInputs {
  public:
   using Backing = absl::FunctionRef<size_t(const Value&)>;
-  using MustGo = absl::FunctionRef<bool(const RetainedGroup&)>;
 
   struct Survey {
     std::vector<Value*> to_cut;       // the dependents of the groups that must go
@@ -50,7 +51,7 @@ class RetainedInputs {
 
   // Groups them in one walk over the released values that follow them. A group is judged each time that it grows,
   // and the largest inputs join first, so a small one that feeds everything cannot shelter them.
-  Survey survey(Lineage& lineage, Backing backing, MustGo must_go) const;
+  Survey survey(Lineage& lineage, Backing backing) const;
 
  private:
   absl::flat_hash_set<Value*> values_;
