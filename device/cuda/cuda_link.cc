@@ -20,6 +20,9 @@ namespace remat::internal {
 namespace {
 
 constexpr size_t kPieceBytes = size_t{256} << 20U;
+// Less work than this mostly times how soon the host's threads wake. A host that was so found slow would get no more
+// work, and never be timed again.
+constexpr size_t kLeastTimedWorkBytes = size_t{16} << 20U;
 
 // Under PyTorch the thread's card may be another.
 class OnCard {
@@ -206,7 +209,9 @@ class CudaLink final : public Link {
     cudaStream_t stream = lanes_[lane].stream.get();
     for (const Lane each : kLanes) {
       LaneStream& other = lanes_[each];
-      other.jobs.retire([&](size_t done, double ns) { other.speed.add(done, ns); });
+      other.jobs.retire([&](size_t done, double ns) {
+        if (each != Lane::kOnHost || done >= kLeastTimedWorkBytes) other.speed.add(done, ns);
+      });
       cudaEvent_t ended = each == lane ? nullptr : other.jobs.end_of(after[each]);
       if (ended != nullptr) check(cudaStreamWaitEvent(stream, ended), "cudaStreamWaitEvent");
     }

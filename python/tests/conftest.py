@@ -23,7 +23,7 @@ def device(request):
     return "cpu" if request.param == "cpu" else need_gpu()
 
 
-@pytest.fixture
+@pytest.fixture(params=["cuda"])  # which puts it in the test's name, where `-k cuda` looks
 def cuda():
     return need_gpu()
 
