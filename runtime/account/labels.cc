@@ -10,8 +10,10 @@ std::string Labels::shape_of(const Value& value) const {
 }
 
 void Labels::on_create(const Value& value, const char* name, size_t asked_bytes) {
-  labels_[value] = {
-      .name = name, .origin = current_origin(), .padding = static_cast<uint16_t>(value.bytes - asked_bytes)};
+  Label& label = labels_[value];  // field by field, since copying a whole new one stalls the processor
+  label.name = name;
+  label.origin = current_origin();
+  label.padding = static_cast<uint16_t>(value.bytes - asked_bytes);
 }
 
 void Labels::on_create_twin(const Value& twin, const Value& original) {

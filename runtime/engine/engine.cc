@@ -187,7 +187,7 @@ void Engine::conclude(Call& call, Recipe& recipe, Values& outputs) {
 
 void Engine::release(Value* value) {
   observers_.tell<&Observer::on_release>(*value);
-  value->awaits_release = residency_.pending.uses(*value).any();
+  value->awaits_release = has_pending_writes() && residency_.pending.uses(*value).any();
   value->awaits_release ? cancel_writes_if_unseen() : forget(value);
   advisor_->after_letting_go();
 }

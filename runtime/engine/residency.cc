@@ -129,7 +129,7 @@ void Residency::end_lineage(Value* value) {
 
 void Residency::forget(Value* value) {
   drop(value);
-  host.forget(value);
+  if (value->on_host) host.forget(value);
   order.forget(*value);
 }
 

@@ -44,7 +44,7 @@ class Slots {
   void recycle(Item* item) {
     const uint32_t slot = item->slot;
     std::destroy_at(item);
-    std::construct_at(item)->slot = slot;
+    (new (item) Item)->slot = slot;  // Item() would first zero all of its inline storage
     spare_.push_back(item);
   }
 

@@ -28,6 +28,7 @@ void UseHistory::add(Value* value, double now_ns, bool is_recomputation) {
 }
 
 void UseHistory::forget(const Value& value) {
+  if (log_.empty()) return;
   if (const std::shared_ptr<Role> role = std::move(roles_[value])) role->holder = nullptr;
 }
 

@@ -69,10 +69,12 @@ struct Step {
 
   // Begins an event; the three below then extend it.
   Event& add_event(Kind kind) {
-    return events.emplace_back(Event{.kind = kind,
-                                     .first_input = static_cast<uint32_t>(inputs.size()),
-                                     .first_output = static_cast<uint32_t>(values.size()),
-                                     .first_weight_use = static_cast<uint32_t>(weight_uses.size())});
+    Event& event = events.emplace_back();
+    event.kind = kind;
+    event.first_input = static_cast<uint32_t>(inputs.size());
+    event.first_output = static_cast<uint32_t>(values.size());
+    event.first_weight_use = static_cast<uint32_t>(weight_uses.size());
+    return event;
   }
   void add_input(uint32_t value) {
     inputs.push_back(value);
@@ -83,7 +85,7 @@ struct Step {
     ++events.back().weight_use_count;
   }
   uint32_t add_output(size_t bytes) {
-    values.push_back({.bytes = bytes});
+    values.emplace_back().bytes = bytes;
     return events.back().first_output + events.back().output_count++;
   }
 

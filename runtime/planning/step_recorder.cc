@@ -99,7 +99,7 @@ bool StepRecorder::add_read(std::span<Value* const> values) {
 void StepRecorder::finish_stage(const char* name, size_t load) {
   stage_event_ = step_.events.size() - 1;
   const Step::Event& event = step_.events.back();
-  Fingerprint print = prints_.empty() ? Fingerprint() : prints_.back();
+  Fingerprint& print = prints_.empty() ? prints_.emplace_back() : prints_.emplace_back(prints_.back());
   print.structure = mix(mix(mix(print.structure, event.kind), reinterpret_cast<uintptr_t>(name)), step_.values.size());
   for (const uint32_t input : step_.inputs_of(event)) print.structure = mix(print.structure, input);
   print.exact = mix(mix(print.exact, print.structure), event.signature);
@@ -107,7 +107,6 @@ void StepRecorder::finish_stage(const char* name, size_t load) {
     print.exact = mix(mix(print.exact, ~step_.values[i].bytes), event.workspace_bytes);
   }
   print.load += load;
-  prints_.push_back(print);
 }
 
 void StepRecorder::adopt(std::span<Value* const> outputs, const Call* call) {
