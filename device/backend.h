@@ -85,7 +85,7 @@ class Backend {
   void synchronize();
 
   // The back end outlives it. The default, in cpu_link.cc, copies within the host's memory.
-  virtual std::unique_ptr<Link> make_link(AddNote add_note);
+  virtual std::unique_ptr<Link> make_link(const AddNote& add_note);
 
   // False for a stand-in that has addresses but no memory behind them. Its downloads give zeros.
   virtual bool holds_values() const { return true; }

@@ -75,6 +75,6 @@ class LateLink final : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> Backend::make_link(AddNote /*add_note*/) { return std::make_unique<LateLink>(*this); }
+std::unique_ptr<Link> Backend::make_link(const AddNote& /*add_note*/) { return std::make_unique<LateLink>(*this); }
 
 }  // namespace remat::internal

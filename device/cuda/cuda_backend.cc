@@ -152,8 +152,8 @@ void CudaBackend::download(std::byte* host, const std::byte* from, size_t bytes)
 
 void CudaBackend::wait() { check(cudaStreamSynchronize(stream()), "cudaStreamSynchronize"); }
 
-std::unique_ptr<Link> CudaBackend::make_link(AddNote add_note) {
-  return make_cuda_link(*this, index_, std::move(add_note));
+std::unique_ptr<Link> CudaBackend::make_link(const AddNote& add_note) {
+  return make_cuda_link(*this, index_, add_note);
 }
 
 }  // namespace remat::internal

@@ -55,7 +55,7 @@ class CudaBackend final : public Backend {
   uint64_t graphed_launches() const override { return queue_.graphed_launches(); }
   FaultReport* fault_report() override { return static_cast<FaultReport*>(fault_.get()); }
 
-  std::unique_ptr<Link> make_link(AddNote add_note) override;
+  std::unique_ptr<Link> make_link(const AddNote& add_note) override;
 
   void start_timer() override { timers_.start(stream()); }
   void stop_timer(uint64_t tag) override { timers_.stop(stream(), tag); }

@@ -25,7 +25,7 @@ void Driver::adopt_budget(std::optional<size_t> budget) {
   if (budget && traits_.is_cuda) commit(0, engine_.arena().capacity());
 }
 
-void Driver::set_host_budget(size_t bytes) {
+void Driver::adopt_host_budget(size_t bytes) {
   if (bytes == host_budget_) return;
   if (backend_->holds_values()) require_host_memory(bytes);
   engine_.set_host_budget(bytes);
@@ -54,7 +54,7 @@ Stats Driver::stats(std::string device) {
   return stats;
 }
 
-void Driver::reset_stats() {
+void Driver::restart_counts() {
   engine_.restart_counters();
   ledger_.reset_counts();
   graphed_before_reset_ = backend_->graphed_launches();

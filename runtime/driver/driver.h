@@ -43,9 +43,9 @@ class Driver : private Memory {
   // Call once the engine has its capacity for that budget. A GPU's budget is claimed at once, so that another process
   // cannot take it in the middle of a run.
   void adopt_budget(std::optional<size_t> budget);
-  void set_host_budget(size_t bytes);
+  void adopt_host_budget(size_t bytes);
   Stats stats(std::string device);
-  void reset_stats();
+  void restart_counts();
   void forget_notes() { notes_.clear(); }
 
   void commit(size_t offset, size_t bytes) override { backend_->commit(offset, bytes); }

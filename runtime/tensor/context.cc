@@ -68,7 +68,7 @@ void Context::set_budget(std::optional<size_t> budget) {
 void Context::set_host_budget(size_t bytes) {
   require(bytes == 0 || device_.is_remat(), "set_host_budget: ", device_, " keeps all its tensors in place; use ",
           Device(device_.type(), device_.index(), true));
-  Driver::set_host_budget(bytes);
+  adopt_host_budget(bytes);
 }
 
 void Context::release_free_pages() {

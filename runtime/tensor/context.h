@@ -45,7 +45,7 @@ class Context final : public Driver {
   void set_host_budget(size_t bytes);
   void release_free_pages();
   Stats stats() { return Driver::stats(device_.str()); }
-  using Driver::reset_stats;
+  void reset_stats() { restart_counts(); }
 
   // A value without lineage, for bytes from elsewhere. `holder` outlives its release.
   Value* allocate(size_t bytes, const Shaped& holder);

@@ -101,8 +101,8 @@ class TorchCudaBackend final : public Backend {
   void* native_stream() override { return stream_.stream(); }
   FaultReport* fault_report() override { return &no_fault_; }
 
-  std::unique_ptr<Link> make_link(AddNote add_note) override {
-    return make_cuda_link(*this, stream_.device_index(), std::move(add_note));
+  std::unique_ptr<Link> make_link(const AddNote& add_note) override {
+    return make_cuda_link(*this, stream_.device_index(), add_note);
   }
 
   void start_timer() override {

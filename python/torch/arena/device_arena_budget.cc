@@ -20,7 +20,7 @@ void DeviceArena::set_budget(std::optional<size_t> budget) {
 }
 
 void DeviceArena::set_host_budget(size_t bytes) {
-  Driver::set_host_budget(bytes);
+  adopt_host_budget(bytes);
   note_capacities();
 }
 
@@ -168,7 +168,7 @@ Stats DeviceArena::stats() {
 }
 
 void DeviceArena::reset_stats() {
-  Driver::reset_stats();
+  restart_counts();
   forget_notes();
 }
 
