@@ -208,11 +208,7 @@ def test_a_contrastive_loss(device):
 
 
 @pytest.mark.parametrize("room", [1, 2, 3, 4])
-def test_a_symmetric_contrastive_loss(device, room, request):
-    if device != "cpu" and room == 3:
-        reason = "logits that only just fit are written, and leave too little room for parts of a thin product"
-        request.applymarker(pytest.mark.xfail(raises=remat.OutOfMemory, strict=True, reason=reason))
-
+def test_a_symmetric_contrastive_loss(device, room):
     def program(scale):
         count = scale.rows * 3 // 2
         images = scale.normal(count, WIDTH).requires_grad_()

@@ -94,7 +94,7 @@ size_t Splitter::room_beside(std::span<Value* const> values) const {
 
 // Several parts are held at once: one or two of each op in the chain that is under way.
 SplitLimits Splitter::limits(const SplitOp& op, std::span<Value* const> inputs, Way way) const {
-  const size_t largest = (way == Way::kSweeps ? room_beside(inputs) : engine_.room()) / 4;
+  const size_t largest = (way == Way::kInOrder ? engine_.room() : room_beside(inputs)) / 4;
   const bool is_held_twice = way == Way::kTrueShape || (way == Way::kSweeps && op.stays_deferred);
   return {.usual_bytes = std::min(std::bit_floor(large_bytes() / 8), kLargestUsualPart),
           .largest_bytes = is_held_twice ? largest / 2 : largest,
