@@ -20,6 +20,8 @@ constexpr size_t kBytesToCheck = size_t{8} * kSampleCount * sizeof(float);
 // arithmetic.
 constexpr std::array kSampleNumbers{1.7, -3.0};
 
+std::byte* first_byte(const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.mutable_data_ptr()); }
+
 // Every value of the upper 16 bits, in an order of its own for each argument. Four dimensions suit every format.
 at::Tensor samples(DeviceArena& arena, DType dtype, uint32_t slot) {
   const size_t size = element_size(dtype);
@@ -34,11 +36,9 @@ at::Tensor samples(DeviceArena& arena, DType dtype, uint32_t slot) {
     std::memcpy(&bytes[i * size], &bits, size);
   }
   const at::Tensor tensor = at::empty({16, 16, 16, 16}, at::dtype(scalar_type_of(dtype)).device(arena.device()));
-  arena.backend().upload(static_cast<std::byte*>(tensor.mutable_data_ptr()), bytes.data(), bytes.size());
+  arena.backend().upload(first_byte(tensor), bytes.data(), bytes.size());
   return tensor;
 }
-
-std::byte* first_byte(const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.mutable_data_ptr()); }
 
 at::Tensor run_alone(DeviceArena& arena, const ElementwiseCall& call) {
   Chain chain;
@@ -77,44 +77,32 @@ bool have_the_same_bits(DeviceArena& arena, const at::Tensor& ours, const at::Te
   return true;
 }
 
-class FormulaCheck {
- public:
-  FormulaCheck(DeviceArena& arena, const FusionRule& rule, const AtenKernel& kernel, const ElementwiseCall& call)
-      : arena_(arena), rule_(rule), kernel_(kernel), call_(call) {}
-
-  // A wrong contraction changes few results once they are rounded to 16 bits, and the samples would miss those. So a
-  // function of several values must agree in float32 too.
-  bool passes() const {
-    const bool is_sampled = call_.step->kind == AtenStep::Kind::kComputes && call_.operands.size() > 1;
-    const size_t numbers = call_.number_slots != 0 ? kSampleNumbers.size() : 1;
-    return std::ranges::all_of(std::span(kSampleNumbers).first(numbers), [&](double number) {
-      return agrees(number, false) && (!is_sampled || call_.result.dtype == kFloat32 || agrees(number, true));
-    });
-  }
-
- private:
-  bool agrees(double number, bool in_float32) const {
-    torch::jit::Stack stack(kernel_.arguments().begin(), kernel_.arguments().end());
+bool agrees_on_samples(DeviceArena& arena, const FusionRule& rule, const AtenKernel& kernel,
+                       const ElementwiseCall& call) {
+  const auto agrees = [&](double number, bool in_float32) {
+    torch::jit::Stack stack(kernel.arguments().begin(), kernel.arguments().end());
     for (uint32_t slot = 0; slot < stack.size(); ++slot) {
       c10::IValue& argument = stack[slot];
-      if ((call_.number_slots >> slot & 1U) != 0) {
+      if ((call.number_slots >> slot & 1U) != 0) {
         argument = argument.isTensor() ? c10::IValue(at::native::wrapped_scalar_tensor(number)) : number;
       } else if (argument.isTensor()) {
         const DType dtype = fused_dtype(argument.toTensor().scalar_type()).value();
-        argument = samples(arena_, in_float32 && dtype != kBool ? kFloat32 : dtype, slot);
+        argument = samples(arena, in_float32 && dtype != kBool ? kFloat32 : dtype, slot);
       }
     }
-    const ElementwiseCall call = rule_.elementwise(stack).value();
-    const at::Tensor ours = run_alone(arena_, call);
-    kernel_.onward().call(stack);
-    return have_the_same_bits(arena_, ours, stack.back().toTensor(), call.result.dtype);
-  }
-
-  DeviceArena& arena_;
-  const FusionRule& rule_;
-  const AtenKernel& kernel_;
-  const ElementwiseCall& call_;
-};
+    const ElementwiseCall sampled = rule.elementwise(stack).value();
+    const at::Tensor ours = run_alone(arena, sampled);
+    kernel.onward().call(stack);
+    return have_the_same_bits(arena, ours, stack.back().toTensor(), sampled.result.dtype);
+  };
+  // A wrong contraction changes few results once they are rounded to 16 bits, and the samples would miss those. So a
+  // function of several values must agree in float32 too.
+  const bool is_sampled = call.step->kind == AtenStep::Kind::kComputes && call.operands.size() > 1;
+  const size_t numbers = call.number_slots != 0 ? kSampleNumbers.size() : 1;
+  return std::ranges::all_of(std::span(kSampleNumbers).first(numbers), [&](double number) {
+    return agrees(number, false) && (!is_sampled || call.result.dtype == kFloat32 || agrees(number, true));
+  });
+}
 
 }  // namespace
 
@@ -134,7 +122,7 @@ bool agrees_with_aten(DeviceArena& arena, const FusionRule& rule, const AtenKern
     if (kBytesToCheck > (may_evict ? engine.room() : engine.arena().capacity() - engine.arena().used_bytes()))
       return std::nullopt;
     const std::optional<bool> agrees = rehearse<bool>(
-        arena, kernel.name, [&] { return FormulaCheck(arena, rule, kernel, call).passes(); },
+        arena, kernel.name, [&] { return agrees_on_samples(arena, rule, kernel, call); },
         may_evict ? WhenFull::kEvict : WhenFull::kFail);
     if (agrees == false)
       arena.add_note(concat(kernel.name, " to ", call.result.dtype,
