@@ -288,8 +288,9 @@ def test_weights_make_way_between_blocks_that_cannot_move(device):
 
 
 def test_the_errors_name_the_host(device):
+    cause = "optimizer state" if device == "cpu" else "held by tensors copied from another device"
     with remat.budget(bytes_before_any_tensor(device) + 4 * MIB, device=device):
-        with pytest.raises(remat.OutOfMemory, match=r"^[^\n]*optimizer state[^\n]*--host-budget auto"):
+        with pytest.raises(remat.OutOfMemory, match=rf"^[^\n]*{cause}[^\n]*--host-budget auto"):
             mlp(device, **SHAPE)
         with pytest.raises(RuntimeError, match="control group"):
             remat.set_budget("1GiB", host=2**60, device=device)

@@ -96,6 +96,10 @@ void Labels::on_shortage(Shortage& shortage) {
     shortage.remedy = "Raise the budget, or train fewer parameters";
   } else if (shortage.purpose != nullptr && 2 * op_bytes > wanted_bytes) {
     shortage.cause = concat(shortage.purpose_name, " needs ", format_bytes(op_bytes), " at once");
+  } else {
+    for (const auto& [reason, held] : by_reason) {
+      if (2 * held.bytes > wanted_bytes) shortage.cause = concat("most of the budget is held by ", reason);
+    }
   }
 }
 

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <ranges>
 
 // NOLINTBEGIN(misc-no-recursion): SplitOp::kDeepest bounds it
 namespace remat::internal {
@@ -94,7 +95,7 @@ size_t Splitter::room_beside(std::span<Value* const> values) const {
 
 // Several parts are held at once: one or two of each op in the chain that is under way.
 SplitLimits Splitter::limits(const SplitOp& op, std::span<Value* const> inputs, Way way) const {
-  const size_t largest = (way == Way::kInOrder ? engine_.room() : room_beside(inputs)) / 4;
+  const size_t largest = (way == Way::kSweeps ? room_beside(inputs) : engine_.room()) / 4;
   const bool is_held_twice = way == Way::kTrueShape || (way == Way::kSweeps && op.stays_deferred);
   return {.usual_bytes = std::min(std::bit_floor(large_bytes() / 8), kLargestUsualPart),
           .largest_bytes = is_held_twice ? largest / 2 : largest,
@@ -111,7 +112,14 @@ Splitter::Outcome Splitter::choose_split(SplitOp& op, std::span<Value* const> in
   note_room();
   op.stays_deferred = op.split.written || (is_allowed_to_defer && should_stay_deferred(op));
   if (op.stays_deferred ? op.depth > SplitOp::kDeepest : !op.reads_deferred()) return Outcome::kWhole;
-  for (Split& split : candidate_splits(op.split, limits(op, inputs, way))) {
+  SplitLimits allowed = limits(op, inputs, way);
+  std::vector<Split> candidates = candidate_splits(op.split, allowed);
+  if (way == Way::kSweeps && !op.stays_deferred) {
+    // Only writing the operand whole is left after this, so parts that crowd the rest of the chain are worth a try.
+    allowed.largest_bytes *= 2;
+    std::ranges::move(candidate_splits(op.split, allowed) | std::views::take(1), std::back_inserter(candidates));
+  }
+  for (Split& split : candidates) {
     if (!gives_the_same_bits(split)) continue;
     op.split = std::move(split);
     return Outcome::kSplit;
