@@ -87,15 +87,9 @@ bool Fuser::is_evicting() { return has_lineage_ && engine_.is_over_budget(); }
 // An op that may not fit is not deferred, so that OutOfMemory comes from that op. Where its inputs can be evicted, they
 // count as two more tensors like its result.
 bool Fuser::has_room(size_t bytes) {
-  if (is_evicting()) return fits_beside_unevictable(3 * bytes);
+  if (is_evicting()) return 3 * bytes <= engine_.room();
   return engine_.live_bytes() + engine_.unread_deferred_bytes() + patchwork_bytes_ + room_for(bytes) <=
          engine_.arena().capacity();
-}
-
-// Counting the unevictable bytes takes a walk over all blocks, which a small request is not worth.
-bool Fuser::fits_beside_unevictable(size_t bytes) {
-  const size_t capacity = engine_.arena().capacity();
-  return bytes <= capacity / 64 || bytes + (engine_.is_streaming() ? 0 : engine_.unevictable_bytes()) <= capacity;
 }
 
 size_t Fuser::room_for(size_t bytes) { return block_bytes(bytes + owner_.guard_bytes()); }

@@ -78,7 +78,6 @@ class Fuser final : private Observer {
   bool claim_room(size_t new_bytes);
   bool is_evicting();
   bool has_room(size_t bytes);
-  bool fits_beside_unevictable(size_t bytes);
   size_t room_for(size_t bytes);
   Value* make_term(const Spec& spec, const char* name, ElementwisePtr op, const Term::Operands& operands);
   void on_destroy(const Value& value) override;

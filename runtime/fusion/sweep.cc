@@ -212,7 +212,7 @@ void Fuser::write_alone(WeakValue term, bool fuses) {
 // the program fits, a chain must not be what starts the evictions, since its ops may fit one at a time.
 bool Fuser::chain_is_affordable() {
   if (builder_.is_trivial()) return true;
-  if (is_evicting()) return fits_beside_unevictable(builder_.evictable_bytes() / 2 * 3);
+  if (is_evicting()) return builder_.evictable_bytes() / 2 * 3 <= engine_.room();
   size_t bytes = engine_.live_bytes();
   for (const Term* output : builder_.outputs()) bytes += room_for(output->spec.bytes());
   return bytes <= engine_.arena().capacity();

@@ -142,7 +142,7 @@ void* DeviceArena::allocate(size_t bytes, std::optional<c10::Stream> stream) {
 void* DeviceArena::place_escaped(size_t bytes, bool has_op_lock, c10::Stream stream, bool is_outside_kernels) {
   if (has_op_lock) current_origin() = origin_of_next_op();
   if (has_op_lock && bytes > engine().room()) take_over_freed_memory();
-  if (has_op_lock) fuser().settle({}, {}, block_bytes(bytes), true);
+  if (has_op_lock) fuser().settle({}, {}, block_bytes(bytes));  // while this block does not yet split the free room
   Value* value = has_op_lock ? engine().allocate(bytes, kAllocatedDirectly)
                              : engine().allocate_inside(bytes, kAllocatedDirectly, PlacementHint::kWithLasting);
   EscapedBlock& block = add_escaped(value);

@@ -4,6 +4,7 @@
 #include <remat/base/lasting_name.h>
 #include <remat/python/torch/arena/checksum.h>
 #include <remat/python/torch/arena/device_arena.h>
+#include <remat/python/torch/fusion/terms.h>
 #include <remat/python/torch/ops/op_traits.h>
 #include <remat/python/torch/storage/borrow.h>
 #include <remat/python/torch/storage/exposure.h>
@@ -231,8 +232,13 @@ HiddenTensor::HiddenTensor(const CustomOp& custom)
       op(&custom) {}
 
 void run_custom_op(Kernel& kernel) {
-  if (DeviceArena* arena = DeviceArena::find(kernel.device); arena != nullptr && arena->is_active())
-    arena->with_op_lock([&] { arena->engine().open_spare_hole(likely_allocations(kernel)); });
+  if (DeviceArena* arena = DeviceArena::find(kernel.device); arena != nullptr && arena->is_active()) {
+    arena->with_op_lock([&] {
+      const size_t bytes = likely_allocations(kernel);
+      settle_terms(*arena, kernel, bytes);  // or else they would be written into the hole
+      arena->engine().open_spare_hole(bytes);
+    });
+  }
   const Tensors results = CustomCall(kernel).run();
   if (innermost_call == nullptr) return;
   for (const at::Tensor& result : results) {
