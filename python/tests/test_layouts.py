@@ -38,6 +38,8 @@ LAID_OUT = [
     lambda x, y, mask: x.clone(memory_format=torch.channels_last if x.dim() == 4 else torch.contiguous_format),
     lambda x, y, mask: torch.cat([x, -x, x[..., :1]], -1)[..., 1:].abs(),
     lambda x, y, mask: torch.cat([x, x]),
+    lambda x, y, mask: torch.stack([-x, x], -1),
+    lambda x, y, mask: torch.stack([x, x], 1),
     lambda x, y, mask: aten.slice_backward(x, [*x.shape[:-1], 2 * x.shape[-1] + 1], -1, 1, 2**62, 2),
     lambda x, y, mask: aten.select_backward(x, [3, *x.shape], 0, -1),
     lambda x, y, mask: (x * y).transpose(0, -1)[1:].neg().flatten() * 2,
@@ -68,4 +70,4 @@ def test_results_have_eagers_strides_and_values(device, way):
                 assert_identical(ours, theirs)
         _C.fuse_from(device, None)
         _C.defer_above(device, None)
-    assert deferred > len(seeds) * len(LAID_OUT) / 2
+    assert deferred > len(seeds) * len(LAID_OUT) / 3  # The rest are too small, or have no axes.

@@ -25,6 +25,9 @@ class CudaChain final : public ChainKernel {
   void run(Addresses inputs, Addresses outputs) const override {
     const c10::cuda::CUDAGuard on_card(arena_.device());
     auto* const stream = static_cast<cudaStream_t>(arena_.backend().native_stream());
+    cudaLaunchAttribute early{};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
     for (const CudaKernel& kernel : kernels_) {
       KernelArgument::Words words = kernel.argument.bound_to(
           [&](size_t operand, bool is_output) { return (is_output ? outputs : inputs)[operand]; });
@@ -33,8 +36,8 @@ class CudaChain final : public ChainKernel {
                                       .blockDim = KernelPlan::kThreads,
                                       .dynamicSmemBytes = 0,
                                       .stream = stream,
-                                      .attrs = nullptr,
-                                      .numAttrs = 0};
+                                      .attrs = &early,
+                                      .numAttrs = kernel.may_start_early ? 1U : 0U};
       check(cudaLaunchKernelExC(&config, kernel.function, &argument), "launching a fused kernel");
     }
   }

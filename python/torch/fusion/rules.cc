@@ -184,6 +184,7 @@ FusionRule::FusionRule(const c10::FunctionSchema& schema) : is_in_place_(schema.
   static const auto* const reads = new Reads(elementwise_reads());
   const std::string name = c10::toString(schema.operator_name());
   if (const auto found = reads->find(name); found != reads->end()) read_elementwise_ = found->second;
+  is_composite_ = name == "aten::stack";
   if (name == "aten::cat") read_patchwork_ = read_cat;
   if (name == "aten::slice_backward") read_patchwork_ = read_slice_backward;
   if (name == "aten::select_backward") read_patchwork_ = read_select_backward;

@@ -38,6 +38,8 @@ class FusionRule {
 
   bool is_elementwise() const { return read_elementwise_ != nullptr; }
   bool is_patchwork() const { return read_patchwork_ != nullptr; }
+  // ATen makes it of ops that are fused.
+  bool is_composite() const { return is_composite_; }
   bool is_in_place() const { return is_in_place_; }
   // Each is for its own kind of op.
   std::optional<ElementwiseCall> elementwise(Arguments arguments) const;
@@ -46,6 +48,7 @@ class FusionRule {
  private:
   void (*read_elementwise_)(ArgumentReader&) = nullptr;
   std::optional<PatchworkCall> (*read_patchwork_)(Arguments) = nullptr;
+  bool is_composite_ = false;
   bool is_in_place_ = false;
 };
 

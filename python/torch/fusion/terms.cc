@@ -141,17 +141,28 @@ class TermMaker {
   AtenKernel& kernel_;
 };
 
-}  // namespace
-
-bool try_to_make_term(DeviceArena& arena, const FusionRule& rule, AtenKernel& kernel) {
-  // A copy to the host may be a call of the GPU's engine too.
-  if ((!rule.is_elementwise() && !rule.is_patchwork()) || kernel.device != arena.device()) return false;
+bool is_worth_fusing(DeviceArena& arena, const AtenKernel& kernel) {
   const auto is_large = [&](const Operand& operand) {
     return arena.fuser().is_worth_deferring(operand.tensor->numel());
   };
-  // The host bounds most loops that carry a cache, and deferring would only add to its work.
-  return std::ranges::any_of(kernel.operands, is_large) && is_ordinary(kernel, arena) && may_defer_now() &&
-         !LoopMark::is_in_loop() && TermMaker(arena, rule, kernel).make();
+  // A copy to the host may be a call of the GPU's engine too. The host bounds most loops that carry a cache, and
+  // deferring would only add to its work.
+  return kernel.device == arena.device() && std::ranges::any_of(kernel.operands, is_large) &&
+         is_ordinary(kernel, arena) && may_defer_now() && !LoopMark::is_in_loop();
+}
+
+}  // namespace
+
+bool try_to_make_term(DeviceArena& arena, const FusionRule& rule, AtenKernel& kernel) {
+  return (rule.is_elementwise() || rule.is_patchwork()) && is_worth_fusing(arena, kernel) &&
+         TermMaker(arena, rule, kernel).make();
+}
+
+bool try_to_decompose(const FusionRule& rule, AtenKernel& kernel) {
+  DeviceArena* arena = rule.is_composite() ? DeviceArena::find(kernel.device) : nullptr;
+  if (arena == nullptr || !arena->with_op_lock([&] { return is_worth_fusing(*arena, kernel); })) return false;
+  kernel.run_as_its_ops();
+  return true;
 }
 
 void settle_terms(DeviceArena& arena, const Kernel& kernel, size_t new_bytes) {

@@ -6,7 +6,7 @@
 //     formula_check.h   whether this PyTorch computes the same
 //     chain_kernel.h    runs a chain
 //
-// Only managed storages take part, since any other may change unseen while a term waits. Both calls need the op lock.
+// Only managed storages take part, since any other may change unseen while a term waits. The calls need the op lock.
 #pragma once
 
 #include <remat/python/torch/fusion/rules.h>
@@ -18,6 +18,8 @@ class DeviceArena;
 
 // Makes the kernel's result a term. If it returns false, the kernel must run.
 bool try_to_make_term(DeviceArena& arena, const FusionRule& rule, AtenKernel& kernel);
+// Runs a composite op as the ops that it is made of, if those would be fused. This one needs no lock.
+bool try_to_decompose(const FusionRule& rule, AtenKernel& kernel);
 // Call before a kernel runs, and allocates `new_bytes`. None of its operands in that arena is then a term, and no term
 // reads what it writes.
 void settle_terms(DeviceArena& arena, const Kernel& kernel, size_t new_bytes);

@@ -272,6 +272,12 @@ Tensors AtenKernel::run() {
   return tensors_in(returned);
 }
 
+void AtenKernel::run_as_its_ops() {
+  torch::jit::Stack stack(arguments_.begin(), arguments_.end());
+  onward_.call(stack);
+  returned = std::move(stack);
+}
+
 at::Tensor AtenKernel::result_without_bytes() {
   if (!operands.empty() || traits_.device < 0 || onward_.backend_selector == nullptr) return {};
   torch::jit::Stack stack(arguments_.begin(), arguments_.end());

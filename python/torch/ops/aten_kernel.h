@@ -54,6 +54,8 @@ class AtenKernel final : public Kernel {
   AtenKernel(const Onward& onward, const OpTraits& traits, std::span<const c10::IValue> arguments);
 
   Tensors run() override;
+  // For a composite op, with no lock held. Each op that it calls comes to remat by itself.
+  void run_as_its_ops();
   void forget_results() override { returned.clear(); }
   std::unique_ptr<Replay> record() override;
   at::Tensor result_without_bytes() override;

@@ -1,7 +1,7 @@
 #include <remat/python/torch/ops/dispatch.h>
 
 #include <remat/python/torch/arena/device_arena.h>
-#include <remat/python/torch/fusion/rules.h>
+#include <remat/python/torch/fusion/terms.h>
 #include <remat/python/torch/ops/aten_kernel.h>
 #include <remat/python/torch/ops/direct_run.h>
 #include <remat/python/torch/ops/lists.h>
@@ -95,7 +95,7 @@ class Watcher final : public c10::OperatorKernel {
       kernel.direct_run = &direct_run_;
       kernel.may_wait = may_wait;
       kernel.on_host = std::move(on_host);
-      if (!try_to_run_in_parts(parts_rule_, kernel)) launch(kernel);
+      if (!try_to_run_in_parts(parts_rule_, kernel) && !try_to_decompose(fusion_rule_, kernel)) launch(kernel);
       return std::move(kernel.returned);
     };
     const std::span<const c10::IValue> all = std::span(*stack).last(count);

@@ -56,9 +56,7 @@ class InParts {
  private:
   bool run_composite() {
     const absl::Cleanup leave = [before = std::exchange(is_in_composite, true)] { is_in_composite = before; };
-    torch::jit::Stack stack(kernel_.arguments().begin(), kernel_.arguments().end());
-    kernel_.onward().call(stack);
-    kernel_.returned = std::move(stack);
+    kernel_.run_as_its_ops();
     return true;
   }
 
