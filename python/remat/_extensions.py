@@ -65,7 +65,23 @@ def _guard_if_extension(module: ModuleType, guards: _Guards) -> None:
         _guard_members(module, module.__name__, guards, set())
 
 
+def _guard_custom_classes() -> None:
+    """The methods of torch.classes. Those of TorchScript's modules have the same type, and run only ops."""
+    call: Any = torch._C.ScriptMethod.__call__
+    guarded = _exposing_arguments(call)
+
+    @functools.wraps(call)
+    @not_a_frame_to_compile
+    def call_method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_custom = self.owner._type().qualified_name().startswith("__torch__.torch.classes.")
+        return (guarded if is_custom else call)(self, *args, **kwargs)
+
+    torch._C.ScriptMethod.__call__ = call_method
+    torch._C.ScriptClass.__call__ = _exposing_arguments(torch._C.ScriptClass.__call__)
+
+
 def install() -> None:
+    _guard_custom_classes()
     exec_module = importlib.machinery.ExtensionFileLoader.exec_module
 
     def exec_and_guard(loader: importlib.machinery.ExtensionFileLoader, module: ModuleType) -> None:

@@ -101,6 +101,7 @@ def test_a_real_fault_still_ends_the_process(tmp_path, first):
 
 EXTENSION = """
     #include <torch/csrc/autograd/python_variable.h>
+    #include <torch/custom_class.h>
     #include <torch/library.h>
     // A GPU's address cannot be read here, but one with nothing behind it can be told.
     int64_t first(const at::Tensor& x) {
@@ -108,7 +109,15 @@ EXTENSION = """
       return x.is_cpu() ? *bytes : reinterpret_cast<uintptr_t>(bytes) >> 60 ? -1 : 7;
     }
     struct Reader {};
-    TORCH_LIBRARY(reading, library) { library.def("first", first); }
+    struct Keeper : torch::CustomClassHolder {
+      explicit Keeper(const at::Tensor& x) : kept(first(x)) {}
+      int64_t kept;
+    };
+    TORCH_LIBRARY(reading, library) {
+      library.def("first", first);
+      library.class_<Keeper>("Keeper").def(torch::init<at::Tensor>()).def_readonly("kept", &Keeper::kept)
+          .def("first", [](const c10::intrusive_ptr<Keeper>&, const at::Tensor& x) { return first(x); });
+    }
     PYBIND11_MODULE(reading, module) {
       module.def("first", first);
       module.def_submodule("inner").def("first", first);
@@ -126,12 +135,15 @@ def test_an_extensions_functions_methods_and_ops(device, tmp_path):
             "reading", {EXTENSION!r}, build_directory=".", no_implicit_headers=True, extra_cflags=["-O0"])
         import sys; sys.modules["reading"] = extension
         bound_early = extension.first
+        Keeper = torch.classes.reading.Keeper
+        stranger = torch.ones(1)
         remat.set_budget("256MiB", device="{device}")
         for read in (torch.ops.reading.first, extension.first, bound_early, extension.inner.first,
-                     extension.Reader().first, extension.Reader.alone):
+                     extension.Reader().first, extension.Reader.alone, lambda x: Keeper(x).kept,
+                     Keeper(stranger).first):
             x = torch.full([5000], 3.0, device="{device}") + 4
             remat._C.evict_all("{device}")
             print(remat._C.is_evicted(x), read(x), "tensors whose raw pointer was taken" in remat.stats().unevictable)
     """
     finished = run_python(tmp_path, source, cwd=tmp_path)
-    assert finished.stdout.splitlines() == ["True 7 False"] + ["True 7 True"] * 5, finished.stderr
+    assert finished.stdout.splitlines() == ["True 7 False"] + ["True 7 True"] * 7, finished.stderr
