@@ -11,7 +11,7 @@ from results import Results
 from runs import Budget, Figures, Job, Run, Schedule
 from worker import RunFailed, Worker
 
-SHORT_STEPS = Schedule(warm_up=3, waits=3, samples=2, steps_per_sample=1)
+SHORT_STEPS = Schedule(warm_up=3, waits=2, samples=2, steps_per_sample=1)
 # Each takes about a minute, so the timed one is the second, which has no plan.
 LONG_STEPS = Schedule(warm_up=1, waits=0, samples=1, steps_per_sample=1)
 TINY_SHAPE = TINY_LLAMA | {"vocab_size": 16384, "hidden_size": 64, "num_hidden_layers": 2, "length": 512}
@@ -24,13 +24,13 @@ class Part:
     length: int
     budget: Budget
     schedule: Schedule
-    # The most that it may take of the time of Liger's kernels with checkpointing, which have the whole card.
-    over_liger: float | None = None
+    # Against Liger's kernels with checkpointing, which have the whole card.
+    is_compared: bool = False
 
 
 PARTS = {
     "lora-4096": Part("llama-8b-lora", 4096, Budget("17.5GiB"), SHORT_STEPS),
-    "lora-16384": Part("llama-8b-lora", 16384, Budget("22.5GiB"), SHORT_STEPS, over_liger=1.2),
+    "lora-16384": Part("llama-8b-lora", 16384, Budget("22.5GiB"), SHORT_STEPS, is_compared=True),
     "full-65536": Part("llama-8b", 65536, Budget("22.5GiB", "96GiB"), LONG_STEPS),
     "lora-131072": Part("llama-8b-lora", 131072, Budget("22.5GiB", "72GiB"), LONG_STEPS),
     "qlora-163840": Part("llama-8b-qlora", 163840, Budget("22.5GiB", "72GiB"), LONG_STEPS),
@@ -46,8 +46,7 @@ class Comparison(Results):
 
     def measure(self, name: str, worker: Worker, run: Run) -> Figures:
         try:
-            with worker:
-                figures = worker.run(run)
+            figures = worker.run(run)
         except RunFailed as error:
             self.row(name, error, *[""] * 6)
             self.targets.append((name, "trains", "no", "MISSED"))
@@ -66,12 +65,17 @@ class Comparison(Results):
         job = Job(part.model, shape, self.options.device)
         budget = Budget(TINY_BUDGET, part.budget.host and "256MiB") if self.options.tiny else part.budget
         name = f"remat in {part.budget.size}" + (f" + {part.budget.host}" if part.budget.host else "")
-        own = self.measure(name, remat, Run(job, part.schedule, budget))
-        if liger is None or part.over_liger is None:
-            return
-        run = Run(replace(job, liger=True), replace(part.schedule, warm_up=1), checkpoints=True)
-        if (peer := self.measure("Liger with checkpointing", liger, run)) and own:
-            self.at_most("step over Liger's", own["step_ms"] / peer["step_ms"], part.over_liger)
+        with remat:
+            own = self.measure(name, remat, Run(job, part.schedule, budget))
+            if liger is None:
+                return
+            unfused = self.measure("the same, unfused", remat, Run(job, part.schedule, replace(budget, fuses=False)))
+        with liger:
+            run = Run(replace(job, liger=True), replace(part.schedule, warm_up=1), checkpoints=True)
+            peer = self.measure("Liger with checkpointing", liger, run)
+        for case, figures, limit in ("step", own, 0.9), ("unfused step", unfused, 1.2):
+            if peer and figures:
+                self.at_most(f"{case} over Liger's", figures["step_ms"] / peer["step_ms"], limit)
 
 
 def main() -> int:
@@ -86,7 +90,7 @@ def main() -> int:
     comparison = Comparison(options)
     # They all import at once.
     teams = {
-        name: (Worker((), options.timeout), Worker((), options.timeout) if PARTS[name].over_liger else None)
+        name: (Worker((), options.timeout), Worker((), options.timeout) if PARTS[name].is_compared else None)
         for name in options.parts
     }
     for name, team in teams.items():

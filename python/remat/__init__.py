@@ -12,10 +12,9 @@ from remat._account import (
     reset_stats,
     stats,
 )
-from remat._budget import OutOfMemory, budget, clear_budget, set_budget, set_policy, set_recompute_limit
+from remat._budget import OutOfMemory, budget, clear_budget, set_budget, set_fusion, set_policy, set_recompute_limit
 from remat._custom_ops import allow_recompute
 from remat._forecast import Forecast
-from remat._fusion import set_fusion
 from remat._recordings import Profile, profile, trace
 from remat._state_dicts import state_dict_on_cpu
 

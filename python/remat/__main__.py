@@ -32,6 +32,7 @@ def _parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     parser.add_argument("--report", metavar="FILE", type=_output_file, help="write one step's report, as HTML")
     parser.add_argument("--trace", metavar="FILE", type=_output_file, help="write one step's trace, for remat-replay")
     parser.add_argument("--no-checkpointing", action="store_true", help="run checkpointed blocks straight through")
+    parser.add_argument("--no-fusion", action="store_true", help="run each elementwise op as its own kernel")
     parser.add_argument("--quiet", action="store_true", help="do not say what remat is doing")
     parser.add_argument("-m", dest="is_module", action="store_true", help="the program is a module's name")
     parser.add_argument("program", help="a script")
@@ -59,6 +60,7 @@ def main() -> None:
             trace=options.trace,
             is_quiet=options.quiet,
             skips_checkpointing=options.no_checkpointing,
+            fuses=not options.no_fusion,
         )
         if device is None:
             devices.refuse_what_cannot_fit(settings)

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 
 import torch
 
-from remat import _C, _cuda, _hooks, _host, _progress
+from remat import _C, _cuda, _fusion, _hooks, _host, _progress
 
 Device: TypeAlias = torch.device | str | int | None
 Size: TypeAlias = int | float | str | None
@@ -93,8 +93,9 @@ def host_bytes_in(size: HostSize) -> HostBytes:
 def _set(name: str, count: int | None, host_count: HostBytes) -> None:
     """A GPU's budget takes the place of one that waits, unless it fails."""
     waiting = None if name == "cpu" else stop_waiting_for_gpu()
+    is_new = not _C.has_budget(name)
     try:
-        if name != "cpu" and not _C.has_budget(name):
+        if name != "cpu" and is_new:
             _cuda.make_cublas_workspaces(name)
         _hooks.install()
         host_count = _host.automatic_budget(name) if host_count == "auto" else host_count
@@ -103,6 +104,8 @@ def _set(name: str, count: int | None, host_count: HostBytes) -> None:
         if waiting is not None:
             _wait_for_gpu(waiting)
         raise
+    if is_new:
+        _fusion.start(name)
     _progress.note_budget(name, count, host_count)
     if name not in _budgeted:
         _budgeted.insert(0, name)
@@ -215,6 +218,11 @@ def choose_for(device: Device, choose: Callable[[str], None]) -> None:
 def set_policy(policy: str, *, device: Device = None) -> None:
     """Chooses what is evicted: "auto", "dtr", "lru" or "size"."""
     choose_for(device, lambda name: _C.set_policy(name, policy))
+
+
+def set_fusion(enabled: bool, *, device: Device = None) -> None:
+    """Whether a chain of elementwise ops runs as one kernel. The bits are the same either way. A CPU never fuses."""
+    choose_for(device, lambda name: _fusion.choose(name, enabled))
 
 
 def set_recompute_limit(recomputations: int, *, device: Device = None) -> None:

@@ -1,4 +1,4 @@
-"""Turning fusion on and off."""
+"""Which devices fuse."""
 
 import functools
 import warnings
@@ -8,19 +8,25 @@ from typing import Any
 import torch
 
 from remat import _C
-from remat._budget import Device, budgeted_devices, choose_for
+from remat._modules import not_a_frame_to_compile
 
 # A kernel on fewer elements takes no longer than the host does to launch it.
 _LEAST_ELEMENTS = 1 << 16
+
+is_on_by_default = True
+_choices: dict[str, bool] = {}
+_ever_fused: set[str] = set()
 
 
 def _after_deferred_work(wait: Callable[..., Any]) -> Callable[..., Any]:
     """Values are right without this. It is for programs that time their ops."""
 
     @functools.wraps(wait)
+    @not_a_frame_to_compile
     def call(*args: Any, **kwargs: Any) -> Any:
-        for name in budgeted_devices():
-            _C.finish_terms(name)
+        if not torch.compiler.is_dynamo_compiling():
+            for name in list(_ever_fused):
+                _C.finish_terms(name)
         return wait(*args, **kwargs)
 
     return call
@@ -41,10 +47,14 @@ def _prepare_for_gpus() -> bool:
     return True
 
 
-def set_fusion(enabled: bool, *, device: Device = None) -> None:
-    """Whether a chain of elementwise ops runs as one kernel. The bits are the same either way. A CPU never fuses."""
+def start(name: str) -> None:
+    """Call when the device gets a budget."""
+    fuses = _choices.get(name, is_on_by_default) and name != "cpu" and _prepare_for_gpus()
+    if fuses:
+        _ever_fused.add(name)
+    _C.fuse_from(name, _LEAST_ELEMENTS if fuses else None)
 
-    def choose(name: str) -> None:
-        _C.fuse_from(name, _LEAST_ELEMENTS if enabled and name != "cpu" and _prepare_for_gpus() else None)
 
-    choose_for(device, choose)
+def choose(name: str, enabled: bool) -> None:
+    _choices[name] = enabled
+    start(name)

@@ -115,7 +115,7 @@ def test_what_the_program_needs_stands_apart_from_what_is_kept(device):
         # The results could be recomputed from the upload, so that stays after the program has let it go.
         x = torch.from_numpy(numpy.ones(MIB // 4, "float32"))
         x = torch.empty_like(x, device=device).copy_(x)
-        results = [x + index for index in range(8)]
+        results = [x.flip(0) for _ in range(8)]
         del x
         results[0].mul_(2)
         stats = remat.stats()

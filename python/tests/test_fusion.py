@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
-from support import MIB, assert_identical, bytes_before_any_tensor, fusing, small_llama, train
+from support import MIB, assert_identical, bytes_before_any_tensor, fusing, run_python, small_llama, train
 
 import remat
 from remat import _C
@@ -197,6 +197,15 @@ def test_room_is_kept_for_a_slices_gradient_that_only_a_waiting_sum_reads(device
         assert remat.stats(device).evictions == 0
 
 
+def test_a_stack_is_one_kernel_with_what_it_reads(device):
+    x = torch.randn(64, 32, device=device)
+    expected = torch.stack([-x, x], -1)
+    with fusing(device):
+        x = x.clone()
+        assert_identical(torch.stack([-x, x], -1), expected)
+        assert any("neg" in name and "cat" in name for name in chains_in(remat.stats(device)))
+
+
 def test_a_copy_to_the_host_does_not_wait(cuda):
     with fusing(cuda):
         result = (torch.ones(64, 32, device=cuda) * 3).t().to("cpu", torch.bfloat16)
@@ -212,17 +221,29 @@ def test_another_stream_sees_finished_values(cuda):
             assert result.min().item() == 3
 
 
-def test_set_fusion_holds_ops_back_until_the_program_waits(cuda):
+def test_ops_are_held_back_until_the_program_waits(cuda):
     with remat.budget(None, device=cuda):
         x = torch.ones(1 << 20, device=cuda)
         for wait in torch.cuda.synchronize, torch.cuda.Event().record, torch.cuda.current_stream().synchronize:
-            remat.set_fusion(True, device=cuda)
             result = x * 2
             assert _C.is_deferred(result)
             wait()
             assert not _C.is_deferred(result)
-        remat.set_fusion(False, device=cuda)
-        assert not _C.is_deferred(x * 2)
+
+
+def test_set_fusion_lasts_from_one_budget_to_the_next(cuda):
+    for enabled in False, True:
+        with remat.budget(None, device=cuda):
+            remat.set_fusion(enabled, device=cuda)
+        with remat.budget(None, device=cuda):
+            assert _C.is_deferred(torch.ones(1 << 20, device=cuda) * 2) == enabled
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-fusion"]], ids=str)
+def test_the_launcher_fuses_unless_told_not_to(cuda, flags, tmp_path):
+    source = "import torch, remat; print(remat._C.is_deferred(torch.ones(1 << 20, device='cuda') * 2))"
+    finished = run_python(tmp_path, source, "-m", "remat", *flags)
+    assert finished.stdout == f"{not flags}\n", finished.stderr
 
 
 def test_set_fusion_leaves_a_cpu_unfused():
@@ -242,6 +263,7 @@ def test_a_llama_trains_to_the_same_bits_in_less_memory(device, share):
     expected = run()
     before = bytes_before_any_tensor(device)
     with remat.budget(before + 256 * MIB, device=device):
+        _C.fuse_from(device, None)
         run()
         unfused_peak = remat.stats(device).peak_bytes - before
     with fusing(device, before + (256 * MIB if share is None else int(share * unfused_peak))):

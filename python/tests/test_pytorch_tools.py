@@ -25,7 +25,7 @@ def test_the_profiler_with_stacks(device, tmp_path):
 def test_the_profiler_sees_the_arena(device):
     with remat.budget("1GiB", device=device):
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
-            kept = torch.ones(MIB, device=device) + 1
+            kept = torch.ones(MIB, device=device).flip(0)
     changes = [event.nbytes() for event in recorded.profiler.kineto_results.events() if event.name() == "[memory]"]
     assert [change for change in changes if abs(change) > 256] == [kept.nbytes, kept.nbytes, -kept.nbytes]
 

@@ -12,7 +12,7 @@ from types import FunctionType
 from typing import Any
 
 import remat
-from remat import _budget, _checkpointing, _progress
+from remat import _budget, _checkpointing, _fusion, _progress
 from remat._launcher import settings
 from remat._launcher.recording import StepRecording, is_first_rank
 from remat._launcher.settings import Settings
@@ -48,6 +48,7 @@ def _start(given: Settings, device: str | None) -> None:
     _log_to_stderr()
     _progress.logger.setLevel(logging.ERROR if given.is_quiet else logging.INFO if is_first_rank() else logging.WARNING)
     _checkpointing.is_skipped = given.skips_checkpointing
+    _fusion.is_on_by_default = given.fuses
     if device is None:
         _budget.set_budget_at_first_gpu_use(given.budget_bytes, host=given.host_budget)
     else:

@@ -20,6 +20,7 @@ class Settings:
     trace: str | None
     is_quiet: bool
     skips_checkpointing: bool
+    fuses: bool
 
     def pass_on(self) -> None:
         os.environ[_VARIABLE] = json.dumps(asdict(self))
