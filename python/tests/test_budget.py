@@ -16,7 +16,9 @@ def deep_training(device, model=None, steps=3):
 
 
 def peak_of(program, device):
+    """Unfused, as in plain PyTorch."""
     with remat.budget(None, device=device):
+        remat._C.fuse_from(device, None)
         program()
         stats = remat.stats()
     assert stats.evictions == stats.recomputations == 0

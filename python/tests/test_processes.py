@@ -176,6 +176,7 @@ WITH_PRETENDED_GPUS = """
     _C.on_first_gpu_use, _C.set_budget, _C.has_budget = watchers.append, set_budget, budgets.__contains__
     _C.budget_bytes, _C.host_budget_bytes, _C.clear_budget = budgets.get, lambda _: 0, budgets.pop
     _C.set_policy = _C.reset_stats = print
+    _C.fuse_from = lambda *_: None
     runpy.run_module("remat", run_name="__main__")
 """
 PROGRAMS_START = """
