@@ -120,3 +120,19 @@ def test_activations_are_still_recomputed_from_weights_whose_pointer_is_out(devi
         return trained
 
     assert "addmm" in recomputed_ops(check_same_bits(program, device))
+
+
+def test_a_weight_may_change_after_a_backward_pass_that_ran_in_parts_alone():
+    def program():
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU())
+        weight = model[0].weight.detach().numpy()
+        result = model(torch.randn(8, 64))
+        result.square().mean().backward()
+        weight *= 2
+        return result.detach().clone()
+
+    expected = program()
+    with stressed("cpu"):
+        remat._C.defer_above("cpu", 512)
+        assert_identical(program(), expected)

@@ -259,6 +259,11 @@ void DeviceArena::end_checked_lineage() {
   has_checked_lineage = !engine().try_to_end_lineage_from(weights, engine().arena().capacity() / 4);
 }
 
+void DeviceArena::end_checked_lineage_with_backward() {
+  if (has_checked_lineage && current_origin().pass == Pass::kBackward)
+    when_backward_ends(this, [this] { with_op_lock([&] { end_checked_lineage(); }); });
+}
+
 c10::Stream DeviceArena::current_stream() const { return device_.is_cpu() ? main_stream_ : stream_on(device_); }
 
 void DeviceArena::catch_up(c10::Stream stream) {

@@ -140,6 +140,8 @@ class DeviceArena final : public Driver, private Observer {
   // Weights that are escaped or external are most likely to be written between steps. So when a backward pass ends, the
   // tensors that are left lose the lineage that leads to those, unless they are many and so another pass is to come.
   void end_checked_lineage();
+  // Call at each op, whether it runs or is deferred. In a backward pass, it has that done as the pass ends.
+  void end_checked_lineage_with_backward();
   bool has_checked_lineage = false;
 
   // All of the engine's work goes on the stream that was current when the budget was first set.

@@ -79,8 +79,7 @@ Tensors run_with_op_lock(Kernel& kernel, const Storages& storages, DeviceArena* 
   const bool is_call = home != nullptr && home->is_active() &&
                        (kernel.has_results || std::ranges::any_of(kernel.operands, writes, &Operand::access));
   if (is_call && home->note_pass(origin.pass)) home->take_over_freed_memory();
-  if (is_call && origin.pass == Pass::kBackward && home->has_checked_lineage)
-    when_backward_ends(home, [home] { home->with_op_lock([&] { home->end_checked_lineage(); }); });
+  if (is_call) home->end_checked_lineage_with_backward();
 
   compute_deferred_operands(kernel, storages);
   if (is_call && kernel.try_to_defer(*home)) return {};

@@ -69,6 +69,7 @@ bool is_too_large(DeviceArena& arena, size_t bytes) { return arena.splitter().ma
 Deferral::Deferral(DeviceArena& arena, const PartsRule& rule, AtenKernel& kernel)
     : arena_(arena), rule_(rule), kernel_(kernel), op_(std::make_shared<AtenSplitOp>(kernel)) {
   current_origin() = origin_of_next_op();
+  arena.end_checked_lineage_with_backward();
 }
 
 bool Deferral::can_keep(const c10::TensorImpl& operand, const DeviceArena& arena) {
