@@ -35,6 +35,8 @@ LAID_OUT = [
     lambda x, y, mask: x.masked_fill(mask, 2),
     lambda x, y, mask: x.expand(torch.broadcast_shapes(x.shape, y.shape)).clone(),
     lambda x, y, mask: x.half(),
+    lambda x, y, mask: (x * y)[::100].half(),
+    lambda x, y, mask: (x * y)[:1].clone(),
     lambda x, y, mask: x.clone(memory_format=torch.channels_last if x.dim() == 4 else torch.contiguous_format),
     lambda x, y, mask: torch.cat([x, -x, x[..., :1]], -1)[..., 1:].abs(),
     lambda x, y, mask: torch.cat([x, x]),

@@ -106,6 +106,25 @@ View shrink_elementwise(const View& whole, const Extents& sizes) {
   return tiny;
 }
 
+// Packing changes the stride of a dimension of size 1, but some ops, such as clone, give a result the very strides of a
+// dense operand. So if those are not the packed ones, another tiny part runs that has them.
+void copy_strides_if_op_does(DeviceArena& arena, const AtenSplitOp& op, std::vector<View> views,
+                             std::vector<ForeseenResult>& results) {
+  const View& whole = op.split.tensors[0].view;
+  if (op.split.written || !whole.is_dense() || whole.packed().strides == whole.strides) return;
+  for (size_t dim = 0; dim < whole.sizes.size(); ++dim) {
+    if (whole.sizes[dim] == 1) views[0].strides[dim] = whole.strides[dim];
+  }
+  MadeUpOperands operands(arena, op, views, 0);
+  operands.fill(std::nullopt);
+  const torch::jit::Stack returned = op.call(operands.tensors());
+  for (size_t i = 0; i < results.size(); ++i) {
+    const bool is_alike = results[i].is_split && results[i].view.sizes == whole.sizes;
+    if (is_alike && std::ranges::equal(returned[i].toTensor().strides(), views[0].strides))
+      results[i].view.strides = whole.strides;
+  }
+}
+
 // Two positions on each axis are the fewest that show the order of the strides.
 std::shared_ptr<const std::vector<ForeseenResult>> run_tiny_part(DeviceArena& arena, const AtenSplitOp& op,
                                                                  const PartsRule& rule, const AxisLabels& labels) {
@@ -134,6 +153,7 @@ std::shared_ptr<const std::vector<ForeseenResult>> run_tiny_part(DeviceArena& ar
     const bool may_be_zeros = rule.kind == PartsRule::Kind::kLoss || rule.kind == PartsRule::Kind::kAttention;
     if (result.is_split ? tiny.device() != arena.device() : !may_be_zeros && tiny.numel() > 0) return nullptr;
   }
+  if (!views.empty()) copy_strides_if_op_does(arena, op, std::move(views), *results);
   return results;
 }
 
