@@ -94,14 +94,14 @@ def _borrow_during(owner: type, name: str, *, position: int = 0, writes: bool = 
     setattr(owner, name, method)
 
 
-def _list_a_copy_if_deferred() -> None:
+def _list_a_copy_if_in_parts() -> None:
     """A few rows may be wanted of a tensor that does not fit."""
     original = torch.Tensor.tolist
 
     @functools.wraps(original)
     @not_a_frame_to_compile
     def tolist(self: Any) -> Any:
-        return original(self.detach().clone() if not _is_tracing() and _C.is_deferred(self) else self)
+        return original(self.detach().clone() if not _is_tracing() and _C.is_in_parts(self) else self)
 
     torch.Tensor.tolist = tolist
 
@@ -128,7 +128,7 @@ def install() -> None:
         _expose_before(torch.UntypedStorage, name)
 
     _borrow_during(torch.Tensor, "tolist")
-    _list_a_copy_if_deferred()
+    _list_a_copy_if_in_parts()
     _borrow_during(torch.UntypedStorage, "_write_file")
     _borrow_during(torch.UntypedStorage, "_set_from_file", writes=True)
     _borrow_during(torch._C.PyTorchFileWriter, "write_record", position=2)

@@ -271,3 +271,15 @@ def test_a_llama_trains_to_the_same_bits_in_less_memory(device, share):
         stats = remat.stats(device)
     assert any("mul" in name for name in chains_in(stats))
     assert stats.peak_bytes - before < 0.9 * unfused_peak and (stats.recomputations > 0) == (share is not None)
+
+
+def test_terms_are_written_before_an_op_is_judged_too_large(device):
+    """The waiting result keeps 2 MiB that the program has let go. Its own bytes are half that."""
+    with fusing(device):  # The formulas are checked while there is room.
+        torch.ones(64, device=device).abs().add(torch.ones(64, device=device))
+    with fusing(device, bytes_before_any_tensor(device) + 7 * MIB + MIB // 2):
+        rows = torch.ones(512, 1024, device=device)[::2]
+        rows = rows.abs() + rows
+        counts = torch.arange(3 * MIB // 8, device=device) + 1
+        assert not _C.is_deferred(counts) and remat.stats(device).evictions == 0
+        assert rows[0, 0].item() == 2

@@ -24,6 +24,10 @@ def contents(value):
         data = bytearray(value.numel() * value.element_size())
         if data:
             torch.frombuffer(data, dtype=value.dtype).view(value.shape).copy_(value.detach())
+        if data and value.is_cpu and value.dtype == torch.bfloat16:
+            # Which NaN a CPU's cast gives depends on the element's place, and the loop that stands for a chain has one.
+            halves = numpy.frombuffer(data, numpy.uint16)
+            halves[halves & 0x7FFF > 0x7F80] = 0x7FC0
         gradient = contents(value.grad) if value.is_leaf else None
         return value.dtype, tuple(value.shape), value.stride(), value.storage_offset(), bytes(data), gradient
     if isinstance(value, numpy.ndarray):

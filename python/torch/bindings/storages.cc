@@ -74,6 +74,11 @@ void bind_storages(py::module_& module) {
     const ManagedStorage* managed = managed_storage_of(tensor);
     return managed != nullptr && managed->value()->is_deferred;
   });
+  module.def("is_in_parts", [](py::handle tensor) {
+    const OpLock op_lock;
+    const ManagedStorage* managed = managed_storage_of(tensor);
+    return managed != nullptr && managed->is_in_parts();
+  });
   module.def("may_wait_on_host", [](py::handle tensor) {
     const OpLock op_lock;
     const ManagedStorage* managed = managed_storage_of(tensor);

@@ -160,8 +160,12 @@ bool try_to_run_in_parts(const PartsRule& rule, AtenKernel& kernel) {
     kernel.parts = rule.parts_for_trace(kernel);
   if (reads_deferred) return is_ordinary(kernel, *arena) && InParts(*arena, rule, kernel, true).run();
   const size_t bytes = rule.likely_result_bytes(kernel);
-  return bytes > arena->splitter().least_bytes() && is_ordinary(kernel, *arena) &&
-         arena->with_op_lock([&] { return is_too_large(*arena, bytes); }) && InParts(*arena, rule, kernel, false).run();
+  const auto lacks_room = [&] {
+    arena->fuser().make_way(bytes);  // Terms may keep operands that the program has let go.
+    return is_too_large(*arena, bytes);
+  };
+  return bytes > arena->splitter().least_bytes() && is_ordinary(kernel, *arena) && arena->with_op_lock(lacks_room) &&
+         InParts(*arena, rule, kernel, false).run();
 }
 
 }  // namespace remat::internal
