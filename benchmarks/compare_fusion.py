@@ -34,7 +34,7 @@ def compare(
     if not plain or not checkpoints:
         return
 
-    fused = replace(run, budget=Budget())
+    fused = replace(run, budget=Budget(fuses=True))
     first = comparison.measure("remat, room to spare", remat, fused, Peer("plain", plain, limits.with_room))
     if first:
         comparison.require("remat, room to spare", "plain's first loss", first["first_loss"] == plain["first_loss"])
@@ -42,16 +42,17 @@ def compare(
     if varying:
         peer = Peer("plain", varying, round(1.05 * limits.with_room, 3))
         comparison.measure("the same, varying lengths", remat, replace(fused, schedule=VARYING_LENGTHS), peer)
-    comparison.measure(
-        "remat, unfused, room to spare", remat, replace(run, budget=Budget(fuses=False)), Peer("plain", plain)
-    )
+    comparison.measure("remat, unfused, room to spare", remat, replace(run, budget=Budget()), Peer("plain", plain))
     least = int(checkpoints["peak_bytes"])
     cases = {
         "halfway": ((least + int(plain["peak_bytes"])) // 2, Peer("plain", plain, limits.halfway)),
         "in checkpointing's peak": (least, Peer("checkpointing", checkpoints, limits.in_checkpointing_peak)),
     }
-    for case, (size, peer) in cases.items():
-        comparison.measure(f"remat, {case}", remat, replace(run, budget=Budget(size)), peer)
+    tighter = [
+        comparison.measure(f"remat, {case}", remat, replace(run, budget=Budget(size, fuses=True)), peer)
+        for case, (size, peer) in cases.items()
+    ]
+    comparison.draw(name, [first, *tighter], plain, checkpoints)
 
 
 def part(name: str, limits: Limits, *libraries: str, **shape: int) -> tuple[str, Part]:

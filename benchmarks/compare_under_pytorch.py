@@ -151,7 +151,10 @@ class Comparison(Results):
             for case, (size, schedule, peer) in cases.items()
         ]
         self.at_most("the longest search for a plan (s)", max(own.get("planning_s", 0) for own in ours), 10)
-        if curve := [as_step(own) for own in ours[:3] if own]:
+        self.draw(title, ours[:3], plain, checkpoints)
+
+    def draw(self, title: str, ours: list[Figures], plain: Figures, checkpoints: Figures) -> None:
+        if curve := [as_step(own) for own in ours if own]:
             points = {"plain": as_step(plain), "checkpointing": as_step(checkpoints)}
             chart.draw(f"{title}, {self.card}", curve, points, self.folder / f"{title}.svg")
 
