@@ -110,7 +110,8 @@ class Stepper:
 def peak_on_the_cpu(stepper: Stepper) -> int:
     """PyTorch keeps no count there. So this adds the profiler's count for one more step to what tensors hold now."""
     tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor) and each.is_cpu]
-    tensors = [each for each in tensors if not hasattr(each, "to_local")]  # FSDP2's only wrap others
+    # Those of FSDP2 and of the compiler have no bytes of their own.
+    tensors = [each for each in tensors if not torch._C._dispatch_keys(each).has(torch._C.DispatchKey.Python)]
     held = sum({storage.data_ptr(): storage.nbytes() for storage in (t.untyped_storage() for t in tensors)}.values())
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         stepper.step()

@@ -37,6 +37,8 @@ class Workload:
             importlib.import_module("accelerate").cpu_offload(layer, device)
 
     def compile_layers_and_loss(self) -> None:
+        if hasattr(self.model, "compile_repeated_blocks"):  # diffusers
+            self.model.compile_repeated_blocks()
         for module in self.model.modules():
             if isinstance(module, modeling_llama.LlamaDecoderLayer):
                 module.compile()
