@@ -133,6 +133,5 @@ def test_a_weight_may_change_after_a_backward_pass_that_ran_in_parts_alone():
         return result.detach().clone()
 
     expected = program()
-    with stressed("cpu"):
-        remat._C.defer_above("cpu", 512)
+    with stressed("cpu", defer_above=512):
         assert_identical(program(), expected)
