@@ -72,4 +72,5 @@ def test_results_have_eagers_strides_and_values(device, way):
                 assert_identical(ours, theirs)
         _C.fuse_from(device, None)
         _C.defer_above(device, None)
-    assert deferred > len(seeds) * len(LAID_OUT) / 3  # The rest are too small, or have no axes.
+    # A GPU runs few seeds in parts, and most of their results are too small.
+    assert deferred > len(seeds) * len(LAID_OUT) / (2 if len(seeds) == SEEDS else 3)
