@@ -202,6 +202,12 @@ void add_transformer_ops(const BandwidthTable& table, int64_t batch) {
             [&] { return differentiate(wide, wide_grad, [](const Tensor& in) { return remat::gelu(in, "tanh"); }); });
   const Tensor rows = remat::randint(x.size(0), x.size(0), {.device = x.device()});
   table.add(describe(x), {{"embedding", 2 * size}}, [&] { return remat::embedding(x, rows); });
+  for (const int64_t keys : {int64_t{1}, int64_t{256}}) {
+    const Tensor repeated = remat::randint(keys, x.size(0), {.device = x.device()});
+    table.add(concat(describe(x), " into ", keys, " rows"), {{"index_add", size}}, [&] {
+      return differentiate(x.narrow(0, 0, keys), x, [&](const Tensor& in) { return remat::embedding(in, repeated); });
+    });
+  }
 }
 
 void add_unet_ops(const BandwidthTable& table, int64_t batch) {

@@ -2,6 +2,7 @@
 #include <remat/ops/axes.h>
 #include <remat/ops/common.h>
 #include <remat/ops/gpu_libraries.h>
+#include <remat/ops/indexing/add_rows.h>
 #include <remat/ops/indexing/kernels.h>
 #include <remat/ops/indexing/pick.h>
 #include <remat/ops/indexing/sort.h>
@@ -107,23 +108,44 @@ class SortIndices final : public Op {
 // In place. Its inputs are the target, the rows, and SortIndices' two outputs.
 class AddRows final : public Op {
  public:
-  explicit AddRows(const RowsShape& shape) : shape_(shape) {}
-  const char* name() const override { return "index_add"; }
+  AddRows(const char* name, const RowsShape& shape) : name_(name), shape_(shape), levels_(shape.picks.value()) {}
+  const char* name() const override { return name_; }
   Specs outputs(std::span<const Spec> inputs) const override { return {inputs[0]}; }
 
+  Preparation prepare(const Problem& problem) const override {
+    const size_t total_bytes = is_floating_point(problem.inputs[0].dtype) ? sizeof(float) : sizeof(uint64_t);
+    return {static_cast<size_t>(shape_.outer * levels_.item_count * shape_.inner.value()) * total_bytes};
+  }
+
   void run(const Launch& launch) const override {
-    const Operand& rows = launch.inputs[1];
-    visit_channel_packs(rows->dtype, shape_.inner.value(), [&](auto pack) {
-      using T = typename decltype(pack)::Element;
-      constexpr int kWidth = decltype(pack)::kWidth;
-      for_each_index(launch, rows->numel() / kWidth, kWidth,
-                     AddRowsKernel<T, kWidth>{shape_, rows.as<T>(), launch.inputs[2].as<int64_t>(),
-                                              launch.inputs[3].as<int64_t>(), launch.outputs[0].as<T>()});
-    });
+    const DType dtype = launch.inputs[1]->dtype;
+    if (!is_floating_point(dtype)) return visit_any(dtype, [&](auto type) { run_as<decltype(type), 1>(launch); });
+    visit_channel_packs(dtype, shape_.inner.value(),
+                        [&](auto pack) { run_as<typename decltype(pack)::Element, decltype(pack)::kWidth>(launch); });
   }
 
  private:
+  template <class T, int N>
+  void run_as(const Launch& launch) const {
+    const SortedRows<T, N> sorted{shape_,
+                                  levels_,
+                                  launch.inputs[1].as<T>(),
+                                  launch.inputs[2].as<int64_t>(),
+                                  launch.inputs[3].as<int64_t>(),
+                                  reinterpret_cast<typename SortedRows<T, N>::Totals*>(launch.workspace)};
+    const int64_t packs_per_pick = shape_.outer * shape_.inner.value() / N;
+    for (int level = 1; level <= levels_.top; ++level) {
+      RowsShape items = shape_;
+      items.picks = levels_.size(level);
+      for_each_index(launch, levels_.size(level) * packs_per_pick, SumLevels::kFanIn * N,
+                     SumLevelKernel<T, N>{sorted, items, level});
+    }
+    for_each_index(launch, levels_.rows * packs_per_pick, N, AddRowsKernel<T, N>{sorted, launch.outputs[0].as<T>()});
+  }
+
+  const char* name_;
   RowsShape shape_;
+  SumLevels levels_;
 };
 
 class GatherOffsets final : public Op {
@@ -155,8 +177,7 @@ class GatherOffsets final : public Op {
 // In place. Its inputs are the target, the source, and SortIndices' two outputs.
 class Scatter final : public Op {
  public:
-  explicit Scatter(bool adds) : adds_(adds) {}
-  const char* name() const override { return adds_ ? "scatter_add" : "scatter"; }
+  const char* name() const override { return "scatter"; }
   Specs outputs(std::span<const Spec> inputs) const override { return {inputs[0]}; }
 
   void run(const Launch& launch) const override {
@@ -164,13 +185,10 @@ class Scatter final : public Op {
     visit_any(source->dtype, [&](auto type) {
       using T = decltype(type);
       for_each_index(launch, source->numel(), 1,
-                     ScatterKernel<T>{source->numel(), adds_, source.as<T>(), launch.inputs[2].as<int64_t>(),
+                     ScatterKernel<T>{source->numel(), source.as<T>(), launch.inputs[2].as<int64_t>(),
                                       launch.inputs[3].as<int64_t>(), launch.outputs[0].as<T>()});
     });
   }
-
- private:
-  bool adds_;
 };
 
 void require_indices(const char* op, const Tensor& input, const Tensor& index) {
@@ -206,8 +224,9 @@ Tensor scatter_into(const Tensor& input, int64_t dim, const Tensor& index, Tenso
   Tensor result = copy_with_spec(input.detach(), contiguous_spec(input.sizes(), input.dtype()));
   if (index.numel() > 0) {
     const Results sorted = execute(std::make_shared<SortIndices>(input.numel(), -1), {offsets});
-    execute_in_place(std::make_shared<Scatter>(adds), {result, source.detach().contiguous(), sorted[0], sorted[1]},
-                     result);
+    std::shared_ptr<const Op> op = std::make_shared<Scatter>();
+    if (adds) op = std::make_shared<AddRows>(name, RowsShape{1, input.numel(), index.numel(), 1});
+    execute_in_place(op, {result, source.detach().contiguous(), sorted[0], sorted[1]}, result);
   }
   if (wants_gradient({input, source})) {
     attach_gradient(result, name, {input, source}, {index}, [=](const Backward& b) {
@@ -235,8 +254,8 @@ Tensor take_rows(const char* name, const Tensor& input, size_t dim, const Tensor
     attach_gradient(result, name, {source}, {indices}, [=](const Backward& b) {
       const Results sorted = execute(std::make_shared<SortIndices>(shape.length, skipped), {b.saved[0]});
       const Tensor total = gathered_to_add_to(b, 0, layout);
-      execute_in_place(std::make_shared<AddRows>(shape), {total, with_spec(b.grad, picked), sorted[0], sorted[1]},
-                       total);
+      execute_in_place(std::make_shared<AddRows>("index_add", shape),
+                       {total, with_spec(b.grad, picked), sorted[0], sorted[1]}, total);
       return Tensors{total};
     });
   }

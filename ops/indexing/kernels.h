@@ -1,5 +1,4 @@
-// Picking rows out of [outer, length, inner] by index, and adding them back. The rows that go to one place are added in
-// the order of their positions, so no atomics are needed.
+// Picking rows out of [outer, length, inner] by index, and writing them back. add_rows.h adds them back.
 #pragma once
 
 #include <remat/ops/kernel/divider.h>
@@ -63,60 +62,17 @@ struct SortKeysKernel {
   }
 };
 
-// The first of each run of equal keys adds up the whole run.
-template <class T, int N>
-struct AddRowsKernel {
-  RowsShape shape;
-  const T* rows;
-  const int64_t* keys;
-  const int64_t* positions;
-  T* target;
-
-  REMAT_KERNEL void operator()(int64_t pack) const {
-    const RowsShape::Place place = shape.locate(pack * N);
-    const int64_t key = keys[place.pick];
-    if (key == shape.length || (place.pick > 0 && keys[place.pick - 1] == key)) return;
-    T* at = target + shape.at(place, key, shape.length);
-    Floats<N> total = load_floats<N>(at);
-    const int64_t count = shape.picks.value();
-    for (int64_t next = place.pick; next < count && keys[next] == key; next += kLoadsInFlight) {
-      Array<Floats<N>, kLoadsInFlight> loaded{};
-      REMAT_UNROLL
-      for (int k = 0; k < kLoadsInFlight; ++k) {
-        if (next + k < count && keys[next + k] == key)
-          loaded[k] = load_floats<N>(rows + shape.at(place, positions[next + k], count));
-      }
-      REMAT_UNROLL
-      for (int k = 0; k < kLoadsInFlight * N; ++k) total[k % N] += loaded[k / N][k % N];
-    }
-    store_floats(at, total);
-  }
-};
-
-// Writes elements at the sorted offsets `keys`. The last of each run of equal keys writes its own, or the run's sum.
+// Writes elements at the sorted offsets `keys`. Of each run of equal keys, the last one counts.
 template <class T>
 struct ScatterKernel {
   int64_t count;
-  bool adds;
   const T* source;
   const int64_t* keys;
   const int64_t* positions;
   T* target;
 
   REMAT_KERNEL void operator()(int64_t last) const {
-    const int64_t key = keys[last];
-    if (last + 1 < count && keys[last + 1] == key) return;
-    if (!adds) {
-      target[key] = source[positions[last]];
-      return;
-    }
-    int64_t next = last;
-    while (next > 0 && keys[next - 1] == key) --next;
-    // Unsigned, so that an overflow wraps around.
-    using Total = std::conditional_t<std::is_integral_v<T>, uint64_t, float>;
-    auto total = static_cast<Total>(widen(target[key]));
-    for (; next <= last; ++next) total += static_cast<Total>(widen(source[positions[next]]));
-    target[key] = narrow<T>(total);
+    if (last + 1 == count || keys[last + 1] != keys[last]) target[keys[last]] = source[positions[last]];
   }
 };
 

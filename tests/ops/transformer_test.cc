@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <cmath>
+#include <random>
 
 #include "models/gpt.h"
 #include "support/device_test.h"
@@ -41,6 +43,32 @@ TEST_P(Transformers, ABadIndexIsNamedAndTheDeviceGoesOn) {
   EXPECT_ERROR(floats(embedding(table, bad)), "index 4", "size 4");
   EXPECT_ERROR(floats(table.gather(1, bad.view({1, 2}) - 2)), "index -1", "size 8");
   EXPECT_EQ(floats(table.index_select(0, bad - 1)[1]), floats(table[3]));
+}
+
+// The runs begin and end off the edges of each level of sums. Small integers add up exactly in any order.
+TEST_P(Transformers, LongRunsOfOneIndexAddUpEachRowOnce) {
+  const std::vector<int64_t> run_lengths{1, 31, 32, 0, 33, 1024, 7, 2049, 40000, 64, 3};
+  std::vector<int64_t> keys;
+  for (size_t key = 0; key < run_lengths.size(); ++key)
+    keys.insert(keys.end(), run_lengths[key], static_cast<int64_t>(key));
+  std::ranges::shuffle(keys, std::mt19937(0));  // NOLINT(bugprone-random-generator-seed)
+  const auto count = static_cast<int64_t>(keys.size());
+  const auto length = static_cast<int64_t>(run_lengths.size());
+  const Tensor index = tensor(keys).to(remat);
+  for (const int64_t width : {1, 8}) {
+    const Tensor rows = randint(7, {2, count, width}, {.device = remat});
+    const std::vector<float> added = floats(rows.to(kFloat32));
+    std::vector<float> expected(static_cast<size_t>(2 * length * width));
+    for (int64_t at = 0; at < rows.numel(); ++at)
+      expected[(at / (count * width) * length + keys[at / width % count]) * width + at % width] += added[at];
+
+    const Tensor table = zeros({2, length, width}, {.device = remat, .requires_grad = true});
+    table.index_select(1, index).backward(rows.to(kFloat32));
+    EXPECT_EQ(floats(table.grad()), expected);
+    const Tensor counts = zeros(table.sizes(), {.dtype = kInt64, .device = remat});
+    EXPECT_EQ(floats(counts.scatter_add(1, index.view({1, count, 1}).expand(rows.sizes()), rows).to(kFloat32)),
+              expected);
+  }
 }
 
 TEST_P(Transformers, MistakesNameTheShapes) {
