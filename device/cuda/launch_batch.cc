@@ -1,6 +1,7 @@
 #include <remat/device/cuda/launch_batch.h>
 
 #include <remat/device/cuda/cuda_backend.h>
+#include <remat/device/cuda/launch.h>
 
 #include <cstring>
 
@@ -43,16 +44,7 @@ void LaunchBatch::launch(size_t index, CudaBackend& backend) const {
     std::memcpy(pointers.data(), argument, sizeof pointers);
     return entry.call->run(backend, pointers);
   }
-  cudaLaunchAttribute early{};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{.gridDim = entry.shape.blocks,
-                                  .blockDim = entry.shape.threads,
-                                  .dynamicSmemBytes = entry.shape.shared_bytes,
-                                  .stream = backend.stream(),
-                                  .attrs = &early,
-                                  .numAttrs = entry.shape.starts_early ? 1U : 0U};
-  check(cudaLaunchKernelExC(&config, entry.shape.function, &argument), "launching a kernel");
+  launch_now(entry.shape, argument, backend.stream());
 }
 
 }  // namespace remat::internal

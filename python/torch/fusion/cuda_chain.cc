@@ -1,6 +1,6 @@
 // Launches generated kernels on PyTorch's stream.
 #include <remat/base/plan_cache_path.h>
-#include <remat/device/cuda/status.h>
+#include <remat/device/cuda/launch.h>
 #include <remat/python/torch/fusion/chain_kernel.h>
 #include <remat/runtime/codegen/compiler.h>
 #include <remat/runtime/codegen/cuda_chain.h>
@@ -25,20 +25,11 @@ class CudaChain final : public ChainKernel {
   void run(Addresses inputs, Addresses outputs) const override {
     const c10::cuda::CUDAGuard on_card(arena_.device());
     auto* const stream = static_cast<cudaStream_t>(arena_.backend().native_stream());
-    cudaLaunchAttribute early{};
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
     for (const CudaKernel& kernel : kernels_) {
       KernelArgument::Words words = kernel.argument.bound_to(
           [&](size_t operand, bool is_output) { return (is_output ? outputs : inputs)[operand]; });
-      void* argument = words.data();
-      const cudaLaunchConfig_t config{.gridDim = kernel.blocks,
-                                      .blockDim = KernelPlan::kThreads,
-                                      .dynamicSmemBytes = 0,
-                                      .stream = stream,
-                                      .attrs = &early,
-                                      .numAttrs = kernel.may_start_early ? 1U : 0U};
-      check(cudaLaunchKernelExC(&config, kernel.function, &argument), "launching a fused kernel");
+      launch_now({kernel.function, kernel.blocks, KernelPlan::kThreads, 0, kernel.may_start_early}, words.data(),
+                 stream);
     }
   }
 
