@@ -64,13 +64,12 @@ class Comparison(Results):
         shape = {"batch": 1, "length": part.length} | (TINY_SHAPE if self.options.tiny else {})
         job = Job(part.model, shape, self.options.device)
         budget = Budget(TINY_BUDGET, part.budget.host and "256MiB") if self.options.tiny else part.budget
-        fused = replace(budget, fuses=True)
         name = f"remat in {part.budget.size}" + (f" + {part.budget.host}" if part.budget.host else "")
         with remat:
-            own = self.measure(name, remat, Run(job, part.schedule, fused))
+            own = self.measure(name, remat, Run(job, part.schedule, budget))
             if liger is None:
                 return
-            unfused = self.measure("the same, unfused", remat, Run(job, part.schedule, budget))
+            unfused = self.measure("the same, unfused", remat, Run(job, part.schedule, replace(budget, fuses=False)))
         with liger:
             run = Run(replace(job, liger=True), replace(part.schedule, warm_up=1), checkpoints=True)
             peer = self.measure("Liger with checkpointing", liger, run)

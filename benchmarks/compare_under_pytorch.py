@@ -3,6 +3,7 @@
 
 import argparse
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable
@@ -17,8 +18,14 @@ from runners import MIB, Step
 from runs import OUT_OF_MEMORY, Budget, Figures, Job, Run, Schedule
 from worker import RunFailed, Worker
 
-LLAMAS = ["llama-1b", "llama-8b-lora"]
-OTHER_MODELS = {"bert-large": "transformers", "vit-l": "timm", "whisper-small": "transformers", "convnext-b": "timm"}
+COMPILED = "-compiled"  # ends the name of a part whose layers and loss are compiled, with remat too
+OTHER_MODELS = {
+    "llama-1b": "transformers",
+    "bert-large": "transformers",
+    "vit-l": "timm",
+    "whisper-small": "transformers",
+    "convnext-b": "timm",
+}
 TINY_LLAMA = {
     "vocab_size": 512,
     "hidden_size": 128,
@@ -28,7 +35,7 @@ TINY_LLAMA = {
     "num_key_value_heads": 2,
     "length": 128,
 }
-USUAL = Schedule()
+ONE_STEP = Schedule(warm_up=1, waits=0, samples=1, steps_per_sample=1)
 LONG_STEPS = Schedule(steps_per_sample=1)
 VARYING_LENGTHS = Schedule(warm_up=20, waits=0, samples=1, steps_per_sample=18, varies_lengths=True)
 
@@ -64,6 +71,23 @@ class Peer:
     name: str
     figures: Figures
     limit: float | None = None
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most that a step may take of plain PyTorch's time, or for the last two, of checkpointing's."""
+
+    with_room: float = 1
+    halfway: float | None = None
+    in_checkpointing_peak: float = 0.97
+    over_compiled: float | None = None
+
+
+LORA_LIMITS = Limits(0.72, 0.8, 0.62, over_compiled=0.93)
+
+
+def kernel_store() -> Path:
+    return Path(f"{os.environ['REMAT_PLAN_CACHE']}.kernels")
 
 
 def as_step(figures: Figures) -> Step:
@@ -124,50 +148,74 @@ class Comparison(Results):
         plain_us, own_us = (1000 * each["fastest_ms"] / own["ops"] for each in (plain, own))
         self.at_most(f"time added to an op of {plain_us:.1f} us (us)", own_us - plain_us, 3)
 
-    def model(self, pytorch: Worker, remat: Worker, *, name: str, compiled: bool = False) -> None:
-        job, title = replace(self.job(name), compiled=compiled), name + "-compiled" * compiled
-        self.begin_table(title, PLANS)
+    def model(self, pytorch: Worker, remat: Worker, *, name: str, limits: Limits, shape: dict[str, int]) -> None:
+        self.begin_table(name, PLANS)
+        run = Run(self.job(name.removesuffix(COMPILED), **shape), LONG_STEPS)
+        compiled_job = replace(run.job, compiled=True)
+        run = replace(run, job=compiled_job) if name.endswith(COMPILED) else run
         with pytorch:
-            plain = self.measure("PyTorch, plain", pytorch, Run(job))
-            checkpoints = self.measure("PyTorch, checkpointing", pytorch, Run(job, checkpoints=True))
-            varying = {}
-            if name in LLAMAS and not compiled:
-                run = Run(job, VARYING_LENGTHS, checkpoints=True)
-                varying = self.measure("PyTorch, checkpointing, varying lengths", pytorch, run)
+            plain = self.measure("PyTorch, plain", pytorch, run)
+            checkpoints = self.measure("PyTorch, checkpointing", pytorch, replace(run, checkpoints=True))
+            compiled = {}
+            if limits.over_compiled is not None:
+                peer_run = replace(run, job=compiled_job, checkpoints=True)
+                compiled = self.measure("PyTorch, compiled layers with checkpointing", pytorch, peer_run)
         if not plain or not checkpoints:
             return
         least = int(checkpoints["peak_bytes"])
-        halfway = (least + int(plain["peak_bytes"])) // 2
-        checkpointing = partial(Peer, "checkpointing")
         cases = {
-            "room to spare": (None, USUAL, Peer("plain", plain, None if compiled else 1.03)),
-            "halfway": (halfway, USUAL, checkpointing(checkpoints, 0.93 if compiled else 0.9)),
-            "in checkpointing's peak": (least, USUAL, checkpointing(checkpoints, None if compiled else 0.97)),
+            "room to spare": (None, Peer("plain", plain, limits.with_room)),
+            "halfway": ((least + int(plain["peak_bytes"])) // 2, Peer("plain", plain, limits.halfway)),
+            "in checkpointing's peak": (least, Peer("checkpointing", checkpoints, limits.in_checkpointing_peak)),
         }
-        if varying:
-            cases["the same, varying lengths"] = (least, VARYING_LENGTHS, checkpointing(varying, 0.95))
+        shutil.rmtree(kernel_store(), ignore_errors=True)
         ours = [
-            self.measure(f"remat, {case}", remat, Run(job, schedule, Budget(size)), peer)
-            for case, (size, schedule, peer) in cases.items()
+            self.measure(f"remat, {case}", remat, replace(run, budget=Budget(size)), peer)
+            for case, (size, peer) in cases.items()
         ]
+        self.measure(
+            "remat, unfused, room to spare", remat, replace(run, budget=Budget(fuses=False)), Peer("plain", plain)
+        )
+        if ours[0]:
+            self.require("remat", "plain's first loss", ours[0]["first_loss"] == plain["first_loss"])
+            self.check_first_step("with no kernel stored", ours[0], plain, 8)
+        if compiled and ours[-1] and limits.over_compiled is not None:
+            ratio = ours[-1]["step_ms"] / compiled["step_ms"]
+            self.at_most("remat, in checkpointing's peak, over compiled layers", ratio, limits.over_compiled)
         self.at_most("the longest search for a plan (s)", max(own.get("planning_s", 0) for own in ours), 10)
-        self.draw(title, ours[:3], plain, checkpoints)
+        self.draw(name, ours, plain, checkpoints)
+
+    def check_first_step(self, kernels: str, own: Figures, plain: Figures, limit_s: float) -> None:
+        added_s = (own["step_1_ms"] - plain["step_1_ms"]) / 1000
+        self.at_most(f"time added to the first step, {kernels} (s)", added_s, limit_s)
+
+    def varying_lengths(self, pytorch: Worker, first: Worker, remat: Worker) -> None:
+        """One process stores the kernels for the longest text, and a second then meets the other lengths."""
+        self.begin_table("Llama 8B with LoRA, on 2,048 to 4,096 tokens", PLANS)
+        once = Run(self.job("llama-8b-lora"), ONE_STEP)
+        run = replace(once, schedule=VARYING_LENGTHS)
+        with pytorch:
+            plain_once = self.measure("PyTorch, the longest", pytorch, once)
+            plain = self.measure("PyTorch, plain", pytorch, run)
+            checkpoints = self.measure("PyTorch, checkpointing", pytorch, replace(run, checkpoints=True))
+        if not plain_once or not checkpoints:
+            return
+        with first:
+            self.measure("remat, the longest", first, replace(once, budget=Budget()))
+        stored = set(kernel_store().glob("*"))
+        if second := self.measure("the same, in a second process", remat, replace(once, budget=Budget())):
+            self.check_first_step("with the kernels stored", second, plain_once, 1)
+        peer = Peer("plain", plain, round(1.05 * LORA_LIMITS.with_room, 3))
+        self.measure("remat, room to spare", remat, replace(run, budget=Budget()), peer)
+        self.at_most("new kernels for other lengths", len(set(kernel_store().glob("*")) - stored), 0)
+        peer = Peer("checkpointing", checkpoints, round(1.05 * LORA_LIMITS.in_checkpointing_peak, 3))
+        run = replace(run, budget=Budget(int(checkpoints["peak_bytes"])))
+        self.measure("remat, in checkpointing's peak", remat, run, peer)
 
     def draw(self, title: str, ours: list[Figures], plain: Figures, checkpoints: Figures) -> None:
         if curve := [as_step(own) for own in ours if own]:
             points = {"plain": as_step(plain), "checkpointing": as_step(checkpoints)}
             chart.draw(f"{title}, {self.card}", curve, points, self.folder / f"{title}.svg")
-
-    def qlora(self, pytorch: Worker, remat: Worker) -> None:
-        self.begin_table("Llama 8B with QLoRA, 1 x 4,096", PLANS)
-        run = Run(self.job("llama-8b-qlora"), LONG_STEPS)
-        with pytorch:
-            plain = self.measure("PyTorch, plain", pytorch, run)
-            checkpoints = self.measure("PyTorch, checkpointing", pytorch, replace(run, checkpoints=True))
-        self.measure("remat, room to spare", remat, replace(run, budget=Budget()), Peer("plain", plain, 1.05))
-        if checkpoints:
-            run = replace(run, budget=Budget(int(checkpoints["peak_bytes"])))
-            self.measure("remat, in checkpointing's peak", remat, run, Peer("checkpointing", checkpoints, 0.97))
 
     def adamw_8bit(self, pytorch: Worker, remat: Worker) -> None:
         self.begin_table("Llama 3B with AdamW8bit, 1 x 1,024", OFFLOAD)
@@ -183,17 +231,22 @@ class Comparison(Results):
     def generate(self, pytorch: Worker, remat: Worker) -> None:
         self.begin_table("Llama 8B, generate from a prompt of 512 tokens", GENERATION)
         # The first call warms up, since attention's kernels are set up anew for each length.
-        once = Schedule(warm_up=1, waits=0, samples=1, steps_per_sample=1)
-        short = Run(self.job("llama-8b-generate", batch=1, new_tokens=32), replace(once, samples=5))
-        long = Run(self.job("llama-8b-generate", batch=16, new_tokens=40 if self.options.tiny else 400), once)
+        short = Run(self.job("llama-8b-generate", batch=1, new_tokens=32), replace(ONE_STEP, samples=5))
+        long = Run(self.job("llama-8b-generate", batch=16, new_tokens=40 if self.options.tiny else 400), ONE_STEP)
         with pytorch:
             plain_short = self.measure("PyTorch, 32 tokens at batch 1", pytorch, short)
             plain_long = self.measure("PyTorch, 400 tokens at batch 16", pytorch, long)
-        cases: dict[str, tuple[Run, int | None, Figures]] = {"32 tokens with room to spare": (short, None, plain_short)}
+        cases: dict[str, tuple[Run, int | None, Peer]] = {
+            "32 tokens with room to spare": (short, None, Peer("plain", plain_short, 1.1))
+        }
         if plain_long:
-            cases["400 tokens in 1.02 of plain's peak"] = (long, int(1.02 * plain_long["peak_bytes"]), plain_long)
-        for case, (run, size, plain) in cases.items():
-            own = self.measure(f"remat, {case}", remat, replace(run, budget=Budget(size)), Peer("plain", plain, 1.2))
+            cases["400 tokens in 1.02 of plain's peak"] = (
+                long,
+                int(1.02 * plain_long["peak_bytes"]),
+                Peer("plain", plain_long, 1.2),
+            )
+        for case, (run, size, peer) in cases.items():
+            own, plain = self.measure(f"remat, {case}", remat, replace(run, budget=Budget(size)), peer), peer.figures
             # With cuDNN's attention, plain PyTorch may not repeat its own.
             if own and plain and plain["first_checksum"] == plain["last_checksum"]:
                 self.require(f"remat, {case}", "plain's tokens", own["last_checksum"] == plain["last_checksum"])
@@ -211,12 +264,13 @@ class Comparison(Results):
             with worker:
                 self.measure(f"remat, budget set {name} the model is made", worker, replace(run, budget=budget), peer)
 
-    def fill_compile_cache(self, model: str) -> None:
-        job = self.job(model)
-        job = replace(job, shape=job.shape | {"num_hidden_layers": 2}, compiled=True)
+    def fill_compile_cache(self, job: Job) -> None:
+        """A few layers compile to the same kernels as all."""
+        layers = {"num_layers": 1, "num_single_layers": 1} if "flux" in job.model else {"num_hidden_layers": 2}
+        job = replace(job, shape=job.shape | layers, compiled=True)
         with Worker() as worker:
             for checkpoints in (False, True):
-                worker.run(Run(job, checkpoints=checkpoints))
+                worker.run(Run(job, ONE_STEP, checkpoints=checkpoints))
 
 
 @dataclass(frozen=True)
@@ -225,18 +279,29 @@ class Part:
     # A plain run never shares its process with an earlier budget.
     workers: int = 2
     libraries: tuple[str, ...] = ()
+    compiles: bool = False
 
 
-PARTS = {
-    **{name: Part(partial(Comparison.model, name=name)) for name in LLAMAS},
-    **{name: Part(partial(Comparison.model, name=name), libraries=(of,)) for name, of in OTHER_MODELS.items()},
-    **{f"{name}-compiled": Part(partial(Comparison.model, name=name, compiled=True)) for name in LLAMAS},
-    "bookkeeping": Part(Comparison.bookkeeping, workers=1),
-    "qlora": Part(Comparison.qlora, libraries=("bitsandbytes",)),
-    "adamw8bit": Part(Comparison.adamw_8bit, libraries=("bitsandbytes",)),
-    "generate": Part(Comparison.generate),
-    "late-budget": Part(Comparison.late_budget, workers=3),
-}
+def model_part(name: str, limits: Limits, *libraries: str, **shape: int) -> tuple[str, Part]:
+    compiles = name.endswith(COMPILED) or limits.over_compiled is not None
+    return name, Part(partial(Comparison.model, name=name, limits=limits, shape=shape), 2, libraries, compiles)
+
+
+PARTS = dict(
+    [
+        model_part("llama-8b-lora", LORA_LIMITS),
+        model_part("llama-8b-qlora", Limits(0.8, 0.9, 0.7), "bitsandbytes"),
+        model_part("flux-lora", Limits(0.8, 0.9, 0.7, over_compiled=0.93), "diffusers"),
+        model_part("qwen3-moe-lora", Limits(0.8, 0.9, 0.7), num_hidden_layers=12),
+        *(model_part(name, Limits(), library) for name, library in OTHER_MODELS.items()),
+        model_part("llama-8b-lora" + COMPILED, Limits(1.03)),
+        ("varying-lengths", Part(Comparison.varying_lengths, workers=3)),
+        ("bookkeeping", Part(Comparison.bookkeeping, workers=1)),
+        ("adamw8bit", Part(Comparison.adamw_8bit, libraries=("bitsandbytes",))),
+        ("generate", Part(Comparison.generate)),
+        ("late-budget", Part(Comparison.late_budget, workers=3)),
+    ]
+)
 
 
 def run_parts(options: argparse.Namespace, parts: dict[str, Part]) -> bool:
@@ -244,9 +309,9 @@ def run_parts(options: argparse.Namespace, parts: dict[str, Part]) -> bool:
     teams = {
         name: [Worker(part.libraries, options.timeout) for _ in range(part.workers)] for name, part in parts.items()
     }
-    compiled = [name.removesuffix("-compiled") for name in parts if name.endswith("-compiled")]
+    compiled = {name.removesuffix(COMPILED) for name, part in parts.items() if part.compiles}
     with ThreadPoolExecutor() as pool:
-        list(pool.map(comparison.fill_compile_cache, compiled))
+        list(pool.map(comparison.fill_compile_cache, map(comparison.job, compiled)))
     # Imports would slow the host during another's run.
     for team in teams.values():
         for worker in team:
@@ -263,19 +328,20 @@ def run_parts(options: argparse.Namespace, parts: dict[str, Part]) -> bool:
     return comparison.all_met
 
 
-def main(description: str | None, parts: dict[str, Part], out: Path) -> int:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--tiny", action="store_true", help="shrink the Llamas, to try the benchmark itself")
     parser.add_argument("--timeout", type=float, default=600, metavar="SECONDS", help="a longer run is killed")
-    parser.add_argument("--out", type=Path, default=out, help="for results.md and the charts")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmark-pytorch"), help="for results.md and charts")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as caches:
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", caches)
-        return 0 if run_parts(options, {name: parts[name] for name in options.parts}) else 1
+        os.environ["REMAT_PLAN_CACHE"] = f"{caches}/plans.jsonl"
+        return 0 if run_parts(options, {name: PARTS[name] for name in options.parts}) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(__doc__, PARTS, Path("build/benchmark-pytorch")))
+    sys.exit(main())

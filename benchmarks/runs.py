@@ -40,7 +40,7 @@ class Budget:
     host: int | str | None = None
     # It is set only once the model is on the device.
     is_late: bool = False
-    fuses: bool = False
+    fuses: bool = True
 
 
 @dataclass(frozen=True)
