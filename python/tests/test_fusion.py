@@ -206,6 +206,39 @@ def test_a_stack_is_one_kernel_with_what_it_reads(device):
         assert any("neg" in name and "cat" in name for name in chains_in(remat.stats(device)))
 
 
+@pytest.mark.parametrize("is_stressed", [False, True])
+@pytest.mark.parametrize(
+    "copy, is_exact",
+    [
+        (lambda x: x.float().bfloat16(), True),
+        (lambda x: x.clone().t(), True),
+        (lambda x: x.half().bfloat16(), False),
+        (lambda x: x.t().contiguous(), False),
+        (lambda x: x.view(-1)[64:].clone().view(63, 64), False),
+        (lambda x: x.view(torch.float16).bfloat16(), False),
+    ],
+)
+def test_a_product_reads_the_original_of_a_copy(device, copy, is_exact, is_stressed):
+    def products(x):
+        copied = copy(x)
+        first = copied @ x
+        has_waited = _C.is_deferred(copied)
+        second = torch.addmm(first, copied, x)
+        x.add_(1)
+        return has_waited, [first, second, copied @ x, copied]
+
+    x = (torch.randn(64, 64, device=device) / 2**20).bfloat16()
+    _, expected = products(x.clone())
+    with fusing(device):
+        _C.set_stressed(device, is_stressed)
+        try:
+            has_waited, actual = products(x.clone())
+            assert_identical(actual, expected)
+        finally:
+            _C.set_stressed(device, False)
+    assert has_waited == is_exact
+
+
 def test_a_copy_to_the_host_does_not_wait(cuda):
     with fusing(cuda):
         result = (torch.ones(64, 32, device=cuda) * 3).t().to("cpu", torch.bfloat16)

@@ -1,5 +1,6 @@
 """Bytes that change with no op that remat sees never change a tensor that was computed from them."""
 
+import copy
 import multiprocessing
 
 import numpy
@@ -120,6 +121,17 @@ def test_activations_are_still_recomputed_from_weights_whose_pointer_is_out(devi
         return trained
 
     assert "addmm" in recomputed_ops(check_same_bits(program, device))
+
+
+def test_a_copy_of_a_model_keeps_its_weights_when_the_original_changes_through_a_pointer():
+    def program():
+        model = mlp("cpu")
+        weight = next(model.parameters()).detach().numpy()
+        twin = copy.deepcopy(model)
+        weight *= 1.25
+        return twin(torch.ones(4, 64)).detach()
+
+    check_same_bits(program, "cpu")
 
 
 def test_a_weight_may_change_after_a_backward_pass_that_ran_in_parts_alone():

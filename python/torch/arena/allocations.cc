@@ -39,6 +39,10 @@ size_t first_fit(std::vector<Interval>& intervals) {
 
 }  // namespace
 
+bool can_open_hole(const Arena& arena, size_t bytes) {
+  return arena.best_hole_outside(bytes, 0, 0) != nullptr || arena.joinable_bytes() >= bytes;
+}
+
 size_t Pattern::total_bytes() const {
   size_t bytes = align_up(workspace_bytes);
   for (const Result& result : results) bytes += block_bytes(result.bytes);
@@ -105,10 +109,8 @@ size_t Allocations::hint_for(size_t bytes) {
 }
 
 bool Allocations::fits_without_evicting(size_t bytes) const {
-  const Arena& arena = arena_.engine().arena();
   // The room may be needed to write the terms, which must then come first.
-  return !arena_.fuser().would_turn_tight(bytes) &&
-         (arena.best_hole_outside(bytes, 0, 0) != nullptr || arena.joinable_bytes() >= bytes);
+  return !arena_.fuser().would_turn_tight(bytes) && can_open_hole(arena_.engine().arena(), bytes);
 }
 
 void* Allocations::allocate(size_t bytes) {

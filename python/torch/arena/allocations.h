@@ -22,6 +22,9 @@ namespace remat::internal {
 
 class DeviceArena;
 
+// By moves alone.
+bool can_open_hole(const Arena& arena, size_t bytes);
+
 struct Pattern {
   struct Result {
     size_t bytes;

@@ -6,6 +6,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/TensorIterator.h>
+#include <absl/container/flat_hash_map.h>
 
 namespace remat::internal {
 namespace {
@@ -44,7 +45,7 @@ Spec with_strides(const Dims& sizes, DType dtype, c10::IntArrayRef strides) {
 }
 
 // ATen's own iterator chooses them, for a result that has no bytes.
-Spec as_iterator_would(std::span<const at::Tensor* const> inputs, const Dims& sizes, DType dtype) {
+Spec ask_iterator(std::span<const at::Tensor* const> inputs, const Dims& sizes, DType dtype) {
   const PlainAten plain;
   static const auto* const number = new at::TensorBase(at::detail::empty_meta({}, c10::kDouble));
   at::TensorIteratorConfig config;
@@ -55,6 +56,23 @@ Spec as_iterator_would(std::span<const at::Tensor* const> inputs, const Dims& si
       .add_owned_output(at::TensorBase());
   for (const at::Tensor* input : inputs) config.add_borrowed_const_input(input != nullptr ? *input : *number);
   return with_strides(sizes, dtype, config.build().output().strides());
+}
+
+// The iterator takes a microsecond, and a model asks it few questions. The op lock guards the answers.
+Spec as_iterator_would(std::span<const at::Tensor* const> inputs, const Dims& sizes, DType dtype) {
+  constexpr size_t kMostAnswers = 4096;
+  using Question = absl::InlinedVector<int64_t, 32>;
+  static auto* const answers = new absl::flat_hash_map<Question, Spec>;
+  Question question{static_cast<int64_t>(dtype)};
+  for (const at::Tensor* input : inputs) {
+    question.push_back(input != nullptr ? input->dim() : 0);
+    if (input == nullptr) continue;
+    question.insert(question.end(), input->sizes().begin(), input->sizes().end());
+    question.insert(question.end(), input->strides().begin(), input->strides().end());
+  }
+  if (const auto found = answers->find(question); found != answers->end()) return found->second;
+  if (answers->size() == kMostAnswers) answers->clear();
+  return answers->emplace(question, ask_iterator(inputs, sizes, dtype)).first->second;
 }
 
 }  // namespace

@@ -151,6 +151,27 @@ bool is_worth_fusing(DeviceArena& arena, const AtenKernel& kernel) {
          is_ordinary(kernel, arena) && may_defer_now() && !LoopMark::is_in_loop();
 }
 
+bool is_factor(const Kernel& kernel, size_t operand) {
+  return kernel.arithmetic == Arithmetic::kProduct && operand >= first_factor(kernel);
+}
+
+// The written value that has this term's elements at the same offsets, or null. A cast through float32 changes only a
+// NaN's payload, which a product does not pass on.
+Value* original_of(const Value& copy) {
+  for (const Term* term = Term::of(copy); term != nullptr;) {
+    const DType dtype = Term::of(copy)->spec.dtype;
+    const bool is_copy = !term->is_patchwork() && term->operand_count() == 1 && term->source(0) != nullptr &&
+                         static_cast<const AtenStep&>(*term->op).kind == AtenStep::Kind::kCopies;
+    if (!is_copy) return nullptr;
+    const Spec& view = term->view(0);
+    if (view.offset != 0 || view.sizes != term->spec.sizes || view.strides != term->spec.strides) return nullptr;
+    Value* source = term->source(0);
+    if (!source->is_deferred) return view.dtype == dtype ? source : nullptr;
+    term = view.dtype == dtype || view.dtype == kFloat32 ? Term::of(*source) : nullptr;
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 bool try_to_make_term(DeviceArena& arena, const FusionRule& rule, AtenKernel& kernel) {
@@ -166,14 +187,32 @@ bool try_to_decompose(const FusionRule& rule, AtenKernel& kernel) {
 }
 
 void settle_terms(DeviceArena& arena, const Kernel& kernel, size_t new_bytes) {
-  absl::InlinedVector<Value*, 6> read;
-  absl::InlinedVector<Value*, 2> written;
-  for (const Operand& operand : kernel.operands) {
-    if (operand.access == Access::kShape) continue;
-    if (const ManagedStorage* managed = storage_in(arena, *operand.tensor))
-      writes(operand.access) ? written.push_back(managed->value()) : read.push_back(managed->value());
+  // A sweep may write a term between a copy and its original, and so end the exception.
+  for (bool is_first = true;; is_first = false) {
+    absl::InlinedVector<Value*, 6> read;
+    absl::InlinedVector<Value*, 2> written;
+    for (size_t i = 0; i < kernel.operands.size(); ++i) {
+      const Operand& operand = kernel.operands[i];
+      const ManagedStorage* managed = operand.access == Access::kShape ? nullptr : storage_in(arena, *operand.tensor);
+      if (managed == nullptr) continue;
+      Value* value = managed->value();
+      if (writes(operand.access)) {
+        written.push_back(value);
+      } else if (is_factor(kernel, i) && original_of(*value) != nullptr) {
+        arena.engine().note_read(value);
+      } else if (Term::of(*value) != nullptr) {
+        read.push_back(value);
+      }
+    }
+    if (!is_first && read.empty()) return;
+    arena.fuser().settle(read, written, new_bytes, kernel.is_elementwise());
+    if (kernel.arithmetic != Arithmetic::kProduct) return;
   }
-  arena.fuser().settle(read, written, new_bytes, kernel.is_elementwise());
+}
+
+Value* value_to_read(Value* operand) {
+  Value* original = original_of(*operand);
+  return original != nullptr ? original : operand;
 }
 
 }  // namespace remat::internal

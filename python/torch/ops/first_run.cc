@@ -121,7 +121,7 @@ void FirstRun::run(const Placement& placement) {
     if (buffer.managed == nullptr) continue;
     const bool is_output = rerun_ != nullptr && buffer.source == Binding::Source::kOutput;
     buffer.managed->open(is_output ? arena_.address(placement.outputs[buffer.index])
-                                   : arena_.address_of(*buffer.managed->value()));
+                                   : arena_.address_of(*value_of(buffer)));
     buffer.is_open = true;
   }
   for (size_t i = 0; rerun_ != nullptr && i < rerun_->checked.size(); ++i) {

@@ -8,6 +8,7 @@
 #include <remat/python/torch/ops/first_run.h>
 
 #include <remat/base/hash.h>
+#include <remat/python/torch/fusion/terms.h>
 
 #include <algorithm>
 
@@ -19,9 +20,7 @@ constexpr int kMostAttempts = 64;
 double count_flops(const Kernel& kernel) {
   const auto& operands = kernel.operands;
   if (kernel.arithmetic == Arithmetic::kSlight || operands.size() < 2) return 0;
-  size_t first = 0;
-  if (kernel.arithmetic == Arithmetic::kProduct)
-    first = operands.size() - (writes(operands.back().access) && operands.size() > 2 ? 3 : 2);
+  const size_t first = kernel.arithmetic == Arithmetic::kProduct ? first_factor(kernel) : 0;
   const c10::TensorImpl& a = *operands[first].tensor;
   const c10::TensorImpl& b = *operands[first + 1].tensor;
   if (a.dim() < 2 || b.dim() < 2 || a.numel() == 0) return 0;
@@ -85,7 +84,9 @@ void FirstRun::prepare_first_attempt() {
   if (arena_.engine().is_over_budget()) return;
   Engine& engine = arena_.engine();
   size_t bytes = forecast_.total_bytes();
-  if (engine.live_bytes() + bytes > engine.arena().capacity()) may_drop_forecast_ = is_forecast_ = false;
+  const Arena& blocks = engine.arena();
+  if (engine.live_bytes() + bytes > blocks.capacity() || (blocks.has_anchors() && !can_open_hole(blocks, bytes)))
+    may_drop_forecast_ = is_forecast_ = false;
   const auto can_start_again = [](const Buffer& buffer) {
     return !writes(buffer.access) || buffer.is_out || buffer.access == Access::kOverwrite;
   };
@@ -106,7 +107,7 @@ void FirstRun::prepare_first_attempt() {
 // Each such hole is twice as large as what is known, so that a kernel with many requests starts few times.
 void FirstRun::prepare_larger_hole() {
   const size_t needed = until_failure_.workspace_bytes;
-  arena_.fuser().settle({}, {}, needed, true);
+  if (arena_.fuser().has_terms()) settle_terms(arena_, kernel_, needed);
   const size_t spare = spare_bytes(needed);
   if (!std::exchange(got_further_, false) || needed > spare) when_full_ = WhenFull::kEvict;
   ask_for_hole(std::max(needed, std::min(2 * needed, spare)));

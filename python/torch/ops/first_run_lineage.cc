@@ -1,6 +1,7 @@
 // Which of a kernel's operands can be trusted, and so whether its results get lineage.
 #include <remat/python/torch/ops/first_run.h>
 
+#include <remat/python/torch/fusion/terms.h>
 #include <remat/python/torch/ops/custom_op.h>
 #include <remat/python/torch/ops/origins.h>
 
@@ -39,6 +40,13 @@ bool is_trained(c10::TensorImpl& tensor) {
 bool is_parameter(c10::TensorImpl& tensor) {
   PyObject* object = base_of(tensor).pyobj_slot()->load_pyobj();
   return object != nullptr && PyType_IsSubtype(Py_TYPE(object), reinterpret_cast<PyTypeObject*>(ParameterClass)) != 0;
+}
+
+// Grad mode is also on for what has nothing to do with gradients, such as a deepcopy of a model.
+bool may_serve_a_backward_pass(const Kernel& kernel) {
+  const auto requires_grad = [](const Operand& operand) { return operand.tensor->requires_grad(); };
+  return gradients_may_follow() &&
+         (current_module() != kNoModule || std::ranges::any_of(kernel.operands, requires_grad));
 }
 
 }  // namespace
@@ -133,7 +141,7 @@ const char* FirstRun::why_untrusted(Buffer& buffer) {
                                                  (storage.resizable() && is_trained(*buffer.tensor));
   // A checksum keeps this lineage from giving a wrong value, but it can only raise an error. So it is taken only where
   // there is a use for it and an end to it: the backward pass.
-  buffer.is_checked = is_weights && gradients_may_follow() && Checksum::can_take(storage.data());
+  buffer.is_checked = is_weights && may_serve_a_backward_pass(kernel_) && Checksum::can_take(storage.data());
   if (buffer.is_checked) return nullptr;
   cause_ =
       "it was computed from tensors that are older than the budget, or whose raw pointer was taken. Set the "
@@ -241,7 +249,7 @@ void FirstRun::arrange_read(Buffer& buffer, Rerun& rerun) {
 }
 
 Value* FirstRun::value_of(const Buffer& buffer) const {
-  return buffer.managed != nullptr ? buffer.managed->value()
+  return buffer.managed != nullptr ? value_to_read(buffer.managed->value())
                                    : arena_.unmanaged_value(*buffer.storage->unsafeGetStorageImpl());
 }
 

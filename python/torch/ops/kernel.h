@@ -117,6 +117,12 @@ class Kernel {
   bool may_run_twice = false;
 };
 
+// A product multiplies this operand by the next. An addend may come before them, and an `out` after.
+inline size_t first_factor(const Kernel& product) {
+  const auto& operands = product.operands;
+  return operands.size() - (writes(operands.back().access) && operands.size() > 2 ? 3 : 2);
+}
+
 // A guess at the most that it allocates, for one that cannot start again if it finds no hole.
 inline size_t likely_allocations(const Kernel& kernel) {
   constexpr size_t kTimesItsOperands = 8;
