@@ -151,10 +151,6 @@ bool is_worth_fusing(DeviceArena& arena, const AtenKernel& kernel) {
          is_ordinary(kernel, arena) && may_defer_now() && !LoopMark::is_in_loop();
 }
 
-bool is_factor(const Kernel& kernel, size_t operand) {
-  return kernel.arithmetic == Arithmetic::kProduct && operand >= first_factor(kernel);
-}
-
 // The written value that has this term's elements at the same offsets, or null. A cast through float32 changes only a
 // NaN's payload, which a product does not pass on.
 Value* original_of(const Value& copy) {
@@ -172,6 +168,33 @@ Value* original_of(const Value& copy) {
   return nullptr;
 }
 
+struct Unsettled {
+  absl::InlinedVector<Value*, 6> read;  // terms
+  absl::InlinedVector<Value*, 2> written;
+};
+
+Unsettled operands_to_settle(DeviceArena& arena, const Kernel& kernel, bool reads_originals) {
+  Unsettled operands;
+  for (size_t i = 0; i < kernel.operands.size(); ++i) {
+    const Operand& operand = kernel.operands[i];
+    const ManagedStorage* managed = operand.access == Access::kShape ? nullptr : storage_in(arena, *operand.tensor);
+    if (managed == nullptr) continue;
+    Value* value = managed->value();
+    if (writes(operand.access)) {
+      operands.written.push_back(value);
+    } else if (reads_originals && i >= first_factor(kernel) && original_of(*value) != nullptr) {
+      arena.engine().note_read(value);
+    } else if (Term::of(*value) != nullptr) {
+      operands.read.push_back(value);
+    }
+  }
+  return operands;
+}
+
+void settle(DeviceArena& arena, const Kernel& kernel, const Unsettled& operands, size_t new_bytes) {
+  arena.fuser().settle(operands.read, operands.written, new_bytes, kernel.is_elementwise());
+}
+
 }  // namespace
 
 bool try_to_make_term(DeviceArena& arena, const FusionRule& rule, AtenKernel& kernel) {
@@ -187,27 +210,17 @@ bool try_to_decompose(const FusionRule& rule, AtenKernel& kernel) {
 }
 
 void settle_terms(DeviceArena& arena, const Kernel& kernel, size_t new_bytes) {
-  // A sweep may write a term between a copy and its original, and so end the exception.
-  for (bool is_first = true;; is_first = false) {
-    absl::InlinedVector<Value*, 6> read;
-    absl::InlinedVector<Value*, 2> written;
-    for (size_t i = 0; i < kernel.operands.size(); ++i) {
-      const Operand& operand = kernel.operands[i];
-      const ManagedStorage* managed = operand.access == Access::kShape ? nullptr : storage_in(arena, *operand.tensor);
-      if (managed == nullptr) continue;
-      Value* value = managed->value();
-      if (writes(operand.access)) {
-        written.push_back(value);
-      } else if (is_factor(kernel, i) && original_of(*value) != nullptr) {
-        arena.engine().note_read(value);
-      } else if (Term::of(*value) != nullptr) {
-        read.push_back(value);
-      }
-    }
-    if (!is_first && read.empty()) return;
-    arena.fuser().settle(read, written, new_bytes, kernel.is_elementwise());
-    if (kernel.arithmetic != Arithmetic::kProduct) return;
-  }
+  settle(arena, kernel, operands_to_settle(arena, kernel, false), new_bytes);
+}
+
+void settle_terms_but_copies(DeviceArena& arena, const Kernel& kernel, size_t new_bytes) {
+  if (kernel.arithmetic != Arithmetic::kProduct) return settle_terms(arena, kernel, new_bytes);
+  Unsettled operands = operands_to_settle(arena, kernel, true);
+  // A sweep may write a term between a copy and its original, and then the copy must be written too.
+  do {
+    settle(arena, kernel, operands, new_bytes);
+    operands = operands_to_settle(arena, kernel, true);
+  } while (!operands.read.empty());
 }
 
 Value* value_to_read(Value* operand) {

@@ -21,10 +21,11 @@ bool try_to_make_term(DeviceArena& arena, const FusionRule& rule, AtenKernel& ke
 // Runs a composite op as the ops that it is made of, if those would be fused. This one needs no lock.
 bool try_to_decompose(const FusionRule& rule, AtenKernel& kernel);
 // Call before a kernel runs, and allocates `new_bytes`. No term then reads what it writes, and its operands in that
-// arena are written. The exception is a product's factor that only copies a written value, as casts to float32 and back
-// do around LoRA's adapters. That one stays a term, and the kernel reads the original.
+// arena are written.
 void settle_terms(DeviceArena& arena, const Kernel& kernel, size_t new_bytes);
-// For an operand after that: its own value, or that original.
+// The same, but a product's factor stays a term if it only copies a written value, as the casts to float32 and back
+// before a LoRA adapter do. The kernel must then be given value_to_read() of each operand.
+void settle_terms_but_copies(DeviceArena& arena, const Kernel& kernel, size_t new_bytes);
 Value* value_to_read(Value* operand);
 
 }  // namespace remat::internal

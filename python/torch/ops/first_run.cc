@@ -43,7 +43,7 @@ FirstRun::FirstRun(DeviceArena& arena, Kernel& kernel, std::span<const c10::Stor
 Tensors FirstRun::execute() {
   kernel_.may_run_twice = true;
   profile_ = &find_profile();
-  if (arena_.fuser().has_terms()) settle_terms(arena_, kernel_, expected_bytes());
+  if (arena_.fuser().has_terms()) settle_terms_but_copies(arena_, kernel_, expected_bytes());
   gather_buffers();
   if (can_wait()) {
     execute_late();

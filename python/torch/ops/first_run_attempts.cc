@@ -107,7 +107,7 @@ void FirstRun::prepare_first_attempt() {
 // Each such hole is twice as large as what is known, so that a kernel with many requests starts few times.
 void FirstRun::prepare_larger_hole() {
   const size_t needed = until_failure_.workspace_bytes;
-  if (arena_.fuser().has_terms()) settle_terms(arena_, kernel_, needed);
+  if (arena_.fuser().has_terms()) settle_terms_but_copies(arena_, kernel_, needed);
   const size_t spare = spare_bytes(needed);
   if (!std::exchange(got_further_, false) || needed > spare) when_full_ = WhenFull::kEvict;
   ask_for_hole(std::max(needed, std::min(2 * needed, spare)));
