@@ -51,7 +51,7 @@ TEST_P(Transformers, LongRunsOfOneIndexAddUpEachRowOnce) {
   std::vector<int64_t> keys;
   for (size_t key = 0; key < run_lengths.size(); ++key)
     keys.insert(keys.end(), run_lengths[key], static_cast<int64_t>(key));
-  std::ranges::shuffle(keys, std::mt19937(0));  // NOLINT(bugprone-random-generator-seed)
+  std::ranges::shuffle(keys, std::mt19937(0));
   const auto count = static_cast<int64_t>(keys.size());
   const auto length = static_cast<int64_t>(run_lengths.size());
   const Tensor index = tensor(keys).to(remat);
