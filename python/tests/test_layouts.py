@@ -74,3 +74,17 @@ def test_results_have_eagers_strides_and_values(device, way):
         _C.defer_above(device, None)
     # A GPU runs few seeds in parts, and most of their results are too small.
     assert deferred > len(seeds) * len(LAID_OUT) / (2 if len(seeds) == SEEDS else 3)
+
+
+@pytest.mark.parametrize("stride", [2, 3, 4, 500])
+def test_a_row_in_parts_passes_its_own_stride_on_only_to_a_copy(stride):
+    def strides():
+        row = (torch.ones(64, 32) * 2).as_strided((1, 128), (stride, 1))
+        return [each.stride() for each in (row + torch.ones(1, 128), row.clone(), row.half())]
+
+    expected = strides()
+    with remat.budget(None, device="cpu"):
+        _C.defer_above("cpu", 32)
+        actual = strides()
+        _C.defer_above("cpu", None)
+    assert actual == expected

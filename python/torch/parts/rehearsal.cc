@@ -112,8 +112,12 @@ void copy_strides_if_op_does(DeviceArena& arena, const AtenSplitOp& op, std::vec
                              std::vector<ForeseenResult>& results) {
   const View& whole = op.split.tensors[0].view;
   if (op.split.written || !whole.is_dense() || whole.packed().strides == whole.strides) return;
+  const View packed = whole.packed();
   for (size_t dim = 0; dim < whole.sizes.size(); ++dim) {
-    if (whole.sizes[dim] == 1) views[0].strides[dim] = whole.strides[dim];
+    if (whole.strides[dim] == packed.strides[dim]) continue;
+    // A stride that the tiny part has anyway would not show whether the op copies it.
+    int64_t& stride = views[0].strides[dim];
+    stride = whole.strides[dim] + (stride == whole.strides[dim] ? 1 : 0);
   }
   MadeUpOperands operands(arena, op, views, 0);
   operands.fill(std::nullopt);
