@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from compare_under_pytorch import TINY_LLAMA
-from results import Results
+from results import Results, parser_of_parts
 from runs import Budget, Figures, Job, Run, Schedule
 from worker import RunFailed, Worker
 
@@ -79,12 +79,7 @@ class Comparison(Results):
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--tiny", action="store_true", help="shrink the models, to try the benchmark itself")
-    parser.add_argument("--timeout", type=float, default=600, metavar="SECONDS", help="a longer run is killed")
-    parser.add_argument("--out", type=Path, default=Path("build/benchmark-long-texts"), help="for results.md")
+    parser = parser_of_parts(__doc__, PARTS, Path("build/benchmark-long-texts"))
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     comparison = Comparison(options)

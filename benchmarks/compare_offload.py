@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from compare_under_pytorch import TINY_LLAMA, Columns, cell
-from results import Results
+from results import Results, parser_of_parts
 from runners import ProgramFailed, Remat
 from runs import OUT_OF_MEMORY, Budget, Figures, Job, Run, Schedule, counts_per_step
 from worker import RunFailed, Worker
@@ -306,14 +306,9 @@ def run_parts(options: argparse.Namespace, remat: Remat) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser = parser_of_parts(__doc__, PARTS, Path("build/benchmark-offload"))
     parser.add_argument("--no-peers", action="store_true", help="only remat's rows, and the targets that need no other")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--tiny", action="store_true", help="shrink the models, to try the benchmark itself")
-    parser.add_argument("--timeout", type=float, default=600, metavar="SECONDS", help="a longer PyTorch run is killed")
     parser.add_argument("--bin", type=Path, default=Path("build/bin"), help="the folder of bench_step")
-    parser.add_argument("--out", type=Path, default=Path("build/benchmark-offload"), help="for results.md")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as caches:
         remat = Remat(options.bin, Path(caches) / "plans.jsonl")

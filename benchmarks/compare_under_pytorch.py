@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import chart
-from results import Results
+from results import Results, parser_of_parts
 from runners import MIB, Step
 from runs import OUT_OF_MEMORY, Budget, Figures, Job, Run, Schedule
 from worker import RunFailed, Worker
@@ -294,7 +294,7 @@ PARTS = dict(
         model_part("flux-lora", Limits(0.8, 0.9, 0.7, over_compiled=0.93), "diffusers"),
         model_part("qwen3-moe-lora", Limits(0.8, 0.9, 0.7), num_hidden_layers=12),
         *(model_part(name, Limits(), library) for name, library in OTHER_MODELS.items()),
-        model_part("llama-8b-lora" + COMPILED, Limits(1.03)),
+        *(model_part(name + COMPILED, Limits(1.03)) for name in ("llama-1b", "llama-8b-lora")),
         ("varying-lengths", Part(Comparison.varying_lengths, workers=3)),
         ("bookkeeping", Part(Comparison.bookkeeping, workers=1)),
         ("adamw8bit", Part(Comparison.adamw_8bit, libraries=("bitsandbytes",))),
@@ -329,12 +329,7 @@ def run_parts(options: argparse.Namespace, parts: dict[str, Part]) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--tiny", action="store_true", help="shrink the Llamas, to try the benchmark itself")
-    parser.add_argument("--timeout", type=float, default=600, metavar="SECONDS", help="a longer run is killed")
-    parser.add_argument("--out", type=Path, default=Path("build/benchmark-pytorch"), help="for results.md and charts")
+    parser = parser_of_parts(__doc__, PARTS, Path("build/benchmark-pytorch"))
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as caches:

@@ -3,11 +3,22 @@
 import argparse
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TypeVar
 
 from runners import Remat, card_name
+
+
+def parser_of_parts(description: str | None, parts: Collection[str], out: Path) -> argparse.ArgumentParser:
+    """The flags of the benchmarks that run published_step.py."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--tiny", action="store_true", help="shrink the large models, to try the benchmark itself")
+    parser.add_argument("--timeout", type=float, default=600, metavar="SECONDS", help="a longer PyTorch run is killed")
+    parser.add_argument("--out", type=Path, default=out, help="for results.md and any charts")
+    return parser
 
 
 class Results:
