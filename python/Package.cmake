@@ -2,6 +2,8 @@
 set(REMAT_WITH_CUDA OFF)  # of the native back end
 set(REMAT_INSTALL OFF)  # of the C++ libraries
 string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+# pip's folder has a new name in each build. In __FILE__ it would get into the package, and defeat a compiler's cache.
+add_compile_options(-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 if(NOT CMAKE_AR)  # conda's compiler comes with no plain ar
