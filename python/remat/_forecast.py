@@ -38,7 +38,10 @@ class Forecast:
 
     def slowdown(self, budget: Size, *, host: HostSize = None) -> float | None:
         """None if the step does not fit."""
-        room = (bytes_in(budget) or self.peak_bytes) - self._outside_bytes
+        return self._slowdown(bytes_in(budget) or self.peak_bytes, host)
+
+    def _slowdown(self, budget_bytes: int, host: HostSize) -> float | None:
+        room = budget_bytes - self._outside_bytes
         return self._with(host).slowdown(room) if room > 0 else None
 
     def _budgets(self, smallest: int, smallest_with_host: int) -> list[int]:
@@ -62,7 +65,7 @@ class Forecast:
             f"{'budget':>12}{'slowdown':>15}{'with the host':>15}",
         ]
         for budget in self._budgets(smallest, smallest_with_host):
-            slowdowns = self.slowdown(budget) if budget >= smallest else None, self.slowdown(budget, host=host)
+            slowdowns = self._slowdown(budget, None) if budget >= smallest else None, self._slowdown(budget, host)
             cells = ("does not fit" if each is None else f"{each:.2f}" for each in slowdowns)
             lines.append(f"{size(budget):>12}" + "".join(f"{cell:>15}" for cell in cells))
         return "\n".join(lines)

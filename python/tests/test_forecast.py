@@ -29,6 +29,51 @@ TRAINING = """
 """
 
 
+LOOPS = """
+    import dataclasses, sys, threading, torch
+    def mlp(depth):
+        layers = (torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()) for _ in range(depth))
+        return torch.nn.Sequential(*layers)
+    model = mlp(8)
+    def backward(module):
+        module(torch.randn(4096, 64)).square().mean().backward()
+    def plain(steps=100, kind=torch.optim.Adam):
+        optimizer = kind(model.parameters())
+        for _ in range(steps):
+            backward(model), optimizer.step(), optimizer.zero_grad()
+    def every_fifth_step():
+        critic = mlp(1)
+        often, seldom = (torch.optim.Adam(each.parameters()) for each in (critic, model))
+        for step in range(100):
+            backward(critic), often.step(), often.zero_grad()
+            if step % 5 == 4:
+                backward(model), seldom.step(), seldom.zero_grad()
+    def beside_an_idle_optimizer():
+        idle = torch.optim.SGD(mlp(1).parameters())
+        plain()
+    def after_another_optimizer():
+        earlier = torch.optim.SGD(mlp(1).parameters())
+        earlier.step()
+        plain(steps=4)
+        sys.exit()
+    def within_backward():
+        optimizers = {each: torch.optim.Adam([each]) for each in model.parameters()}
+        def update(parameter):
+            optimizers[parameter].step(), optimizers[parameter].zero_grad()
+        for each in optimizers:
+            each.register_post_accumulate_grad_hook(update)
+        for _ in range(100):
+            backward(model)
+    def in_a_thread():
+        thread = threading.Thread(target=plain)
+        thread.start(), thread.join()
+    def unhashable():
+        plain(kind=dataclasses.dataclass(type("Adam", (torch.optim.Adam,), {}), init=False))
+    globals()[sys.argv[1]]()
+    print("finished")
+"""
+
+
 def ops_in(trace):
     return [event["name"] for event in map(json.loads, trace.read_text().splitlines()) if event.get("event") == "op"]
 
@@ -68,6 +113,32 @@ def test_the_forecast_stops_the_program_and_leaves_its_files_whole(tmp_path):
     assert 16 < float(re.search(r"peaks at ([\d.]+) MiB", finished.stdout)[1]) < 24
     slowdowns = [float(each) for each in re.findall(r"(?m)^ +[\d.]+ MiB +([\d.]+)", finished.stdout)]
     assert len(slowdowns) >= 4 and slowdowns[0] == 1 < slowdowns[-1]
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "every_fifth_step",
+        "beside_an_idle_optimizer",
+        "after_another_optimizer",
+        "within_backward",
+        "in_a_thread",
+        "unhashable",
+    ],
+)
+def test_the_forecast_covers_a_whole_step_of_any_loop(tmp_path, loop):
+    finished = run_python(tmp_path, LOOPS, *ON_THE_CPU, "--forecast", after=[loop])
+    assert (finished.returncode, finished.stderr) == (0, "")
+    assert "finished" not in finished.stdout
+    # Each of the 8 layers keeps 2 MiB for the backward pass, whose largest op needs 3.
+    assert 16 < float(re.search(r"peaks at ([\d.]+) MiB", finished.stdout)[1]) < 24
+    assert 3 < float(re.search(r"smallest budget is ([\d.]+) MiB", finished.stdout)[1]) < 5
+
+
+def test_a_step_of_a_few_bytes_has_a_forecast():
+    with remat.budget("1MiB", device="cpu"), remat.profile() as profile:
+        torch.ones(3).sin()
+    assert "One step peaks at" in str(profile.forecast)
 
 
 @pytest.mark.parametrize("steps", [1, 2, 5])

@@ -12,7 +12,7 @@ from types import FunctionType
 from typing import Any
 
 import remat
-from remat import _budget, _checkpointing, _fusion, _progress
+from remat import _budget, _checkpointing, _fusion, _progress, _steps
 from remat._launcher import settings
 from remat._launcher.recording import StepRecording, is_first_rank
 from remat._launcher.settings import Settings
@@ -56,6 +56,7 @@ def _start(given: Settings, device: str | None) -> None:
     _settings, _started_process = given, os.getpid()
     _recordings.append(StepRecording(given))
     if given.forecasts or given.prints_stats or given.report or given.trace:
+        _steps.await_new_optimizers()
         _budget.choose_for(device, _recordings[-1].start)
     _install()
 

@@ -1,8 +1,10 @@
 """Records one step of an unmodified program, for --forecast, --stats, --report and --trace."""
 
 import contextlib
+import ctypes
 import os
 import sys
+import threading
 import time
 
 import torch
@@ -21,6 +23,15 @@ def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def _stop_program() -> None:
+    """It unwinds, so the program's files are closed whole. A backward pass hands the exception to its caller."""
+    main = threading.main_thread()
+    if threading.current_thread() is not main and not _steps.is_in_backward():
+        # Or else the main thread would go on as if training had finished, and perhaps save the model.
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(main.ident or 0), ctypes.py_object(SystemExit))
+    sys.exit(0)
+
+
 class StepRecording:
     """Each step up to the last replaces the one before, since the program may end at any of them."""
 
@@ -30,6 +41,7 @@ class StepRecording:
         self._started_at = time.time()
         self._device: str | None = None
         self._steps = 0
+        self._updates_in_profile = 0
         self._running: tuple[contextlib.ExitStack, remat.Profile] | None = None
         self.profile: remat.Profile | None = None
 
@@ -52,7 +64,7 @@ class StepRecording:
         running, self._running = self._running, None
         if running is not None and is_kept:
             running[0].close()
-            self.profile = running[1]
+            self.profile, self._updates_in_profile = running[1], _steps.current.updates.total()
         elif running is not None:
             running[0].__exit__(GeneratorExit, GeneratorExit(), None)  # which writes no trace
 
@@ -65,7 +77,7 @@ class StepRecording:
             return self._begin()
         self._save_report()
         if self._given.forecasts:
-            sys.exit(0)  # It unwinds, so the program's files are closed whole.
+            _stop_program()
 
     def _save_report(self) -> None:
         if self._given.report and self.profile is not None and is_first_rank():
@@ -80,6 +92,8 @@ class StepRecording:
         if self._steps == _LAST_STEP:
             return
         has_run = self._device is not None and bool(remat.stats(self._device).ops)
-        self._end(is_kept=self._steps == 0 and has_run and not self._has_been_written())
+        # The last step may still await an idle optimizer.
+        is_fuller = self._steps == 0 or _steps.current.updates.total() > self._updates_in_profile
+        self._end(is_kept=is_fuller and has_run and not self._has_been_written())
         self._steps = _LAST_STEP
         self._save_report()
