@@ -26,6 +26,12 @@ def not_a_frame_to_compile(function: Function) -> Function:
     return function
 
 
+def see_compiled_optimizers() -> None:
+    """Runs their hooks, ours among them, outside the graph. That may change the bits of a program's own hooks."""
+    # Every optimizer's wrapper shares this code. PyTorch's steps break the graph, so Dynamo would start anew there.
+    not_a_frame_to_compile(torch.optim.Optimizer.profile_hook_step(lambda: None))
+
+
 @contextlib.contextmanager
 def noting_shapes() -> Iterator[None]:
     global _running_profiles

@@ -30,7 +30,7 @@ TRAINING = """
 
 
 LOOPS = """
-    import dataclasses, sys, threading, torch
+    import dataclasses, logging, sys, threading, torch
     def mlp(depth):
         layers = (torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()) for _ in range(depth))
         return torch.nn.Sequential(*layers)
@@ -67,6 +67,12 @@ LOOPS = """
     def in_a_thread():
         thread = threading.Thread(target=plain)
         thread.start(), thread.join()
+    def compiled():
+        torch._logging.set_logs(dynamo=logging.ERROR)  # It warns of any optimizer, with remat or without.
+        optimizer = torch.optim.Adam(model.parameters())
+        update = torch.compile(lambda: optimizer.step(), backend="eager")
+        for _ in range(100):
+            backward(model), update(), optimizer.zero_grad()
     def unhashable():
         plain(kind=dataclasses.dataclass(type("Adam", (torch.optim.Adam,), {}), init=False))
     globals()[sys.argv[1]]()
@@ -123,6 +129,7 @@ def test_the_forecast_stops_the_program_and_leaves_its_files_whole(tmp_path):
         "after_another_optimizer",
         "within_backward",
         "in_a_thread",
+        "compiled",
         "unhashable",
     ],
 )
