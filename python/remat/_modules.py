@@ -26,12 +26,6 @@ def not_a_frame_to_compile(function: Function) -> Function:
     return function
 
 
-def see_compiled_optimizers() -> None:
-    """Runs their hooks, ours among them, outside the graph. That may change the bits of a program's own hooks."""
-    # Every optimizer's wrapper shares this code. PyTorch's steps break the graph, so Dynamo would start anew there.
-    not_a_frame_to_compile(torch.optim.Optimizer.profile_hook_step(lambda: None))
-
-
 @contextlib.contextmanager
 def noting_shapes() -> Iterator[None]:
     global _running_profiles
@@ -48,6 +42,17 @@ def _note_shapes(inputs: object, outputs: object) -> None:
     )
 
 
+def _note_update(optimizer: torch.optim.Optimizer) -> None:
+    _C.leave_optimizer(dict(optimizer.state))
+    _steps.note_update(optimizer)
+
+
+def _note_compiled_updates() -> None:
+    """At the first eager call after them: usually `zero_grad`, or else the model's."""
+    for optimizer in _steps.take_compiled_updates():
+        _note_update(optimizer)
+
+
 def install() -> None:
     # Global module hooks would do this too, but torch.compile would trace them and warn of them.
     original = torch.nn.Module.__call__
@@ -56,6 +61,8 @@ def install() -> None:
     is_tracing = torch.compiler.is_dynamo_compiling
     note_shapes = torch.compiler.disable(_note_shapes)
     after_inference = torch.compiler.disable(watcher.after_inference)
+    note_update, note_new = torch.compiler.disable(_note_update), torch.compiler.disable(_steps.note_new)
+    compiled_updates, note_compiled_updates = _steps.compiled_updates, torch.compiler.disable(_note_compiled_updates)
 
     # PyTorch's profiler looks in this function's frames for a variable called `self`.
     @functools.wraps(original)
@@ -63,6 +70,8 @@ def install() -> None:
     def call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
             return original(self, *args, **kwargs)
+        if compiled_updates:
+            note_compiled_updates()
         # Python looks for Ctrl-C after each call, which here would skip leave(). It does not after unpacking.
         (outer,) = map(enter, (self,))
         try:
@@ -84,13 +93,21 @@ def install() -> None:
         if not is_tracing():
             _C.enter_optimizer()
 
-    note_update = torch.compiler.disable(_steps.note_update)
-
     @not_a_frame_to_compile
     def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if not is_tracing():
-            _C.leave_optimizer(dict(optimizer.state))
+        if is_tracing():
+            _steps.mark_compiled_update(optimizer)
+        else:
             note_update(optimizer)
+
+    initialize = torch.optim.Optimizer.__init__
+
+    @functools.wraps(initialize)
+    @not_a_frame_to_compile
+    def initialize_and_note(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+        initialize(self, *args, **kwargs)
+        if not is_tracing():
+            note_new(self)
 
     # No hook follows a step that raises. But each runs within a range for the profiler, which always ends.
     end_range = torch.autograd.profiler.record_function.__exit__
@@ -100,9 +117,13 @@ def install() -> None:
     def end_range_and_step(self: Any, kind: type[BaseException] | None, *rest: Any) -> Any:
         if kind is not None and self.name.startswith("Optimizer.step#"):
             _C.leave_optimizer({})
-        return end_range(self, kind, *rest)
+        result = end_range(self, kind, *rest)
+        if kind is None and not is_tracing() and compiled_updates:
+            note_compiled_updates()
+        return result
 
     torch.nn.Module.__call__ = call
+    torch.optim.Optimizer.__init__ = initialize_and_note
     torch.autograd.profiler.record_function.__exit__ = end_range_and_step
     register_optimizer_step_pre_hook(before_step)
     register_optimizer_step_post_hook(after_step)

@@ -1,10 +1,8 @@
 """Finds the ends of a program's training steps: a step is over once each of its optimizers has updated."""
 
-import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -25,7 +23,14 @@ class Step:
         self.last_backward = _NO_BACKWARD
 
 
+class _Marks:
+    """It has an attribute for each optimizer whose compiled update has yet to be noted."""
+
+
 current = Step()
+_marks = _Marks()
+compiled_updates = vars(_marks)
+_optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.WeakValueDictionary()
 _last_optimizer: weakref.ref[torch.optim.Optimizer] | None = None
 
 
@@ -37,17 +42,19 @@ def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != _NO_BACKWARD)
 
 
-@functools.cache
-def await_new_optimizers() -> None:
-    """Without this, an optimizer counts only from its first update."""
-    original = torch.optim.Optimizer.__init__
+def note_new(optimizer: torch.optim.Optimizer) -> None:
+    """An optimizer that is older than the budget counts only from its first update, and never if that is compiled."""
+    current.awaited[id(optimizer)] = _optimizers[id(optimizer)] = optimizer
 
-    @functools.wraps(original)
-    def initialize(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        current.awaited[id(self)] = self
 
-    torch.optim.Optimizer.__init__ = initialize
+def mark_compiled_update(optimizer: torch.optim.Optimizer) -> None:
+    """Dynamo traces this. A call would break the graph, but it repeats a store after each run, with no new guard."""
+    setattr(_marks, str(id(optimizer)), True)
+
+
+def take_compiled_updates() -> list[torch.optim.Optimizer]:
+    keys = [int(key) for key in list(compiled_updates) if compiled_updates.pop(key, False)]
+    return [optimizer for optimizer in map(_optimizers.get, keys) if optimizer is not None]
 
 
 def _end_step() -> None:

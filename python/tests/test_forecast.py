@@ -67,12 +67,23 @@ LOOPS = """
     def in_a_thread():
         thread = threading.Thread(target=plain)
         thread.start(), thread.join()
-    def compiled():
+    def compiled(kind=torch.optim.Adam, steps=100, **options):
         torch._logging.set_logs(dynamo=logging.ERROR)  # It warns of any optimizer, with remat or without.
-        optimizer = torch.optim.Adam(model.parameters())
-        update = torch.compile(lambda: optimizer.step(), backend="eager")
-        for _ in range(100):
+        torch._dynamo.config.error_on_recompile = True
+        optimizer = kind(model.parameters())
+        update = torch.compile(lambda: optimizer.step(), backend="eager", **options)
+        for _ in range(steps):
             backward(model), update(), optimizer.zero_grad()
+    def compiled_as_one_graph(steps=100):
+        class Descent(torch.optim.Optimizer):
+            def __init__(self, parameters):
+                super().__init__(parameters, {})
+            def step(self):
+                for each in self.param_groups[0]["params"]:
+                    each.detach().sub_(each.grad)
+            def zero_grad(self):
+                model.zero_grad()
+        compiled(Descent, steps, fullgraph=True)
     def unhashable():
         plain(kind=dataclasses.dataclass(type("Adam", (torch.optim.Adam,), {}), init=False))
     globals()[sys.argv[1]]()
@@ -130,6 +141,7 @@ def test_the_forecast_stops_the_program_and_leaves_its_files_whole(tmp_path):
         "within_backward",
         "in_a_thread",
         "compiled",
+        "compiled_as_one_graph",
         "unhashable",
     ],
 )
@@ -140,6 +152,14 @@ def test_the_forecast_covers_a_whole_step_of_any_loop(tmp_path, loop):
     # Each of the 8 layers keeps 2 MiB for the backward pass, whose largest op needs 3.
     assert 16 < float(re.search(r"peaks at ([\d.]+) MiB", finished.stdout)[1]) < 24
     assert 3 < float(re.search(r"smallest budget is ([\d.]+) MiB", finished.stdout)[1]) < 5
+
+
+@pytest.mark.parametrize("loop", ["compiled", "compiled_as_one_graph"])
+def test_a_trace_holds_one_step_of_a_compiled_optimizer(tmp_path, loop):
+    trace = tmp_path / "step.jsonl"
+    finished = run_python(tmp_path, LOOPS.replace("=100", "=5"), *ON_THE_CPU, "--trace", trace, after=[loop])
+    assert (finished.returncode, finished.stdout) == (0, "finished\n"), finished.stderr
+    assert ops_in(trace).count("gelu") == 8
 
 
 def test_a_step_of_a_few_bytes_has_a_forecast():

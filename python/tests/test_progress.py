@@ -41,8 +41,10 @@ CHECKPOINTED = """
 """
 
 
-def test_each_line_comes_once(tmp_path):
-    lines = run_python(tmp_path, TRAINING, *ON_THE_CPU, "--budget", "12MiB").stderr.splitlines()
+@pytest.mark.parametrize("update", ["optimizer.step()", "torch.compile(optimizer.step, backend='eager')()"])
+def test_each_line_comes_once(tmp_path, update):
+    source = TRAINING.replace("optimizer.step()", update)
+    lines = run_python(tmp_path, source, *ON_THE_CPU, "--budget", "12MiB").stderr.splitlines()
     assert lines[0] == "remat: cpu has a budget of 12.00 MiB, and no host budget"
     assert [sum(words in line for line in lines) for words in ("eviction has begun", "plan has taken over")] == [1, 1]
 

@@ -12,7 +12,7 @@ from types import FunctionType
 from typing import Any
 
 import remat
-from remat import _budget, _checkpointing, _fusion, _modules, _progress, _steps
+from remat import _budget, _checkpointing, _fusion, _progress
 from remat._launcher import settings
 from remat._launcher.recording import StepRecording, is_first_rank
 from remat._launcher.settings import Settings
@@ -55,10 +55,7 @@ def _start(given: Settings, device: str | None) -> None:
         remat.set_budget(given.budget_bytes, host=given.host_budget, device=device)
     _settings, _started_process = given, os.getpid()
     _recordings.append(StepRecording(given))
-    if given.forecasts:
-        _modules.see_compiled_optimizers()
     if given.forecasts or given.prints_stats or given.report or given.trace:
-        _steps.await_new_optimizers()
         _budget.choose_for(device, _recordings[-1].start)
     _install()
 
