@@ -28,7 +28,7 @@ remat_add_library(engine HEADER traces.h LAYERS ${engine_layers})
 remat_add_layer(spec FOLDER spec USES base
   SOURCES dims.cc dtype.cc spec.cc)
 remat_add_layer(fusion FOLDER fusion USES account parts spec
-  SOURCES chain.cc chain_builder.cc fuser.cc projection.cc sweep.cc)
+  SOURCES chain.cc chain_builder.cc fused_part.cc fuser.cc projection.cc sweep.cc)
 remat_add_layer(codegen FOLDER codegen USES device fusion
   SOURCES kernel_plan.cc kernel_store.cc source.cc
   CUDA_SOURCES codegen/compiler.cc codegen/cuda_chain.cc)

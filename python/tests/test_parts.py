@@ -32,7 +32,7 @@ def in_parts(stats):
     return {op.name.removesuffix(" in parts") for op in stats.ops if op.name.endswith(" in parts") and op.runs > 0}
 
 
-def check(program, device, room=None, host=None):
+def check(program, device, room=None, host=None, fuses_on_cpu=False):
     """The program takes a Scale, whose logits in float32 are twice the room. Returns the ops that ran in parts."""
     scale = Scale(device)
 
@@ -43,6 +43,8 @@ def check(program, device, room=None, host=None):
     expected = run()
     budget = bytes_before_any_tensor(device) + int((room or 1) * scale.room)
     with remat.budget(budget, host=host and host * scale.room, device=device):
+        if fuses_on_cpu:
+            remat._C.fuse_from(device, 4096)
         actual = run()
         stats = remat.stats(device)
     assert_identical(actual, expected)
@@ -192,6 +194,44 @@ def test_a_wide_mlp(device):
         return outputs, inputs.grad
 
     assert {"addmm", "mm"} <= check(program, device, room=1.5)
+
+
+def adapted_mlp(scale):
+    """As peft computes it under autocast: each adapter's input is cast to float32 and back."""
+    sizes = [(WIDTH, scale.classes // 2)] * 2 + [(scale.classes // 2, WIDTH)]
+    layers = [[scale.normal(*shape).mul(0.1).bfloat16() for shape in ((a, b), (a, 4), (4, b))] for a, b in sizes]
+
+    def layer(index, x):
+        weight, down, up = layers[index]
+        return x @ weight + x.float().bfloat16() @ down @ up * 0.5
+
+    inputs = scale.normal(scale.rows, WIDTH).bfloat16().requires_grad_()
+    hidden = -layer(0, inputs) * layer(1, inputs)
+    hidden *= scale.normal(scale.classes // 2).bfloat16()
+    outputs = layer(2, hidden)
+    outputs.float().square().sum().backward()
+    return outputs, inputs.grad
+
+
+@pytest.mark.parametrize("host", [None, 4])
+def test_elementwise_ops_are_fused_within_parts(device, host):
+    assert "mm" in check(adapted_mlp, device, host=host, fuses_on_cpu=True)
+
+
+def test_a_fused_part_runs_none_of_pytorchs_casts(device):
+    scale = Scale(device)
+    left, right = scale.normal(scale.rows, WIDTH), scale.normal(WIDTH, scale.classes)
+
+    def casts(least_elements):
+        remat._C.fuse_from(device, least_elements)
+        logits = (left.clone() @ right.clone()).bfloat16().float().half().float()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+            logits.amax(1)
+        events = profile.profiler.kineto_results.events()
+        return sum(event.name() == "aten::copy_" and "c10::Half" in event.dtypes() for event in events)
+
+    with remat.budget(bytes_before_any_tensor(device) + scale.room, device=device):
+        assert casts(4096) == 0 < casts(None)
 
 
 def test_a_contrastive_loss(device):

@@ -8,6 +8,7 @@ namespace remat::internal {
 namespace {
 
 bool can_inline(const Term& term, const Spec& view) {
+  if (view.dtype != term.spec.dtype) return false;
   if (term.is_constant()) return true;
   // Each repeat of a broadcast element would be computed again.
   if (term.is_patchwork() || view.is_broadcast()) return false;
@@ -16,7 +17,7 @@ bool can_inline(const Term& term, const Spec& view) {
 
 }  // namespace
 
-bool ChainBuilder::add(Term& term) {
+void ChainBuilder::begin_output(Term& term) {
   for (PassFacts& facts : facts_) facts.kept_steps = facts.values.size();
   kept_loads_ = loads_.size();
   inlined_before_ = inlines_;
@@ -24,13 +25,24 @@ bool ChainBuilder::add(Term& term) {
   place_to_cut_ = nullptr;
   outputs_.push_back(&term);
   chain_.outputs.push_back(term.spec);
-  if (!term.is_patchwork()) return store(term, term.spec) && shares_work_;
+}
+
+bool ChainBuilder::add(Term& term) {
+  begin_output(term);
+  const auto term_of = [](Value& value) { return Term::of(value); };
+  if (!term.is_patchwork()) return store(term, term.spec, term.spec, term_of) && shares_work_;
   // The ground's pass must come before those of the patches.
   if (term.has_ground() && outputs_.size() > 1) return false;
   for (size_t patch = 0; patch < term.operand_count(); ++patch) {
-    if (!store(*Term::of(*term.source(patch)), term.view(patch))) return false;
+    Term& source = *Term::of(*term.source(patch));
+    if (!store(source, source.spec, term.view(patch), term_of)) return false;
   }
   return shares_work_;
+}
+
+bool ChainBuilder::add_view(Term& term, const Spec& view, TermOf term_of) {
+  begin_output(term);
+  return store(term, view, view, term_of);
 }
 
 void ChainBuilder::take_back() {
@@ -66,7 +78,7 @@ size_t ChainBuilder::evictable_bytes() const {
   return bytes;
 }
 
-bool ChainBuilder::store(Term& term, const Spec& place) {
+bool ChainBuilder::store(Term& term, const Spec& view, const Spec& place, TermOf term_of) {
   const auto runs_alike = [&](const Chain::Pass& pass) {
     const Spec& other = pass.stores[0].spec;
     return other.sizes == place.sizes && memory_order(other) == memory_order(place);
@@ -76,7 +88,7 @@ bool ChainBuilder::store(Term& term, const Spec& place) {
     chain_.passes.emplace_back();
     facts_.emplace_back();
   }
-  const std::optional<int> step = emit(*term.value, term.spec, true);
+  const std::optional<int> step = emit(*term.value, view, true, term_of);
   if (!step) return false;
   Chain::Pass& pass = chain_.passes[pass_];
   pass.stores.push_back({*step, outputs_.size() - 1, place});
@@ -85,18 +97,19 @@ bool ChainBuilder::store(Term& term, const Spec& place) {
 
 // Returns the step that gives the value's elements at `view`. The view is passed down to the loads, so that a slice or
 // a transpose of a term costs nothing.
-std::optional<int> ChainBuilder::emit(Value& value, const Spec& view, bool is_stored) {
+std::optional<int> ChainBuilder::emit(Value& value, const Spec& view, bool is_stored, TermOf term_of) {
   const PassFacts& facts = facts_[pass_];
   for (size_t step = 0; step < facts.values.size(); ++step) {
     if (facts.values[step] != &value || chain_.passes[pass_].steps[step].spec != view) continue;
     shares_work_ = shares_work_ || step < facts.kept_steps;
     return static_cast<int>(step);
   }
-  if (!value.is_deferred) {
+  Term* const found = value.is_deferred ? term_of(value) : nullptr;
+  if (found == nullptr) {
     loads_.push_back({&value, view});
     return append(value, {nullptr, view, {static_cast<int>(loads_.size()) - 1}});
   }
-  Term& term = *Term::of(value);
+  Term& term = *found;
   const auto refuse = [&] {
     place_to_cut_ = &term;
     return std::nullopt;
@@ -110,7 +123,7 @@ std::optional<int> ChainBuilder::emit(Value& value, const Spec& view, bool is_st
       if (operand == nullptr || operand->is_deferred != deferred) continue;
       const std::optional<Spec> seen = project(view, term.spec, term.view(i));
       if (!seen) return refuse();
-      const std::optional<int> source = emit(*operand, *seen, false);
+      const std::optional<int> source = emit(*operand, *seen, false, term_of);
       if (!source) return std::nullopt;
       step.operands[i] = *source;
     }

@@ -3,14 +3,21 @@
 #include <remat/runtime/fusion/chain.h>
 #include <remat/runtime/fusion/term.h>
 
+#include <absl/functional/function_ref.h>
+
 namespace remat::internal {
 
 // Gathers terms, with the terms behind them, into one chain.
 class ChainBuilder {
  public:
+  // Null for a deferred value that the chain should load.
+  using TermOf = absl::FunctionRef<Term*(Value&)>;
+
   // False if the term shares no work with those already here, or cannot be made by this chain. The builder must then be
   // given take_back() before anything else.
   bool add(Term& term);
+  // For an empty builder. The chain stores only that view of the term.
+  bool add_view(Term& term, const Spec& view, TermOf term_of);
   // Undoes the last add().
   void take_back();
   // A term that the last add() put inside the chain, or failed to. With that one written first, the chain is shorter.
@@ -37,8 +44,9 @@ class ChainBuilder {
     size_t kept_steps = 0;                         // by take_back()
   };
 
-  bool store(Term& term, const Spec& place);
-  std::optional<int> emit(Value& value, const Spec& view, bool is_stored);
+  void begin_output(Term& term);
+  bool store(Term& term, const Spec& view, const Spec& place, TermOf term_of);
+  std::optional<int> emit(Value& value, const Spec& view, bool is_stored, TermOf term_of);
   std::optional<int> append(const Value& value, Chain::Step step);
 
   Chain chain_;

@@ -218,7 +218,7 @@ bool Fuser::chain_is_affordable() {
   return bytes <= engine_.arena().capacity();
 }
 
-// Were the chain's tensors too large, its ops would go in parts, unfused.
+// Were the chain's tensors too large, its ops would go in parts.
 CallParts Fuser::parts_for_trace(const Chain& chain, size_t input_count) const {
   const auto depends_on_place = [](const Chain::Step& step) {
     return step.op != nullptr && step.op->depends_on_place();

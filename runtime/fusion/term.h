@@ -23,6 +23,8 @@ class Term final : public Task {
     Spec spec{};
   };
   using Operands = absl::InlinedVector<Operand, 3>;
+  using Positions = absl::InlinedVector<int, 3>;
+  static constexpr int kLeftOut = -1;
 
   // Null for a value that has been written, or is computed in parts.
   static Term* of(const Value& value) { return value.is_deferred ? of(*value.producer) : nullptr; }
@@ -39,6 +41,9 @@ class Term final : public Task {
       if (const Term* source = of(*operand.value)) depth = std::max(depth, source->depth + 1);
     }
   }
+  // For a recipe whose inputs are not the operands in order. `positions` says which input each operand is.
+  Term(const Spec& own_spec, ElementwisePtr own_op, Specs input_specs, Positions positions)
+      : spec(own_spec), op(std::move(own_op)), positions_(std::move(positions)), input_specs_(std::move(input_specs)) {}
   void run(const Placement& /*placement*/) override {}
 
   size_t operand_count() const { return positions_.size(); }
@@ -64,10 +69,8 @@ class Term final : public Task {
   uint64_t visit = 0;  // the last that passed through it
 
  private:
-  static constexpr int kLeftOut = -1;
-
-  absl::InlinedVector<int, 3> positions_;  // by operand, among the recipe's inputs
-  absl::InlinedVector<Spec, 2> input_specs_;
+  Positions positions_;  // by operand, among the recipe's inputs
+  Specs input_specs_;
 };
 
 // Names a value that may be written or cease to exist meanwhile. Its memory stays, and goes to another (slots.h).

@@ -18,6 +18,8 @@ using Place = Program::Place;
 using Instruction = Program::Instruction;
 
 constexpr size_t kMostInstructions = size_t{1} << 18U;
+// A fused kernel needs all of its deferred operands at once. They may take the room of this many parts.
+constexpr size_t kMostLoadedParts = 4;
 
 // Where some of a storage's elements are: element e is number e - first there.
 struct Source {
@@ -45,14 +47,15 @@ class ProgramBuilder {
     const Split& split = op.split;
     for (const Value* value : keeps ? values : std::span<Value* const>())
       program_.results.push_back(result_index(*value));
-    const bool has_parts = !op.is_blank && (!split.written || !keeps);
+    const bool has_parts = !op.is_blank && (!split.written || !keeps || op.fuses());
     for (size_t part = 0; has_parts && part < split.part_count(); ++part) {
       const Sources results = run_part(*values[0], program_.root, part, keeps ? values : std::span<Value* const>());
       for (size_t output = 0; keeps && output < values.size(); ++output) {
         const size_t result = program_.results[output];
         if (results[result].kind == Place::Kind::kOutput) continue;
         const View view = split.part_of(split.operand_count + result, part);
-        copy({Place::Kind::kBuffer, results[result].index, view.packed()}, {Place::Kind::kOutput, output, view},
+        const Place packed{Place::Kind::kBuffer, results[result].index, view.packed()};
+        copy(split.written ? results[result].at(view) : packed, {Place::Kind::kOutput, output, view},
              split.tensors[split.operand_count + result].item_bytes);
       }
     }
@@ -187,9 +190,47 @@ class ProgramBuilder {
     return true;
   }
 
+  // Computes a view of an elementwise result straight into a place with the same sizes.
+  bool try_to_fuse(Value& value, View view, Place to, size_t item_bytes) {
+    if (!is_fused(value)) return false;
+    for (size_t dim = 0; dim < view.sizes.size(); ++dim) {
+      if (to.view.strides[dim] == 0) view.sizes[dim] = to.view.sizes[dim] = 1;
+    }
+    const size_t most_bytes =
+        kMostLoadedParts * std::max(DeferredTask::op_of(value)->split.part_bytes(), across_bytes_);
+    // Unless they can go across, loads of columns would each sweep, where the op's own parts sweep once for all.
+    const auto may_load = [&](std::span<const FusedPart::Load> loads) {
+      size_t bytes = 0;
+      for (const auto& [source, seen, size] : loads) {
+        if (!source->is_deferred) continue;
+        if (seen.is_sparse() && across_bytes_ == 0) return false;
+        bytes += size * static_cast<size_t>(seen.is_sparse() ? seen.count() : seen.span().size());
+      }
+      return bytes <= most_bytes;
+    };
+    Instruction run{.kind = Instruction::Kind::kFused,
+                    .item_bytes = item_bytes,
+                    .fused = DeferredTask::op_of(value)->fuse(value, view, may_load),
+                    .to = {std::move(to)}};
+    if (run.fused == nullptr) return false;
+    size_t moved_bytes = static_cast<size_t>(view.count()) * item_bytes;
+    largest_part_bytes_ = std::max(largest_part_bytes_, moved_bytes);
+    for (const auto& [source, seen, size] : run.fused->loads) {
+      const size_t bytes = static_cast<size_t>(seen.count()) * size;
+      if (source->is_deferred) largest_part_bytes_ = std::max(largest_part_bytes_, bytes);
+      run.from.push_back(source->is_deferred && seen.is_sparse() ? pack(*source, seen, size)
+                                                                 : read(*source, seen, size, false));
+      moved_bytes += bytes;
+    }
+    program_.cost_ns += move_cost_ns(moved_bytes / 2);
+    program_.signature = mix(mix(program_.signature, run.fused->signature), moved_bytes);
+    add(std::move(run));
+    return true;
+  }
+
   // Copies a view of the value to a place with the same sizes.
   void gather(Value& value, const View& view, const Place& to, size_t item_bytes) {
-    if (try_to_gather_across(value, view, to, item_bytes)) return;
+    if (try_to_fuse(value, view, to, item_bytes) || try_to_gather_across(value, view, to, item_bytes)) return;
     const auto wants = [&](Range range) {
       bool is_wanted = false;
       visit_pieces(view, to.view, range, [&](const View& /*from*/, const View& /*to*/) { is_wanted = true; });
@@ -217,6 +258,25 @@ class ProgramBuilder {
     return whole.value();
   }
 
+  // A view with its own strides.
+  Place read(Value& value, const View& view, size_t item_bytes, bool minds_alignment) {
+    if (is_fused(value) && !view.overlaps_itself()) {
+      const auto known = last_fused_.find(&value);
+      if (known != last_fused_.end() && known->second.first == view) return known->second.second;
+      const Place place = allocate_for(view.span(), item_bytes).at(view);
+      if (try_to_fuse(value, view, place, item_bytes)) return (last_fused_[&value] = {view, place}).second;
+    }
+    return fetch(value, view.span(), item_bytes, minds_alignment).at(view);
+  }
+
+  Place pack(Value& value, const View& view, size_t item_bytes) {
+    Place packed = allocate(view.packed(), item_bytes);
+    gather(value, view, packed, item_bytes);
+    return packed;
+  }
+
+  static bool is_fused(const Value& value) { return value.is_deferred && DeferredTask::op_of(value)->fuses(); }
+
   static Value& operand_value(const Value& result, size_t operand) {
     return *result.producer->inputs[DeferredTask::op_of(result)->inputs[operand]].value;
   }
@@ -232,10 +292,9 @@ class ProgramBuilder {
       if (!op.overwrites || !view.is_dense()) gather(value, span, fresh.at(span), tensor.item_bytes);
       return fresh.at(view);
     }
-    if (!tensor.is_packed) return fetch(value, view.span(), tensor.item_bytes, op.minds_alignment).at(view);
-    Place packed = allocate(view.packed(), tensor.item_bytes);
-    if (operand != op.split.written || !op.overwrites) gather(value, view, packed, tensor.item_bytes);
-    return packed;
+    if (!tensor.is_packed) return read(value, view, tensor.item_bytes, op.minds_alignment);
+    if (operand == op.split.written && op.overwrites) return allocate(view.packed(), tensor.item_bytes);
+    return pack(value, view, tensor.item_bytes);
   }
 
   // Straight in an output, if a kernel could not tell that from a buffer.
@@ -250,29 +309,43 @@ class ProgramBuilder {
     return {Place::Kind::kOutput, static_cast<size_t>(output - outputs.begin()), packed.shifted(view.offset)};
   }
 
-  Sources run_part(const Value& result, const OpPointer& op, size_t part, std::span<Value* const> outputs = {}) {
-    const Split& split = op->split;
+  Sources run_fused(Value& result, const SplitOp& op, size_t part, bool is_output) {
+    const View view = op.split.part_of(op.split.operand_count, part);
+    const size_t item_bytes = op.split.tensors.back().item_bytes;
+    const Place to = is_output ? Place{Place::Kind::kOutput, 0, view} : allocate(view.packed(), item_bytes);
+    if (!try_to_fuse(result, view, to, item_bytes)) return {};
+    return {{to.kind, to.index, view.offset - to.view.offset}};
+  }
+
+  Sources run_kernel(const Value& result, const SplitOp& op, size_t part, std::span<Value* const> outputs) {
+    const Split& split = op.split;
+    Instruction run{.kind = Instruction::Kind::kRun, .op = &op, .part = part};
+    for (size_t operand = 0; operand < split.operand_count; ++operand)
+      run.from.push_back(operand_place(result, op, operand, part));
+    Sources results;
+    for (size_t tensor = split.operand_count; tensor < split.tensors.size(); ++tensor) {
+      const View view = split.part_of(tensor, part);
+      const Place& place =
+          split.written ? run.from[*split.written] : run.to.emplace_back(result_place(op, tensor, view, outputs));
+      results.push_back({place.kind, place.index, view.offset - place.view.offset});
+    }
+    add(std::move(run));
+    program_.cost_ns += op.cost_ns / static_cast<double>(split.part_count());
+    program_.signature = mix(mix(program_.signature, op.signature), split.step);
+    return results;
+  }
+
+  Sources run_part(Value& result, const OpPointer& op, size_t part, std::span<Value* const> outputs = {}) {
     const auto [entry, is_new] = recent_.try_emplace(op.get());
     Recent& recent = entry->second;
-    const size_t part_bytes = split.part_bytes();
+    const size_t part_bytes = op->split.part_bytes();
     if (is_new) program_.ops.push_back(op);
     largest_part_bytes_ = std::max(largest_part_bytes_, part_bytes);
     if (const auto known = std::ranges::find(recent, part, &Recent::value_type::first); known != recent.end())
       return known->second;
 
-    Instruction run{.kind = Instruction::Kind::kRun, .op = op.get(), .part = part};
-    for (size_t operand = 0; operand < split.operand_count; ++operand)
-      run.from.push_back(operand_place(result, *op, operand, part));
-    Sources results;
-    for (size_t tensor = split.operand_count; tensor < split.tensors.size(); ++tensor) {
-      const View view = split.part_of(tensor, part);
-      const Place& place =
-          split.written ? run.from[*split.written] : run.to.emplace_back(result_place(*op, tensor, view, outputs));
-      results.push_back({place.kind, place.index, view.offset - place.view.offset});
-    }
-    add(std::move(run));
-    program_.cost_ns += op->cost_ns / static_cast<double>(split.part_count());
-    program_.signature = mix(mix(program_.signature, op->signature), split.step);
+    Sources results = op->fuses() ? run_fused(result, *op, part, !outputs.empty()) : Sources();
+    if (results.empty()) results = run_kernel(result, *op, part, outputs);
 
     // Enough for the largest part of any reader. One that is not wanted again is freed all the same.
     recent.emplace_front(part, results);
@@ -306,6 +379,7 @@ class ProgramBuilder {
   absl::node_hash_map<const SplitOp*, Recent> recent_;
   absl::node_hash_map<std::pair<const SplitOp*, size_t>, OpPointer> ops_across_;  // by op and axis
   absl::node_hash_map<size_t, Instruction> allocations_;                          // of buffers not yet used
+  absl::node_hash_map<const Value*, std::pair<View, Place>> last_fused_;          // as Recent, for read()
   size_t largest_part_bytes_ = 0;
 };
 

@@ -7,6 +7,9 @@
 // A reader of columns needs a little of every such range, and so *sweeps*: it computes all of its operand for each of
 // its own parts. Sweeps within sweeps multiply. So an op that can also go by columns may be split *across* for it.
 //
+// Elementwise ops need no parts of their own where they can be fused: one kernel computes whatever view a reader wants,
+// from the results of the other ops behind them.
+//
 // A *program* is all of that laid out beforehand, as a list of instructions on buffers. So its workspace is known, each
 // buffer is freed after its last use, and to the engine it is one call.
 #pragma once
@@ -19,8 +22,24 @@
 
 namespace remat::internal {
 
+// One kernel of elementwise ops. The layer above adds what it computes (runtime/fusion/fused_part.h).
+struct FusedPart {
+  struct Load {
+    Value* value;  // it holds only while the program is laid out
+    View view;
+    size_t item_bytes;
+  };
+
+  virtual ~FusedPart() = default;
+
+  std::vector<Load> loads;
+  uint64_t signature = 0;
+};
+
 // A front end adds what it takes to run a part.
 struct SplitOp {
+  using MayLoad = absl::FunctionRef<bool(std::span<const FusedPart::Load>)>;
+
   static constexpr size_t kNoInput = SIZE_MAX;
   // The program is laid out by recursion.
   static constexpr uint32_t kDeepest = 256;
@@ -34,6 +53,11 @@ struct SplitOp {
   bool reads_deferred() const { return depth > 1; }
   // A copy of the op with another split. Null unless its parts give the whole's bits.
   virtual std::shared_ptr<const SplitOp> with_split(const Split& /*other*/) const { return nullptr; }
+  virtual bool fuses() const { return false; }
+  // For an op that fuses: the longest chain that gives this view of its result, and has such loads. Null if none does.
+  virtual std::unique_ptr<FusedPart> fuse(Value& /*result*/, const View& /*view*/, MayLoad /*may_load*/) const {
+    return nullptr;
+  }
 
   const char* name = "";
   uint64_t signature = 0;
@@ -85,13 +109,15 @@ struct Program {
       kAllocate,  // `to` is all of a new buffer
       kZero,
       kCopy,
-      kRun,  // each of `to` is all of a new buffer, or in an output; there are none for an op that writes in place
+      kFused,  // `from` has its loads
+      kRun,    // each of `to` is all of a new buffer, or in an output; there are none for an op that writes in place
     };
 
     Kind kind;
     size_t item_bytes = 0;
     const SplitOp* op = nullptr;
     size_t part = 0;
+    std::shared_ptr<const FusedPart> fused{};
     std::vector<Place> from{};
     std::vector<Place> to{};
     std::vector<size_t> frees{};  // the buffers that nothing uses after it

@@ -58,8 +58,7 @@ bool suits(Split& split, const SplitLimits& limits) {
   for (size_t i = 0; i < split.operand_count; ++i) {
     Split::Tensor& operand = split.tensors[i];
     if (!operand.is_deferred || i == split.written) continue;
-    const View part = split.part_of(i, 0);
-    operand.is_packed = part.span().size() > 2 * part.count() && !part.overlaps_itself();
+    operand.is_packed = split.part_of(i, 0).is_sparse();
     sweeps = sweeps || split.sweeps(i);
   }
   for (size_t i = split.operand_count; i < split.tensors.size(); ++i) {
@@ -162,10 +161,12 @@ bool Split::sweeps(size_t tensor) const {
 }
 
 // The outer dimension keeps a size of 1, so that the op's arguments still name the right ones.
-void Split::join_axes() {
+void Split::join_axes(bool keeps_rows) {
   for (size_t outer = 0; outer < axes.size();) {
-    const auto inner = std::ranges::find_if(
-        axes, [&](const Axis& axis) { return &axis != &axes[outer] && continues(*this, axes[outer], axis); });
+    const auto inner = std::ranges::find_if(axes, [&](const Axis& axis) {
+      const bool is_row = keeps_rows && stride_along(*this, axis, tensors.size() - 1) == 1;
+      return &axis != &axes[outer] && !is_row && continues(*this, axes[outer], axis);
+    });
     if (inner == axes.end()) {
       ++outer;
       continue;

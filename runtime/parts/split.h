@@ -49,8 +49,9 @@ struct Split {
   size_t part_bytes() const;
   // Whether the parts of that tensor lie so mingled that each needs most of its storage, as columns do.
   bool sweeps(size_t tensor) const;
-  // Makes one axis of two wherever every tensor runs through both as if they were one.
-  void join_axes();
+  // Makes one axis of two wherever every tensor runs through both as if they were one. A fused op `keeps_rows`, since
+  // the ops behind it may broadcast along them, or be cut between them.
+  void join_axes(bool keeps_rows = false);
 
   std::vector<Tensor> tensors;  // the operands, then the results
   size_t operand_count = 0;

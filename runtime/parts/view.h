@@ -28,6 +28,8 @@ struct View {
   // From its first element to its last.
   Range span() const;
   bool is_dense() const { return count() == span().size() && !overlaps_itself(); }
+  // It is better copied without its gaps, as columns are.
+  bool is_sparse() const { return span().size() > 2 * count() && !overlaps_itself(); }
   // It may say so of a view that does not. A stride of 0 is no overlap.
   bool overlaps_itself() const;
   // The dimensions from the largest stride to the smallest.

@@ -1,7 +1,8 @@
 // Deferred values, and the programs that compute them in parts, on a toy op: the sum of its operands, times three.
 #include <remat/runtime/engine/engine.h>
-#include <remat/runtime/parts/program.h>
+#include <remat/runtime/fusion/fused_part.h>
 
+#include <deque>
 #include <map>
 #include <numeric>
 #include <random>
@@ -35,7 +36,28 @@ void write_sum(const Operands& operands, uint32_t factor, Elements& to, const Vi
   for (size_t i = 0; i < sums.size(); ++i) to.at(targets[i]) = factor * sums[i];
 }
 
-struct ToyOp final : SplitOp {
+struct ToyStep final : Elementwise {
+  const char* name() const override { return "toy"; }
+  Formula formula() const override { return {}; }
+};
+
+// Step by step, each into a dense tensor of its own.
+void run_chain(const Chain& chain, const Operands& loads, Elements& to) {
+  const Chain::Pass& pass = chain.passes.at(0);
+  const View dense = view_of(contiguous_spec(pass.stores.at(0).spec.sizes, kFloat32));
+  std::deque<Elements> results;
+  for (const Chain::Step& step : pass.steps) {
+    Operands operands;
+    for (const int source : step.operands) {
+      operands.push_back(step.op != nullptr ? std::pair(&results.at(source), dense)
+                                            : std::pair(loads.at(source).first, view_of(step.spec)));
+    }
+    write_sum(operands, step.op != nullptr ? 3 : 1, results.emplace_back(dense.count()), dense);
+  }
+  write_sum({{&results.at(pass.stores[0].step), dense}}, 1, to, view_of(pass.stores[0].spec));
+}
+
+struct ToyOp final : FusibleSplitOp {
   std::shared_ptr<const SplitOp> with_split(const Split& other) const override {
     auto copy = std::make_shared<ToyOp>(*this);
     copy->split = other;
@@ -58,7 +80,8 @@ class ToyProgram {
   }
 
   // With `is_write`, it changes the first view in place. Null if no split has parts of that size.
-  Value* defer(const std::vector<std::pair<Value*, View>>& operands, bool is_write, size_t part_bytes) {
+  Value* defer(const std::vector<std::pair<Value*, View>>& operands, bool is_write, size_t part_bytes,
+               bool fuses = false) {
     auto op = std::make_shared<ToyOp>();
     std::vector<Value*> inputs;
     Operands truths;
@@ -73,7 +96,12 @@ class ToyProgram {
     if (is_write) op->split.written = 0;
     for (const int64_t dim : {0, 1}) op->split.axes.push_back({result.sizes[dim], Extents(operands.size() + 1, dim)});
     op->unsplit = op->split;
-    op->split.join_axes();
+    if (fuses && result.count() == kSide * kSide) {
+      Term::Operands seen;
+      for (const auto& [value, view] : operands) seen.push_back({value, spec_of(view, kFloat32)});
+      op->term = std::make_shared<Term>(spec_of(result, kFloat32), std::make_shared<ToyStep>(), seen);
+    }
+    op->split.join_axes(op->fuses());
     std::vector<Split> splits = candidate_splits(op->split, {part_bytes, kBytes / 2, 1000, 0, 1, true, false});
     if (splits.empty()) splits = candidate_splits(op->split, {part_bytes, kBytes / 2, 1000, 0, 1, true, true});
     if (splits.empty()) return nullptr;
@@ -103,12 +131,18 @@ class ToyProgram {
         buffers[to.index] = Elements(to.view.span().end, UINT32_MAX);
       Operands operands;
       for (const Program::Place& from : instruction.from) operands.emplace_back(&elements_at(from), from.view);
-      if (instruction.kind != Kind::kAllocate) write_sum(operands, is_run ? 3 : 1, elements_at(to), to.view);
+      if (instruction.kind == Kind::kFused) {
+        run_chain(chain_of(instruction), operands, elements_at(to));
+      } else if (instruction.kind != Kind::kAllocate) {
+        write_sum(operands, is_run ? 3 : 1, elements_at(to), to.view);
+      }
       size_t held_bytes = 0;
       for (const auto& [index, buffer] : buffers) held_bytes += buffer.size() * sizeof(uint32_t);
       EXPECT_LE(held_bytes, program.workspace_bytes);
       for (const size_t buffer : instruction.frees) buffers.erase(buffer);
       runs += is_run ? 1 : 0;
+      chains += instruction.kind == Kind::kFused ? 1 : 0;
+      copies += instruction.kind == Kind::kCopy ? 1 : 0;
     }
     EXPECT_TRUE(buffers.empty());
     return output;
@@ -118,6 +152,8 @@ class ToyProgram {
   Engine engine{memory, 64 * kBytes};
   std::map<const Value*, Elements> truth;
   size_t runs = 0;
+  size_t chains = 0;
+  size_t copies = 0;
 };
 
 // Of the given sizes, somewhere in a toy tensor or its transpose.
@@ -133,25 +169,61 @@ View random_view(std::mt19937_64& random, const Extents& sizes) {
 
 TEST(Parts, ProgramsGiveTheElementsOfRandomChains) {
   size_t computed = 0;
-  for (uint64_t seed = 0; seed < 60; ++seed) {
+  size_t chains = 0;
+  for (uint64_t seed = 0; seed < 120; ++seed) {
     std::mt19937_64 random(seed);
     ToyProgram toy;
     std::vector<Value*> values{toy.constant(1), toy.constant(1000)};
     for (int i = 0; i < 5; ++i) {
       const bool is_write = random() % 3 == 0;
-      const auto side = [&] { return is_write ? 2 + static_cast<int64_t>(random() % 23) : ToyProgram::kSide; };
+      const bool is_whole = random() % 3 == 0;
+      const auto side = [&] {
+        return is_write && !is_whole ? 2 + static_cast<int64_t>(random() % 23) : ToyProgram::kSide;
+      };
       const Extents sizes{side(), side()};
       Value* other = values[random() % values.size()];
-      Value* made = toy.defer({{values.back(), random_view(random, sizes)}, {other, random_view(random, sizes)}},
-                              is_write, size_t{64} << random() % 5);
+      const std::vector operands{std::pair(values.back(), random_view(random, sizes)),
+                                 std::pair(other, random_view(random, sizes))};
+      const bool fuses = seed % 2 == 1 && random() % 3 > 0;
+      Value* made = toy.defer(operands, is_write, size_t{64} << random() % 5, fuses);
       if (made != nullptr) values.push_back(made);
     }
     if (!values.back()->is_deferred) continue;
     for (const size_t across_bytes : {0U, 256U, 1024U})
       EXPECT_EQ(toy.compute(values.back(), across_bytes), toy.truth.at(values.back())) << "seed " << seed;
     ++computed;
+    chains += toy.chains;
   }
-  EXPECT_GT(computed, 50U);
+  EXPECT_GT(computed, 100U);
+  EXPECT_GT(chains, 1000U);
+}
+
+TEST(Parts, ElementwiseOpsRunAsOneKernelForEachPartOfTheirReader) {
+  ToyProgram toy;
+  const View whole = ToyProgram::whole();
+  Value* product = toy.defer({{toy.constant(1), whole}}, false, 384);
+  Value* x = product;
+  for (int step = 0; step < 5; ++step) x = toy.defer({{x, whole}, {product, whole}}, step == 3, 192, true);
+  const size_t parts = DeferredTask::op_of(*product)->split.part_count();
+  Value* reader = toy.defer({{x, whole}}, false, 384);
+  EXPECT_EQ(toy.compute(reader), toy.truth.at(reader));
+  EXPECT_EQ(toy.chains, parts);
+  EXPECT_EQ(toy.runs, 2 * parts);
+  EXPECT_EQ(toy.copies, parts);  // of the reader's results
+}
+
+TEST(Parts, TwoReadersShareAFusedPart) {
+  ToyProgram toy;
+  const View whole = ToyProgram::whole();
+  Value* x = toy.constant(1);
+  for (int layer = 0; layer < 12; ++layer) {
+    Value* left = toy.defer({{x, whole}}, false, 384);
+    Value* right = toy.defer({{x, whole}}, false, 384);
+    x = toy.defer({{left, whole}, {right, whole}}, false, 384, true);
+  }
+  EXPECT_EQ(toy.compute(x), toy.truth.at(x));
+  const size_t readers_parts = DeferredTask::op_of(*x->producer->inputs[0].value)->split.part_count();
+  EXPECT_LE(toy.chains, 13 * readers_parts);
 }
 
 TEST(Parts, AResidualChainRunsEachPartOnce) {

@@ -7,6 +7,8 @@
 
 #include <ATen/core/function_schema.h>
 
+#include <span>
+
 namespace remat::internal {
 
 class ArgumentReader;

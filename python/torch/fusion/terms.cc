@@ -202,6 +202,33 @@ bool try_to_make_term(DeviceArena& arena, const FusionRule& rule, AtenKernel& ke
          TermMaker(arena, rule, kernel).make();
 }
 
+std::shared_ptr<Term> term_for_parts(DeviceArena& arena, AtenKernel& kernel, const SplitOp& op) {
+  if (!kernel.is_elementwise() || !is_worth_fusing(arena, kernel)) return nullptr;
+  Specs input_specs;
+  for (size_t i = 0; i < kernel.operands.size(); ++i) {
+    c10::TensorImpl& tensor = *kernel.operands[i].tensor;
+    const bool is_input = op.inputs[i] != SplitOp::kNoInput;
+    if (is_input == tensor.is_wrapped_number()) return nullptr;
+    if (!is_input) continue;
+    const std::optional<Spec> spec = spec_of(handle_of(tensor));
+    if (!spec) return nullptr;
+    input_specs.push_back(*spec);
+  }
+  const std::optional<ElementwiseCall> call = kernel.fusion_rule->elementwise(kernel.arguments());
+  if (!call || !call->result.is_dense() || !agrees_with_aten(arena, *kernel.fusion_rule, kernel, *call)) return nullptr;
+  if (op.split.written && call->result.bytes() != kernel.operands[0].tensor->unsafe_storage().nbytes()) return nullptr;
+  Term::Positions positions;
+  for (const at::Tensor* tensor : call->operands) {
+    const auto found = std::ranges::find(kernel.operands, tensor != nullptr ? tensor->unsafeGetTensorImpl() : nullptr,
+                                         &Operand::tensor);
+    positions.push_back(tensor != nullptr ? static_cast<int>(op.inputs[found - kernel.operands.begin()])
+                                          : Term::kLeftOut);
+  }
+  call->step->op_name = kernel.name;
+  return std::make_shared<Term>(spec_of(op.split.tensors.back().view, call->result.dtype), call->step,
+                                std::move(input_specs), std::move(positions));
+}
+
 bool try_to_decompose(const FusionRule& rule, AtenKernel& kernel) {
   DeviceArena* arena = rule.is_composite() ? DeviceArena::find(kernel.device) : nullptr;
   if (arena == nullptr || !arena->with_op_lock([&] { return is_worth_fusing(*arena, kernel); })) return false;

@@ -15,9 +15,13 @@
 namespace remat::internal {
 
 class DeviceArena;
+class Term;
+struct SplitOp;
 
 // Makes the kernel's result a term. If it returns false, the kernel must run.
 bool try_to_make_term(DeviceArena& arena, const FusionRule& rule, AtenKernel& kernel);
+// For a kernel that runs in parts, and has the op's tensors. Null unless it can be fused there.
+std::shared_ptr<Term> term_for_parts(DeviceArena& arena, AtenKernel& kernel, const SplitOp& op);
 // Runs a composite op as the ops that it is made of, if those would be fused. This one needs no lock.
 bool try_to_decompose(const FusionRule& rule, AtenKernel& kernel);
 // Call before a kernel runs, and allocates `new_bytes`. No term then reads what it writes, and its operands in that

@@ -5,12 +5,12 @@
 #include <remat/python/torch/parts/rules.h>
 #include <remat/python/torch/replay/rerun.h>
 #include <remat/runtime/driver/aliased_memory.h>
-#include <remat/runtime/parts/program.h>
+#include <remat/runtime/fusion/fused_part.h>
 
 namespace remat::internal {
 
 // It holds no tensor.
-struct AtenSplitOp final : SplitOp {
+struct AtenSplitOp final : FusibleSplitOp {
   explicit AtenSplitOp(const AtenKernel& kernel);
 
   std::shared_ptr<const SplitOp> with_split(const Split& other) const override;

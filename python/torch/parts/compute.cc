@@ -1,5 +1,6 @@
 // Runs a program of parts with PyTorch's kernels.
 #include <remat/base/check.h>
+#include <remat/python/torch/fusion/chain_kernel.h>
 #include <remat/python/torch/ops/first_run.h>
 #include <remat/python/torch/parts/aten_split_op.h>
 
@@ -13,7 +14,11 @@ namespace {
 class ProgramTask final : public Task {
  public:
   ProgramTask(DeviceArena& arena, Program program, const char* name, std::shared_ptr<OpRecord> record)
-      : arena_(arena), program_(std::move(program)), name_(name), record_(std::move(record)) {}
+      : arena_(arena), program_(std::move(program)), name_(name), record_(std::move(record)) {
+    for (const Program::Instruction& instruction : program_.instructions) {
+      if (instruction.fused != nullptr) chains_.push_back(ChainKernel::of(arena, chain_of(instruction)));
+    }
+  }
 
   void run(const Placement& placement) override {
     static const Pattern kNoPattern;
@@ -47,6 +52,8 @@ class ProgramTask final : public Task {
       const size_t item_bytes = instruction.item_bytes;
       if (instruction.kind == Kind::kRun) {
         run_part(static_cast<const AtenSplitOp&>(*instruction.op), instruction);
+      } else if (instruction.kind == Kind::kFused) {
+        run_fused(instruction);
       } else if (const Place& to = instruction.to[0]; instruction.kind == Kind::kAllocate) {
         buffers[to.index] = new_storage(bytes_of(to, item_bytes), task.arena_.device());
       } else if (instruction.kind == Kind::kZero) {
@@ -56,6 +63,18 @@ class ProgramTask final : public Task {
         copy_bits(storage_of(from, item_bytes), from.view, storage_of(to, item_bytes), to.view, item_bytes);
       }
       for (const size_t buffer : instruction.frees) buffers[buffer] = {};
+    }
+
+    void run_fused(const Program::Instruction& instruction) {
+      const auto base_of = [&](const Place& place) {
+        return static_cast<std::byte*>(storage_of(place, 0).mutable_data());
+      };
+      absl::InlinedVector<std::byte*, 8> loads;
+      for (const Place& place : instruction.from) {
+        const size_t item_bytes = instruction.fused->loads[loads.size()].item_bytes;
+        loads.push_back(base_of(place) + static_cast<size_t>(place.view.offset) * item_bytes);
+      }
+      task.chains_[next_chain++]->run(loads, {{base_of(instruction.to[0])}});
     }
 
     at::Tensor operand_at(const AtenSplitOp& op, size_t i, const Place& place) const {
@@ -111,12 +130,14 @@ class ProgramTask final : public Task {
     const ProgramTask& task;
     const Placement& placement;
     std::vector<c10::Storage> buffers;
+    size_t next_chain = 0;
   };
 
   DeviceArena& arena_;
   Program program_;
   const char* name_;
   std::shared_ptr<OpRecord> record_;
+  std::vector<std::unique_ptr<ChainKernel>> chains_;  // of the fused instructions, in order
 };
 
 }  // namespace

@@ -212,7 +212,8 @@ void Deferral::describe_results() {
   std::erase_if(split.axes, [](const Split::Axis& axis) { return axis.extent == 1; });
   if (rule_.kind != PartsRule::Kind::kAttention && rule_.kind != PartsRule::Kind::kLookup) {
     op_->unsplit = split;
-    split.join_axes();
+    op_->term = term_for_parts(arena_, kernel_, *op_);
+    split.join_axes(op_->fuses());
   }
   op_->check = rule_.check;
   op_->minds_alignment = rule_.check == PartsRule::Check::kShape;

@@ -33,7 +33,10 @@ std::shared_ptr<NativeSplitOp> describe(Context& context, const OpPtr& op, Tenso
   if (!op->is_deterministic() || std::ranges::any_of(specs, is_empty) || (is_in_place && !op->is_elementwise()))
     return nullptr;
   if (is_in_place && view_of(specs.back()).overlaps_itself()) return nullptr;
-  auto split_op = std::make_shared<NativeSplitOp>(context, op, specs, std::move(is_left_out), is_in_place);
+  const Spec& result = specs.back();
+  const bool may_fuse = context.fuser().is_worth_deferring(result.numel()) && result.is_dense() &&
+                        result.bytes() == storage_of(outputs[0]).bytes;
+  auto split_op = std::make_shared<NativeSplitOp>(context, op, specs, std::move(is_left_out), is_in_place, may_fuse);
   if (split_op->axes) split_op->traced = parts_for_trace(split_op->split, split_op->least_step);
   return split_op;
 }

@@ -1,4 +1,5 @@
 // Runs a program of parts with the runtime's own kernels. Its buffers have fixed places in its workspace.
+#include <remat/runtime/tensor/fusion.h>
 #include <remat/runtime/tensor/op_task.h>
 #include <remat/runtime/tensor/parts/split_op.h>
 
@@ -51,6 +52,7 @@ class ProgramTask final : public ShapedTask {
         if (run.preparation.workspace_bytes > 0)
           places.give_back(run.workspace = places.take(align_up(run.preparation.workspace_bytes)));
       }
+      if (instruction.kind == Instruction::Kind::kFused) fused_.push_back(fuse(instruction));
       for (const size_t buffer : instruction.frees) places.give_back(offsets_[buffer]);
     }
     workspace_bytes_ = places.end();
@@ -64,8 +66,14 @@ class ProgramTask final : public ShapedTask {
         const Timer timer(context_, *record_, placement.first_run);
         timer.start();
         auto run = runs_.begin();
-        for (const Instruction& instruction : program_.instructions)
-          perform(instruction, instruction.kind == Instruction::Kind::kRun ? &*run++ : nullptr, placement);
+        auto fused = fused_.begin();
+        for (const Instruction& instruction : program_.instructions) {
+          if (instruction.kind == Instruction::Kind::kFused) {
+            perform_fused(instruction, *fused++, placement);
+          } else {
+            perform(instruction, instruction.kind == Instruction::Kind::kRun ? &*run++ : nullptr, placement);
+          }
+        }
         timer.stop();
         if (context_.device().is_cpu()) context_.backend().raise_fault();
       });
@@ -82,6 +90,42 @@ class ProgramTask final : public ShapedTask {
     size_t workspace;
   };
 
+  struct Fused {
+    OpPtr op;
+    Preparation preparation;
+    std::vector<Spec> specs;  // of the loads, then of the output
+  };
+
+  Fused fuse(const Instruction& instruction) const {
+    const Chain chain = chain_of(instruction);
+    const auto& steps = chain.passes[0].steps;
+    Fused fused{static_cast<const FusibleOp&>(*steps.back().op).fuse(chain, context_), {}, {}};
+    for (const Chain::Step& step : steps) {
+      if (step.op == nullptr) fused.specs.push_back(step.spec);
+    }
+    fused.preparation = fused.op->prepare({fused.specs, chain.outputs, context_, context_.device().is_cuda(), 0});
+    fused.specs.push_back(chain.outputs[0]);
+    return fused;
+  }
+
+  std::byte* base_of(const Place& place, const Placement& placement) const {
+    return context_.address(place.kind == Place::Kind::kBuffer  ? placement.workspace + offsets_[place.index]
+                            : place.kind == Place::Kind::kInput ? placement.inputs[place.index]
+                                                                : placement.outputs[place.index]);
+  }
+
+  void perform_fused(const Instruction& instruction, const Fused& fused, const Placement& placement) {
+    absl::InlinedVector<Operand, 8> loads;
+    for (const Place& place : instruction.from) {
+      const Spec& spec = fused.specs[loads.size()];
+      loads.push_back({&spec, base_of(place, placement) + static_cast<size_t>(spec.offset) * element_size(spec.dtype)});
+    }
+    const Operand output{&fused.specs.back(), base_of(instruction.to[0], placement)};
+    fused.op->run(
+        {loads, {&output, 1}, {}, nullptr, fused.preparation, context_.backend(), context_.device().is_cuda()});
+    context_.backend().end_op(move_cost_ns(output->bytes()));
+  }
+
   static Preparation prepare(const Instruction& instruction) {
     const auto& op = static_cast<const NativeSplitOp&>(*instruction.op);
     std::vector<View> views;
@@ -95,12 +139,7 @@ class ProgramTask final : public ShapedTask {
     if (instruction.kind == Instruction::Kind::kAllocate) return;
     absl::InlinedVector<NativeSplitOp::Bound, 6> tensors;
     for (const std::vector<Place>* places : {&instruction.from, &instruction.to}) {
-      for (const Place& place : *places) {
-        const size_t offset = place.kind == Place::Kind::kBuffer  ? placement.workspace + offsets_[place.index]
-                              : place.kind == Place::Kind::kInput ? placement.inputs[place.index]
-                                                                  : placement.outputs[place.index];
-        tensors.push_back({context_.address(offset), place.view});
-      }
+      for (const Place& place : *places) tensors.push_back({base_of(place, placement), place.view});
     }
     if (run == nullptr)
       return copy_bits(context_, tensors.size() > 1 ? tensors.data() : nullptr, tensors.back(), instruction.item_bytes);
@@ -116,6 +155,7 @@ class ProgramTask final : public ShapedTask {
   Origin origin_ = current_origin();
   std::vector<size_t> offsets_;  // by buffer
   std::vector<Run> runs_;
+  std::vector<Fused> fused_;
   size_t workspace_bytes_ = 0;
 };
 

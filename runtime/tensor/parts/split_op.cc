@@ -1,24 +1,26 @@
 #include <remat/runtime/tensor/parts/split_op.h>
 
+#include <remat/runtime/tensor/fusion.h>
 #include <remat/runtime/tensor/op_task.h>
 
 namespace remat::internal {
+namespace {
 
-View view_of(const Spec& spec) {
-  return {{spec.sizes.begin(), spec.sizes.end()}, {spec.strides.begin(), spec.strides.end()}, spec.offset};
-}
-
-Spec spec_of(const View& view, DType dtype) {
-  Spec spec{dtype, {}, {}, view.offset};
-  for (size_t dim = 0; dim < view.sizes.size(); ++dim) {
-    spec.sizes.push_back(view.sizes[dim]);
-    spec.strides.push_back(view.strides[dim]);
+std::shared_ptr<Term> term_of(const OpPtr& op, std::span<const Spec> specs, const std::vector<bool>& is_left_out) {
+  Specs input_specs;
+  Term::Positions positions;
+  for (size_t i = 0; i < is_left_out.size(); ++i) {
+    positions.push_back(is_left_out[i] ? Term::kLeftOut : static_cast<int>(input_specs.size()));
+    if (!is_left_out[i]) input_specs.push_back(specs[i]);
   }
-  return spec;
+  return std::make_shared<Term>(specs.back(), std::static_pointer_cast<const FusibleOp>(op), std::move(input_specs),
+                                std::move(positions));
 }
+
+}  // namespace
 
 NativeSplitOp::NativeSplitOp(Context& own_context, OpPtr own_op, std::span<const Spec> specs,
-                             std::vector<bool> left_out, bool is_in_place)
+                             std::vector<bool> left_out, bool is_in_place, bool may_fuse)
     : context(own_context), op(std::move(own_op)), is_left_out(std::move(left_out)) {
   const std::span<const Spec> input_specs = specs.first(is_left_out.size());
   outputs.assign(specs.begin() + std::ssize(input_specs), specs.end());
@@ -49,7 +51,8 @@ NativeSplitOp::NativeSplitOp(Context& own_context, OpPtr own_op, std::span<const
   split.set_axes(labels, axes->count);
   std::erase_if(split.axes, [](const Split::Axis& axis) { return axis.extent == 1; });
   unsplit = split;
-  split.join_axes();
+  if (may_fuse && op->is_elementwise()) term = term_of(op, specs, is_left_out);
+  split.join_axes(fuses());
   checks_indices = axes->checks_indices;
   least_step = axes->is_product && context.device().is_cuda() ? kLeastProductRows : 0;
 }

@@ -1,15 +1,12 @@
 // One of the runtime's own ops, with all that it takes to run any part of it at any later time.
 #pragma once
 
-#include <remat/runtime/parts/program.h>
+#include <remat/runtime/fusion/fused_part.h>
 #include <remat/runtime/tensor/op.h>
 
 namespace remat::internal {
 
-View view_of(const Spec& spec);
-Spec spec_of(const View& view, DType dtype);
-
-struct NativeSplitOp final : SplitOp {
+struct NativeSplitOp final : FusibleSplitOp {
   // A view, and the address that it counts from.
   struct Bound {
     std::byte* base;
@@ -18,7 +15,7 @@ struct NativeSplitOp final : SplitOp {
 
   // `specs` are of all the op's inputs, then of its outputs. Without axes, it has one part.
   NativeSplitOp(Context& context, OpPtr op, std::span<const Spec> specs, std::vector<bool> is_left_out,
-                bool is_in_place);
+                bool is_in_place, bool may_fuse);
 
   std::shared_ptr<const SplitOp> with_split(const Split& other) const override;
 
