@@ -215,7 +215,8 @@ def adapted_mlp(scale):
 
 @pytest.mark.parametrize("host", [None, 4])
 def test_elementwise_ops_are_fused_within_parts(device, host):
-    assert "mm" in check(adapted_mlp, device, host=host, fuses_on_cpu=True)
+    ops = check(adapted_mlp, device, host=host, fuses_on_cpu=True)
+    assert ops and products_in_parts(device) <= ops
 
 
 def test_a_fused_part_runs_none_of_pytorchs_casts(device):
@@ -337,6 +338,30 @@ def test_an_op_that_cannot_be_split_is_named(device):
         with pytest.raises(remat.OutOfMemory, match=rf"sum needs all of a float32\[{scale.rows}, {scale.classes}\]"):
             logits.sum()
         assert logits.sum(1).shape == (scale.rows,)
+
+
+def test_an_op_that_fails_leaves_its_operand_usable():
+    """Had it written the second product, the sum would need two tensors that do not fit together."""
+
+    def program(scale):
+        left, right = scale.normal(scale.rows, WIDTH), scale.normal(WIDTH, scale.classes // 4)
+        total = left @ right + (2 * left) @ right
+        if remat._C.has_budget("cpu"):
+            with pytest.raises(remat.OutOfMemory, match="sum needs all of"):
+                total.sum()
+        return total.amax(1)
+
+    assert "amax" in check(program, "cpu", room=1.02)
+
+
+def test_an_operand_that_is_needed_all_at_once_is_kept():
+    scale = Scale("cpu")
+    with remat.budget(scale.room, host=4 * scale.room, device="cpu"):
+        scale.normal(scale.rows, WIDTH) @ scale.normal(WIDTH, scale.classes)
+        cast = scale.normal(scale.rows, 192).bfloat16().float()
+        assert remat._C.is_deferred(cast)
+        scale.normal(4, scale.rows) @ cast
+        assert not remat._C.is_deferred(cast)
 
 
 def test_with_room_to_spare_nothing_runs_in_parts(device):

@@ -29,10 +29,11 @@ constexpr double kSlowProgram = 3;
 
 thread_local bool computes_at_once = false;
 
-Value* first_deferred_input(const Value& value) {
-  const auto& inputs = value.producer->inputs;
-  const auto found = std::ranges::find_if(inputs, [](const Use& input) { return input.value->is_deferred; });
-  return found == inputs.end() ? nullptr : found->value;
+bool reads_all_of_deferred(const SplitOp& op, std::span<Value* const> inputs) {
+  return std::ranges::all_of(std::views::iota(size_t{0}, op.split.operand_count), [&](size_t i) {
+    const Split::Tensor& operand = op.split.tensors[i];
+    return !operand.is_deferred || 2 * operand.bytes() > inputs[op.inputs[i]]->bytes;
+  });
 }
 
 // The values, and all that their deferred ops read.
@@ -82,15 +83,32 @@ bool Splitter::should_stay_deferred(const SplitOp& op) {
 }
 
 // A program holds all that its chain reads from start to end.
-size_t Splitter::room_beside(std::span<Value* const> values) const {
+size_t Splitter::bytes_read(std::span<Value* const> values, const Value* written) const {
   absl::flat_hash_set<const Value*> read;
+  if (written != nullptr) read.insert(written);
   collect_chain(values, read);
-  size_t room = engine_.room();
+  size_t bytes = 0;
   for (const Value* value : read) {
-    if (!value->is_deferred && (value->has_lineage || engine_.host().has_budget()))
-      room -= std::min(room, value->bytes);
+    const bool takes_room = !value->is_deferred && (value->has_lineage || engine_.host().has_budget());
+    if (takes_room || value == written) bytes += value->bytes;
   }
-  return room;
+  return bytes;
+}
+
+size_t Splitter::room_beside(std::span<Value* const> values) const {
+  return engine_.room() - std::min(engine_.room(), bytes_read(values));
+}
+
+// Writing cannot be undone, so an input must not add to what a program already cannot hold.
+Value* Splitter::input_worth_writing(std::span<Value* const> values) const {
+  const size_t room = engine_.room() - std::min(engine_.room(), values[0]->bytes);
+  const size_t before = bytes_read(values);
+  for (const Use& input : values[0]->producer->inputs) {
+    if (!input.value->is_deferred || input.value->bytes > room) continue;
+    const size_t after = bytes_read(values, input.value);
+    if (after < before || after < room) return input.value;
+  }
+  return nullptr;
 }
 
 // Several parts are held at once: one or two of each op in the chain that is under way.
@@ -114,6 +132,9 @@ Splitter::Outcome Splitter::choose_split(SplitOp& op, std::span<Value* const> in
   if (op.stays_deferred ? op.depth > SplitOp::kDeepest : !op.reads_deferred()) return Outcome::kWhole;
   SplitLimits allowed = limits(op, inputs, way);
   std::vector<Split> candidates = candidate_splits(op.split, allowed);
+  // One part would write those operands too, only to drop them, and would hold the results twice.
+  if (!op.stays_deferred && reads_all_of_deferred(op, inputs))
+    std::erase_if(candidates, [](const Split& split) { return split.axes.empty(); });
   if (way == Way::kSweeps && !op.stays_deferred) {
     // Only writing the operand whole is left after this, so parts that crowd the rest of the chain are worth a try.
     allowed.largest_bytes *= 2;
@@ -198,9 +219,8 @@ Values Splitter::execute_program_or_each_op(std::span<Value* const> values) {
     try {
       return execute_program(values, true);
     } catch (const OutOfMemory&) {
-      Value* input = first_deferred_input(*values[0]);
-      if (input == nullptr || input->bytes + values[0]->bytes > engine_.room() || engine_.failure_was_planted()) throw;
-      compute({&input, 1});
+      Value* input = input_worth_writing(values);
+      if (input == nullptr || engine_.failure_was_planted() || !try_to_compute(input)) throw;
     }
   }
 }
@@ -231,9 +251,12 @@ bool Splitter::try_to_compute_one(std::span<Value* const> values) {
   for (Value* value : values) {
     if (value->is_deferred && (smallest == nullptr || value->bytes <= smallest->bytes)) smallest = value;
   }
-  if (smallest == nullptr || smallest->bytes > 3 * large_bytes()) return false;
+  return smallest != nullptr && smallest->bytes <= 3 * large_bytes() && try_to_compute(smallest);
+}
+
+bool Splitter::try_to_compute(Value* value) {
   try {
-    compute({&smallest, 1});
+    compute({&value, 1});
   } catch (const OutOfMemory&) {
     if (engine_.failure_was_planted()) throw;
     return false;

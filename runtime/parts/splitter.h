@@ -68,7 +68,11 @@ class Splitter {
 
  private:
   bool should_stay_deferred(const SplitOp& op);
+  // Of the room, if that deferred value had been `written`.
+  size_t bytes_read(std::span<Value* const> values, const Value* written = nullptr) const;
   size_t room_beside(std::span<Value* const> values) const;
+  bool try_to_compute(Value* value);
+  Value* input_worth_writing(std::span<Value* const> values) const;
   SplitLimits limits(const SplitOp& op, std::span<Value* const> inputs, Way way) const;
   std::optional<Program> quickest_program(std::span<Value* const> values, bool keeps) const;
   Values execute_program(std::span<Value* const> values, bool keeps);

@@ -13,9 +13,10 @@ namespace {
 
 class ProgramTask final : public Task {
  public:
-  ProgramTask(DeviceArena& arena, Program program, const char* name, std::shared_ptr<OpRecord> record)
-      : arena_(arena), program_(std::move(program)), name_(name), record_(std::move(record)) {
-    for (const Program::Instruction& instruction : program_.instructions) {
+  ProgramTask(DeviceArena& arena, std::shared_ptr<const Program> program, const char* name,
+              std::shared_ptr<OpRecord> record, bool* has_begun)
+      : arena_(arena), program_(std::move(program)), name_(name), record_(std::move(record)), has_begun_(has_begun) {
+    for (const Program::Instruction& instruction : program_->instructions) {
       if (instruction.fused != nullptr) chains_.push_back(ChainKernel::of(arena, chain_of(instruction)));
     }
   }
@@ -23,12 +24,13 @@ class ProgramTask final : public Task {
   void run(const Placement& placement) override {
     static const Pattern kNoPattern;
     static const Placement kNoPlacement{};
+    if (placement.first_run) *has_begun_ = true;
     const Allocations allocations(arena_, name_, kNoPattern, kNoPlacement, 0);
     run_counted(arena_, *record_, placement.first_run, allocations, [&] {
       const c10::StreamGuard on_main_stream(arena_.main_stream());
       const PlainAten plain;
-      Run run{*this, placement, std::vector<c10::Storage>(program_.buffer_bytes.size())};
-      for (const Program::Instruction& instruction : program_.instructions) run.perform(instruction);
+      Run run{*this, placement, std::vector<c10::Storage>(program_->buffer_bytes.size())};
+      for (const Program::Instruction& instruction : program_->instructions) run.perform(instruction);
       return Tensors();
     });
   }
@@ -134,24 +136,46 @@ class ProgramTask final : public Task {
   };
 
   DeviceArena& arena_;
-  Program program_;
+  std::shared_ptr<const Program> program_;
   const char* name_;
   std::shared_ptr<OpRecord> record_;
+  bool* has_begun_;                                   // it holds only until the first run
   std::vector<std::unique_ptr<ChainKernel>> chains_;  // of the fused instructions, in order
 };
 
 }  // namespace
 
+// The workspace leaves out what the kernels allocate, and the gaps between buffers. Operands cannot move while the
+// program runs, so one that finds no hole starts again in a larger one.
 Values DeviceArena::execute_program(Call call, Program program) {
   const char* why_no_lineage = why_no_lineage_now();
-  call.task = std::make_unique<ProgramTask>(*this, std::move(program), call.name, record_of(call));
-  call.replayable = why_no_lineage == nullptr;
-  call.allocates = true;
-  Values outputs = engine().execute(std::move(call));
-  for (const Value* output : outputs) {
-    if (why_no_lineage != nullptr) labels()[*output].name = why_no_lineage;
+  const auto shared = std::make_shared<const Program>(std::move(program));
+  size_t spare = engine().room();
+  for (const size_t bytes : call.output_bytes) spare -= std::min(spare, block_bytes(bytes));
+  for (const Value* input : call.inputs)
+    spare -= std::min(spare, input->has_lineage || host_budget() > 0 ? input->bytes : 0);
+  for (size_t hole = call.workspace_bytes;; hole = std::min(2 * hole + kAlignment, spare)) {
+    bool has_begun = false;
+    try {
+      Values outputs = engine().execute(
+          {.task = std::make_unique<ProgramTask>(*this, shared, call.name, record_of(call), &has_begun),
+           .name = call.name,
+           .inputs = call.inputs,
+           .output_bytes = call.output_bytes,
+           .workspace_bytes = hole,
+           .cost_ns = call.cost_ns,
+           .signature = call.signature,
+           .replayable = why_no_lineage == nullptr,
+           .allocates = true,
+           .is_program = true});
+      for (const Value* output : outputs) {
+        if (why_no_lineage != nullptr) labels()[*output].name = why_no_lineage;
+      }
+      return outputs;
+    } catch (const OutOfMemory&) {
+      if (!has_begun || hole >= spare || engine().failure_was_planted()) throw;
+    }
   }
-  return outputs;
 }
 
 void DeviceArena::hand_over(Value* deferred, Value* computed) {
