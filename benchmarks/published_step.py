@@ -132,9 +132,10 @@ def wait_for_plans(stepper: Stepper, schedule: Schedule) -> Figures:
 
 def measure(stepper: Stepper, schedule: Schedule, has_budget: bool) -> Figures:
     lengths = random.Random(0)
-    stepper.length_shares = (lengths.uniform(0.5, 1) if schedule.varies_lengths else 1 for _ in itertools.count())
+    varying = (lengths.uniform(0.5, 1) for _ in itertools.count())
+    stepper.length_shares = varying if schedule.varies_lengths else itertools.repeat(schedule.length_share)
     stepper.batches_per_step = schedule.batches_per_step
-    figures = {"step_1_ms": stepper.time_ms(1)} | stepper.describe_result("first")
+    figures = {"step_1_ms": stepper.time_ms(1)} | stepper.describe_result("first") if schedule.warm_up else {}
     figures |= {f"step_{number}_ms": stepper.time_ms(1) for number in range(2, schedule.warm_up + 1)}
     if has_budget:
         figures |= wait_for_plans(stepper, schedule)
@@ -149,6 +150,8 @@ def measure(stepper: Stepper, schedule: Schedule, has_budget: bool) -> Figures:
     if has_budget:
         stats, steps = remat.stats(), schedule.samples * (schedule.steps_per_sample + schedule.is_timed_by_laps)
         figures |= counts_per_step(json.loads(stats.to_json()), steps)
+        attention_ns = sum(op.compute_ns for op in stats.ops if "attention" in op.name)
+        figures |= {"attention_ns": attention_ns / steps}
     figures |= stepper.describe_result("last")
     if stepper.job.device == "cuda":
         return figures | {"peak_bytes": torch.cuda.max_memory_allocated()}

@@ -52,6 +52,8 @@ class Schedule:
     samples: int = 3
     steps_per_sample: int = 2
     varies_lengths: bool = False
+    # Of the job's length, if it does not vary.
+    length_share: float = 1
     # Their gradients are summed before the optimizer's step.
     batches_per_step: int = 1
     # A sample takes one step more, and is timed from its first loss to its last. See timing.Laps.
