@@ -15,7 +15,7 @@ from pathlib import Path
 import chart
 from results import Results, parser_of_parts
 from runners import MIB, Step
-from runs import OUT_OF_MEMORY, Budget, Figures, Job, Run, Schedule
+from runs import FORECAST, OUT_OF_MEMORY, Budget, Figures, Job, Run, Schedule
 from worker import RunFailed, Worker
 
 COMPILED = "-compiled"  # ends the name of a part whose layers and loss are compiled, with remat too
@@ -264,6 +264,16 @@ class Comparison(Results):
             with worker:
                 self.measure(f"remat, budget set {name} the model is made", worker, replace(run, budget=budget), peer)
 
+    def forecast(self, worker: Worker) -> None:
+        self.begin_table("Llama 1B, 2 x 2,048, in the budgets of its forecast", PLANS)
+        run = Run(self.job("llama-1b", batch=2), LONG_STEPS, Budget())
+        roomy = self.measure("room to spare", worker, replace(run, forecasts=True))
+        foreseen = {int(key.removeprefix(FORECAST)): each for key, each in roomy.items() if key.startswith(FORECAST)}
+        for size, slowdown in foreseen.items():
+            name = f"in {size / MIB:,.0f} MiB, where it says {slowdown:.2f}"
+            if own := self.measure(name, worker, replace(run, budget=Budget(size)), Peer("room to spare", roomy)):
+                self.at_most(f"{name}, its error", abs(slowdown * roomy["step_ms"] / own["step_ms"] - 1), 0.1)
+
     def fill_compile_cache(self, job: Job) -> None:
         """A few layers compile to the same kernels as all."""
         layers = {"num_layers": 1, "num_single_layers": 1} if "flux" in job.model else {"num_hidden_layers": 2}
@@ -299,6 +309,7 @@ PARTS = dict(
         ("bookkeeping", Part(Comparison.bookkeeping, workers=1)),
         ("adamw8bit", Part(Comparison.adamw_8bit, libraries=("bitsandbytes",))),
         ("generate", Part(Comparison.generate)),
+        ("forecast", Part(Comparison.forecast, workers=1)),
         ("late-budget", Part(Comparison.late_budget, workers=3)),
     ]
 )

@@ -25,7 +25,7 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")  # or else importing bitsandbytes m
 
 import torch
 from published_models import BUILDERS
-from runs import OUT_OF_MEMORY, Budget, Figures, Job, Run, Schedule, counts_per_step
+from runs import FORECAST, OUT_OF_MEMORY, Budget, Figures, Job, Run, Schedule, counts_per_step
 from timing import Laps, mean_ms
 
 import remat
@@ -158,6 +158,15 @@ def measure(stepper: Stepper, schedule: Schedule, has_budget: bool) -> Figures:
     return figures | {"peak_bytes": stats.peak_bytes if has_budget else peak_on_the_cpu(stepper)}
 
 
+def forecast_slowdowns(stepper: Stepper) -> Figures:
+    with remat.profile() as profile:
+        stepper.time_ms(1)
+    assert profile.forecast is not None
+    smallest = profile.forecast.smallest_budget()
+    slowdowns = {size: profile.forecast.slowdown(size) for size in profile.forecast._budgets(smallest, smallest)[1:]}
+    return {f"{FORECAST}{size}": slowdown for size, slowdown in slowdowns.items() if slowdown is not None}
+
+
 class Runner:
     """Keeps a job's model from one run to the next."""
 
@@ -191,7 +200,8 @@ class Runner:
         if run.checkpoints > self.has_checkpoints:
             self.stepper.work.use_checkpoints()
             self.has_checkpoints = True
-        return measure(self.stepper, run.schedule, has_budget=budget is not None)
+        figures = measure(self.stepper, run.schedule, has_budget=budget is not None)
+        return figures | forecast_slowdowns(self.stepper) if run.forecasts else figures
 
     def answer(self, line: str) -> Figures | dict[str, str]:
         try:

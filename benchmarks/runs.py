@@ -6,6 +6,7 @@ from typing import Any
 
 Figures = dict[str, float]
 OUT_OF_MEMORY = "out of memory"
+FORECAST = "slowdown_in_"
 # Of remat's statistics, those that are reported for one step.
 COUNTS = ["planned_ops", "recomputations", "compute_ns", "recompute_ns", "move_ns", "stall_ns"]
 COUNTS += ["moved_bytes", "offloaded_bytes", "reloaded_bytes", "updated_on_host_bytes"]
@@ -66,6 +67,8 @@ class Run:
     schedule: Schedule = Schedule()
     budget: Budget | None = None
     checkpoints: bool = False
+    # One more step is profiled. Each row of its forecast becomes a figure, named by FORECAST and its budget in bytes.
+    forecasts: bool = False
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
