@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from support import MIB, assert_identical, bytes_before_any_tensor, small_llama, threads, train
+from support import MIB, assert_identical, bytes_before_any_tensor, small_llama, stressed, threads, train
 from torch import nn
 
 import remat
@@ -157,6 +157,39 @@ def test_a_formula_that_depends_on_the_position_is_never_split_otherwise():
 
     with threads(3):
         check(program, "cpu", room=2.5)
+
+
+LAYOUTS = {
+    "channels-last": lambda x: x.permute(0, 3, 1, 2),
+    "batch second": lambda x: x.transpose(0, 1),
+    "every other row": lambda x: x[:, :, ::2],
+    "long rows with gaps": lambda x: x.view(8, -1)[:, :8192],
+}
+OPS_OF_ANY_LAYOUT = {
+    "gelu": F.gelu,
+    "gelu's gradient": lambda x: torch.ops.aten.gelu_backward(x, x),
+    "silu": F.silu,
+    "softmax": lambda x: x.softmax(1),
+    "sum": lambda x: x.sum(1),
+    "norm": lambda x: x.norm(dim=-1),
+    "layer norm": lambda x: F.layer_norm(x, x.shape[-1:]),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("op", OPS_OF_ANY_LAYOUT)
+def test_a_part_may_be_contiguous_where_the_whole_is_not(device, op, layout):
+    """The CPU's GELU goes to oneDNN only if it is contiguous."""
+
+    def program():
+        return OPS_OF_ANY_LAYOUT[op](LAYOUTS[layout](torch.randn(4, 16, 16, 128, device=device) * 2)).clone()
+
+    torch.manual_seed(0)
+    expected = program()
+    torch.manual_seed(0)
+    with stressed(device, defer_above=16384):
+        assert_identical(program(), expected)
+        assert in_parts(remat.stats(device))
 
 
 @pytest.mark.parametrize("host", [None, 4])

@@ -34,8 +34,9 @@ def test_other_bits_and_too_small_a_budget_are_faults():
         deep=[replace(deep, checkpointing_peak_bytes=deep.checkpointing_peak_bytes // 4)],
         shallow=replace(plain.shallow, digests=plain.shallow.digests | {"gradients": deep.digests["gradients"]}),
     )
-    bits, memory = rules.check(llama, "cpu", impossible).faults
+    bits, bits_in_parts, memory = rules.check(llama, "cpu", impossible).faults
     assert "other bits in the gradients" in bits and "out of memory" in memory
+    assert bits_in_parts == "in parts: other bits in the gradients"
 
 
 def test_an_architecture_that_the_library_lacks():

@@ -1,5 +1,6 @@
 """Under remat, a step gives plain PyTorch's bits, and needs no more memory than with the model's checkpointing."""
 
+import contextlib
 import gc
 from functools import partial
 
@@ -12,6 +13,16 @@ from zoo.step import SHALLOW, deep, train
 
 def _within(device, room):
     return remat.budget(bytes_before_any_tensor(device) + room, device=device)
+
+
+@contextlib.contextmanager
+def _in_parts(device):
+    with remat.budget(None, device=device):
+        remat._C.defer_above(device, 2048)
+        try:
+            yield
+        finally:
+            remat._C.defer_above(device, None)
 
 
 def _run(step, reference, make_budget, device, fuses):
@@ -33,12 +44,13 @@ def _run(step, reference, make_budget, device, fuses):
 def check(architecture, device, baseline, fuses=False):
     """A model with no checkpointing of its own gets plain PyTorch's peak."""
     # This run comes first, so that what the libraries allocate as they are imported is not in the tight budget.
-    count, found = _run(
-        partial(train, architecture, SHALLOW, device), baseline.shallow, partial(stressed, device), device, fuses
-    )
+    step = partial(train, architecture, SHALLOW, device)
+    count, found = _run(step, baseline.shallow, partial(stressed, device), device, fuses)
     if count == 0:
         found.append("nothing was recomputed")
     faults = [f"with every result evicted: {fault}" for fault in found]
+    _, found = _run(step, baseline.shallow, partial(_in_parts, device), device, fuses)
+    faults += [f"in parts: {fault}" for fault in found]
 
     counts = []
     for reference in baseline.deep:

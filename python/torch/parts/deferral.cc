@@ -97,6 +97,10 @@ Deferral::Outcome Deferral::try_to_split(Splitter::Way way) {
   if (outcome != Splitter::Outcome::kSplit)
     return outcome == Splitter::Outcome::kWhole ? Outcome::kWhole : Outcome::kNoSplit;
   if (needs_copies_) return Outcome::kNeedsCopies;
+  // A single part is not checked, so it must have the whole's very sizes, which joining the axes has changed.
+  if (Split& split = op_->split; split.axes.empty() && std::ranges::none_of(split.tensors, &Split::Tensor::is_packed)) {
+    for (size_t i = 0; i < split.tensors.size(); ++i) split.tensors[i].view = op_->unsplit.tensors[i].view;
+  }
   if (way == Splitter::Way::kTrueShape) {
     op_->keeps_true_shape = true;
     op_->cost_ns *= static_cast<double>(op_->split.part_count());
@@ -210,8 +214,10 @@ void Deferral::describe_results() {
     }
   }
   std::erase_if(split.axes, [](const Split::Axis& axis) { return axis.extent == 1; });
-  if (rule_.kind != PartsRule::Kind::kAttention && rule_.kind != PartsRule::Kind::kLookup) {
-    op_->unsplit = split;
+  op_->unsplit = split;
+  if (rule_.kind == PartsRule::Kind::kAttention || rule_.kind == PartsRule::Kind::kLookup) {
+    op_->unsplit.axes.clear();  // They never go across.
+  } else {
     op_->term = term_for_parts(arena_, kernel_, *op_);
     split.join_axes(op_->fuses());
   }

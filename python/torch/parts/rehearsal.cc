@@ -1,5 +1,7 @@
 #include <remat/python/torch/parts/rehearsal.h>
 
+#include <remat/base/hash.h>
+
 #include <ATen/ops/equal.h>
 #include <absl/cleanup/cleanup.h>
 
@@ -163,15 +165,16 @@ std::shared_ptr<const std::vector<ForeseenResult>> run_tiny_part(DeviceArena& ar
 
 // ---- Elementwise ops
 
-// A kernel has a loop for vectors, one for the elements that are left over, and one for strides. Their formulas may
-// differ, or be contracted otherwise. Rows of three elements, laid out in these ways, take each in turn.
-bool is_same_at_each_position(DeviceArena& arena, const AtenSplitOp& op, size_t period) {
-  const auto rows = static_cast<int64_t>(std::clamp<size_t>(period / 64, 64, kEnoughResults));
+constexpr int64_t kLargestVectorPair = 64;  // on the CPU
+
+// The first strides are the contiguous ones.
+bool is_same_in_layouts(DeviceArena& arena, const AtenSplitOp& op, const Extents& sizes,
+                        std::initializer_list<Extents> all_strides) {
   std::list<MadeUpOperands> layouts;
-  for (const Extents& strides : {Extents{3, 1}, Extents{4, 1}, Extents{6, 2}}) {
+  for (const Extents& strides : all_strides) {
     std::vector<View> views(op.split.operand_count);
     for (size_t i = 0; i < views.size(); ++i) {
-      if (!op.split.tensors[i].view.sizes.empty()) views[i] = {{rows, 3}, strides};
+      if (!op.split.tensors[i].view.sizes.empty()) views[i] = {sizes, strides};
     }
     layouts.emplace_back(arena, op, views, SIZE_MAX / 2);
   }
@@ -179,7 +182,8 @@ bool is_same_at_each_position(DeviceArena& arena, const AtenSplitOp& op, size_t 
   const at::Generator generator = own_generator(arena.device());
   // A formula may have branches.
   constexpr std::array<std::pair<double, double>, 4> kDomains{{{-1, 1}, {0, 8}, {-8, 8}, {-100, 100}}};
-  for (int64_t round = 0; round < std::ssize(kDomains) * (1 + kEnoughResults / 4 / rows); ++round) {
+  const int64_t rounds_for_each = 1 + 3 * kEnoughResults / 4 / (sizes[0] * sizes[1]);
+  for (int64_t round = 0; round < std::ssize(kDomains) * rounds_for_each; ++round) {
     const auto [low, high] = kDomains[round % kDomains.size()];
     dense.fill(generator, low, high);
     for (const MadeUpOperands& other : layouts | std::views::drop(1)) other.copy_from(dense);
@@ -194,9 +198,34 @@ bool is_same_at_each_position(DeviceArena& arena, const AtenSplitOp& op, size_t 
   return true;
 }
 
+// A kernel has a loop for vectors, one for the elements that are left over, and one for strides. Their formulas may
+// differ, or be contracted otherwise. Rows of three elements, laid out in these ways, take each in turn.
+bool is_same_at_each_position(DeviceArena& arena, const AtenSplitOp& op, size_t period) {
+  const auto rows = static_cast<int64_t>(std::clamp<size_t>(period / 64, 64, kEnoughResults));
+  return is_same_in_layouts(arena, op, {rows, 3}, {{3, 1}, {4, 1}, {6, 2}});
+}
+
+// An op may hand contiguous operands to a library, as the CPU's GELU does, and a part can be contiguous where the whole
+// is not. These layouts leave no elements over.
+bool is_same_if_contiguous(DeviceArena& arena, const AtenSplitOp& op) {
+  constexpr int64_t kRows = 4;
+  const int64_t columns = kLargestVectorPair * at::get_num_threads();
+  return is_same_in_layouts(arena, op, {kRows, columns}, {{columns, 1}, {1, kRows}});
+}
+
+bool has_contiguous_operands(const Split& whole) {
+  return std::ranges::all_of(std::span(whole.tensors).first(whole.operand_count), [](const Split::Tensor& operand) {
+    const View& view = operand.view;
+    int64_t stride = 1;
+    for (size_t dim = view.sizes.size(); dim-- > 0; stride *= view.sizes[dim]) {
+      if (view.sizes[dim] > 1 && view.strides[dim] != stride) return false;
+    }
+    return true;
+  });
+}
+
 // On the CPU, elements are left over at the end of each thread's share, and of each row if the rows do not join.
 bool leaves_the_same_elements_over(const Split& whole, const Split& split) {
-  constexpr int64_t kLargestVectorPair = 64;
   constexpr int64_t kGrain = 32768;  // at::internal::GRAIN_SIZE, the least for a thread; a few kernels use all threads
   const int64_t threads = at::get_num_threads();
   const auto leaves_none = [&](int64_t count) {
@@ -269,7 +298,7 @@ class AtenRehearsal final : public Rehearsal {
         arena_(arena),
         op_(op),
         room_(room),
-        operands_(arena, op, operand_views(split), window_bytes_),
+        operands_(arena, op, operand_views(op.unsplit), window_bytes_),
         generator_(own_generator(arena.device())) {}
 
  private:
@@ -354,8 +383,11 @@ bool parts_give_the_same_bits(DeviceArena& arena, const AtenSplitOp& op, const S
     return answers->get(key, [&] { return rehearse<bool>(arena, op.name, question); });
   };
   if (op.check == PartsRule::Check::kPosition) {
-    return (op.device.is_cpu() && leaves_the_same_elements_over(op.split, split)) ||
-           ask(op.signature, [&] { return is_same_at_each_position(arena, op, room / 32); });
+    if (op.device.is_cpu() && leaves_the_same_elements_over(op.split, split)) {
+      return has_contiguous_operands(op.unsplit) ||
+             ask(mix(op.signature, 1), [&] { return is_same_if_contiguous(arena, op); });
+    }
+    return ask(op.signature, [&] { return is_same_at_each_position(arena, op, room / 32); });
   }
   return ask(key_of(split, op.signature),
              [&] { return AtenRehearsal(arena, op, split, room).agrees_with_the_whole(); });
