@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from support import assert_identical
+from support import assert_identical, check_same_bits
 
 import remat
 from remat import _C
@@ -88,3 +88,18 @@ def test_a_row_in_parts_passes_its_own_stride_on_only_to_a_copy(stride):
         actual = strides()
         _C.defer_above("cpu", None)
     assert actual == expected
+
+
+@pytest.mark.parametrize("rows", [2, 4096])
+def test_zeros_that_have_no_bytes(device, rows):
+    """Autograd gives a ZeroTensor as the gradient of sgn, and as the tangent of a constant."""
+
+    def program():
+        x = torch.randn(rows, 32, device=device, requires_grad=True)
+        (zeros,) = torch.autograd.grad((x * 2).sgn().sum(), x)
+        assert zeros._is_zerotensor()
+        uses = [zeros.clone(), zeros + x, x * zeros, zeros.exp(), zeros.half(), torch.cat([zeros, x]), zeros.T @ x]
+        tangent = torch.func.jvp(lambda y: (y * x.detach() + x.detach()).sin(), (x,), (x,))[1]
+        return [(each + 1).detach() for each in (*uses, tangent, torch.empty_like(x).copy_(zeros))]
+
+    check_same_bits(program, device)

@@ -81,6 +81,8 @@ class ManagedStorage::Tracked final : public c10::StorageImpl {
   Tracked() : StorageImpl({}, 0, c10::DataPtr(), nullptr, false) {}
 };
 
+const std::type_info& ManagedStorage::kTrackedType = typeid(Tracked);
+
 std::string shape_text(c10::ScalarType dtype, c10::IntArrayRef sizes) {
   return absl::StrCat(std::string(c10::getDtypeNames(dtype).first), "[", absl::StrJoin(sizes, ", "), "]");
 }

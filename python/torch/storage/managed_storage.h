@@ -37,6 +37,8 @@ class ManagedStorage final : public c10::Allocator, public Shaped {
                                const c10::TensorImpl* tensor);
   // Null for any other storage. Without the op lock, only null can be relied on.
   static ManagedStorage* of(c10::StorageImpl* storage) {
+    // Another storage's allocator may be gone. That of a ZeroTensor lay on the stack of the op that made it.
+    if (&typeid(*storage) != &kTrackedType) return nullptr;
     c10::Allocator* allocator = storage->allocator();
     const bool is_ours = allocator != nullptr && &typeid(*allocator) == &typeid(ManagedStorage);
     return is_ours ? static_cast<ManagedStorage*>(allocator) : nullptr;
@@ -88,6 +90,7 @@ class ManagedStorage final : public c10::Allocator, public Shaped {
 
  private:
   class Tracked;
+  static const std::type_info& kTrackedType;
 
   // Returns the one before.
   Value* set_value(Value* value);
