@@ -16,6 +16,7 @@ from sample_tables import (
     plain_cases,
     tensors_in,
 )
+from support import stressed
 from torch.utils._pytree import tree_map_only
 
 UNINITIALIZED = "it returns uninitialized memory, which has no bits to compare"
@@ -141,3 +142,22 @@ def test_op_samples(device, mode):
     assert any("+" in op.name for op in stats.ops) == (mode == "fused")
     assert cases > (300 if mode in OUTS else 600)
     assert (stats.offloads if has_host else stats.recomputations) > cases
+
+
+def test_unary_ops_in_parts_of_a_tensor_that_is_not_contiguous():
+    """The table's own samples are too small for a part to be whole vectors, which the CPU checks in another way."""
+    warnings.simplefilter("ignore")
+    ops = [op for op in load("common_methods_invocations").unary_ufuncs if "jiterator" not in op.name]
+    ops = [
+        op for op in ops if torch.float32 in op.supported_dtypes("cpu") and not op.sample_kwargs("cpu", None, None)[0]
+    ]
+    assert len(ops) > 100
+    x = torch.rand(8, 4096)
+
+    def results(op):
+        return [op(x.clone().T), op(x.clone()[:, :2048])]
+
+    for op in ops:
+        expected = results(op)
+        with stressed("cpu", defer_above=16384):
+            torch.testing.assert_close(results(op), expected, rtol=0, atol=0, equal_nan=True, msg=op.name)

@@ -168,6 +168,7 @@ LAYOUTS = {
 OPS_OF_ANY_LAYOUT = {
     "gelu": F.gelu,
     "gelu's gradient": lambda x: torch.ops.aten.gelu_backward(x, x),
+    "logit": lambda x: x.logit(0.01),
     "silu": F.silu,
     "softmax": lambda x: x.softmax(1),
     "sum": lambda x: x.sum(1),
@@ -179,7 +180,7 @@ OPS_OF_ANY_LAYOUT = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("op", OPS_OF_ANY_LAYOUT)
 def test_a_part_may_be_contiguous_where_the_whole_is_not(device, op, layout):
-    """The CPU's GELU goes to oneDNN only if it is contiguous."""
+    """The CPU's GELU goes to oneDNN, and its logit to MKL, only if it is contiguous."""
 
     def program():
         return OPS_OF_ANY_LAYOUT[op](LAYOUTS[layout](torch.randn(4, 16, 16, 128, device=device) * 2)).clone()

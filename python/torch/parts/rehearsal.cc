@@ -205,17 +205,18 @@ bool is_same_at_each_position(DeviceArena& arena, const AtenSplitOp& op, size_t 
   return is_same_in_layouts(arena, op, {rows, 3}, {{3, 1}, {4, 1}, {6, 2}});
 }
 
-// An op may hand contiguous operands to a library, as the CPU's GELU does, and a part can be contiguous where the whole
-// is not. These layouts leave no elements over.
+// An op may hand contiguous operands to a library, as the CPU's GELU and logit do, and a part can be contiguous where
+// the whole is not. These layouts leave no elements over.
 bool is_same_if_contiguous(DeviceArena& arena, const AtenSplitOp& op) {
   constexpr int64_t kRows = 4;
   const int64_t columns = kLargestVectorPair * at::get_num_threads();
-  return is_same_in_layouts(arena, op, {kRows, columns}, {{columns, 1}, {1, kRows}});
+  return is_same_in_layouts(arena, op, {kRows, columns}, {{columns, 1}, {1, kRows}, {2 * columns, 1}});
 }
 
 bool has_contiguous_operands(const Split& whole) {
-  return std::ranges::all_of(std::span(whole.tensors).first(whole.operand_count), [](const Split::Tensor& operand) {
+  return std::ranges::all_of(std::span(whole.tensors).first(whole.operand_count), [&](const Split::Tensor& operand) {
     const View& view = operand.view;
+    if (view.count() > 1 && view.count() < whole.tensors.back().view.count()) return false;  // It is broadcast.
     int64_t stride = 1;
     for (size_t dim = view.sizes.size(); dim-- > 0; stride *= view.sizes[dim]) {
       if (view.sizes[dim] > 1 && view.strides[dim] != stride) return false;
