@@ -14,16 +14,25 @@ MIB = 1 << 20
 
 
 @contextlib.contextmanager
+def deferring(device, above):
+    """Results with more bytes are deferred, and their readers run in parts, whatever the room."""
+    with remat.budget(None, device=device):
+        remat._C.defer_above(device, above)
+        try:
+            yield
+        finally:
+            remat._C.defer_above(device, None)
+
+
+@contextlib.contextmanager
 def stressed(device, defer_above=None):
     """Every result is evicted as soon as it is made, and freed blocks are filled with NaN."""
-    with remat.budget(None, device=device):
+    with deferring(device, defer_above):
         remat._C.set_stressed(device, True)
-        remat._C.defer_above(device, defer_above)
         try:
             yield
         finally:
             remat._C.set_stressed(device, False)
-            remat._C.defer_above(device, None)
 
 
 @contextlib.contextmanager

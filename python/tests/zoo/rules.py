@@ -1,10 +1,9 @@
 """Under remat, a step gives plain PyTorch's bits, and needs no more memory than with the model's checkpointing."""
 
-import contextlib
 import gc
 from functools import partial
 
-from support import bytes_before_any_tensor, deterministic_algorithms, stressed
+from support import bytes_before_any_tensor, deferring, deterministic_algorithms, stressed
 
 import remat
 from zoo.findings import Verdict
@@ -13,16 +12,6 @@ from zoo.step import SHALLOW, deep, train
 
 def _within(device, room):
     return remat.budget(bytes_before_any_tensor(device) + room, device=device)
-
-
-@contextlib.contextmanager
-def _in_parts(device):
-    with remat.budget(None, device=device):
-        remat._C.defer_above(device, 2048)
-        try:
-            yield
-        finally:
-            remat._C.defer_above(device, None)
 
 
 def _run(step, reference, make_budget, device, fuses):
@@ -49,7 +38,7 @@ def check(architecture, device, baseline, fuses=False):
     if count == 0:
         found.append("nothing was recomputed")
     faults = [f"with every result evicted: {fault}" for fault in found]
-    _, found = _run(step, baseline.shallow, partial(_in_parts, device), device, fuses)
+    _, found = _run(step, baseline.shallow, partial(deferring, device, 2048), device, fuses)
     faults += [f"in parts: {fault}" for fault in found]
 
     counts = []
