@@ -113,9 +113,8 @@ class TermMaker {
   bool hand_out(Value* term, const Spec& spec) {
     if (term == nullptr) return false;
     note_reads(*term);
-    const View view{{spec.sizes.begin(), spec.sizes.end()}, {spec.strides.begin(), spec.strides.end()}};
     const at::Tensor result =
-        tensor_on(storage_at(nullptr, spec.bytes(), arena_.device()), scalar_type_of(spec.dtype), view);
+        tensor_on(storage_at(nullptr, spec.bytes(), arena_.device()), scalar_type_of(spec.dtype), view_of(spec));
     ManagedStorage::adopt(arena_, term, *result.storage().unsafeGetStorageImpl(), result.unsafeGetTensorImpl())
         .loop_mark.stamp();
     kernel_.returned = {result};
